@@ -1,0 +1,6 @@
+"""Runs `python -m fnopt`."""
+
+from fnopt.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

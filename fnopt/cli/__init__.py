@@ -1,0 +1,5 @@
+"""The `fnopt` command."""
+
+from fnopt.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,106 @@
+"""Converts between a pytree and a dict keyed by dotted names."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax import tree_util
+
+PyTree: TypeAlias = Any
+Path: TypeAlias = tree_util.KeyPath
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
+T = TypeVar("T")
+
+_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+
+
+def flatten(tree: PyTree) -> dict[str, Any]:
+    """Returns the leaves of `tree` by name, in JAX's leaf order.
+
+    A name is the leaf's path joined with dots. Flax boxes (`nnx.Variable`,
+    `nn.Partitioned`) add nothing to it, and `None` is no leaf.
+
+    Raises:
+        ValueError: If two paths spell the same name.
+
+    Example:
+        >>> flatten({"encoder": [{"w": 1.0}, {"w": 2.0}], "head": None})
+        {'encoder.0.w': 1.0, 'encoder.1.w': 2.0}
+    """
+    return {name: leaf for name, (_, leaf) in index(tree).items()}
+
+
+def unflatten(flat: Mapping[str, Any], *, like: T) -> T:
+    """Returns a tree with the structure of `like` and the leaves of `flat`.
+
+    Raises:
+        ValueError: If `flat` and `like` do not have the same names.
+
+    Example:
+        >>> unflatten({"encoder.0.w": 5.0}, like={"encoder": [{"w": 1.0}]})
+        {'encoder': [{'w': 5.0}]}
+    """
+    if difference := name_difference(expected=index(like), found=flat):
+        raise ValueError(f"`flat` does not have the names of `like`: {difference}.")
+    return map_named(lambda name, _: flat[name], like)
+
+
+def map_named(function: Callable[[str, Any], Any], tree: T) -> T:
+    """Replaces each leaf with `function(name, leaf)`."""
+    leaves = [function(name, leaf) for name, leaf in flatten(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def index(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, tuple[Path, Any]]:
+    """Returns each leaf with its path, by name."""
+    entries: dict[str, tuple[Path, Any]] = {}
+    for path, leaf in walk(tree, is_leaf):
+        name = name_of(path)
+        if name in entries:
+            raise ValueError(
+                f"Two leaves have the name {name!r}: {tree_util.keystr(entries[name][0])} and "
+                f"{tree_util.keystr(path)}. Rename one of the keys."
+            )
+        entries[name] = path, leaf
+    return entries
+
+
+def walk(tree: PyTree, is_leaf: IsLeaf = None) -> Iterator[tuple[Path, Any]]:
+    """Yields what `jax.tree.leaves_with_path` returns, less the keys that boxes add."""
+    # No box exists before Flax is imported, so there is no need to import it here.
+    boxes = tuple(
+        getattr(sys.modules[module], cls) for module, cls in _BOXES if module in sys.modules
+    )
+
+    def stops(node: Any) -> bool:
+        return isinstance(node, boxes) or (is_leaf is not None and is_leaf(node))
+
+    def below(prefix: Path, subtree: PyTree) -> Iterator[tuple[Path, Any]]:
+        for path, node in jax.tree.leaves_with_path(subtree, is_leaf=stops):
+            if isinstance(node, boxes):
+                for content in tree_util.flatten_one_level(node)[0]:
+                    yield from below((*prefix, *path), content)
+            else:
+                yield (*prefix, *path), node
+
+    return below((), tree)
+
+
+def name_of(path: Path) -> str:
+    """Joins a path with dots."""
+    return tree_util.keystr(path, simple=True, separator=".")
+
+
+def name_difference(*, expected: Iterable[str], found: Iterable[str]) -> str:
+    """Says how two sets of names differ, for an error. Empty if they do not."""
+    expected, found = set(expected), set(found)
+    sides = {"missing": expected - found, "unexpected": found - expected}
+    return "; ".join(f"{side} {listing(names)}" for side, names in sides.items() if names)
+
+
+def listing(names: Iterable[Any], most: int = 10) -> str:
+    """Quotes some names, for an error."""
+    quoted = sorted(map(repr, names))
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
