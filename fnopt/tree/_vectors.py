@@ -6,9 +6,9 @@ position stands for, without knowing what an optimizer is.
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fnopt.tree._names import IsLeaf, PyTree, name_of, walk
+from fnopt.tree._names import PyTree, name_of, walk
 
 
 class _Declaration(NamedTuple):
@@ -29,21 +29,24 @@ def declare_vector(vector: str, *, over: str, beside: str) -> None:
     _declarations.append(_Declaration(vector, over, beside))
 
 
-def vector_names(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, list[str]]:
-    """Maps each declared vector in `tree` to the leaves behind its elements, by full name."""
-    leaves = {tuple(name_of((key,)) for key in path): x for path, x in walk(tree, is_leaf)}
+def vector_names(tree: PyTree) -> dict[str, tuple[str, ...]]:
+    """Maps each declared vector in `tree` to the leaves behind its elements, by full name.
+
+    A vector over no leaves has one element all the same, which stands for nothing.
+    """
+    leaves = {
+        tuple(name_of((key,)) for key in path): leaf
+        for path, leaf in walk(tree, is_leaf=lambda node: node is None)
+    }
     found = {}
     for vector, subtree, beside in _declarations:
-        members = defaultdict(list)
+        members: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path, leaf in leaves.items():
             for depth, key in enumerate(path):
-                if key == subtree and _shape(leaf) is not None:
-                    members[path[:depth]].append(".".join(path))
+                if key == subtree:
+                    members[path[:depth]] += [] if leaf is None else [".".join(path)]
         for node, names in members.items():
-            if (*node, beside) in leaves and _shape(leaves.get((*node, vector))) == (len(names),):
-                found[".".join((*node, vector))] = sorted(names)
+            shape = getattr(leaves.get((*node, vector)), "shape", None)
+            if (*node, beside) in leaves and shape == (max(len(names), 1),):
+                found[".".join((*node, vector))] = tuple(sorted(names))
     return found
-
-
-def _shape(leaf: Any) -> tuple[int, ...] | None:
-    return getattr(leaf, "shape", None)

@@ -1,0 +1,117 @@
+"""What a checkpoint says about each of its leaves."""
+
+import dataclasses
+import html
+import math
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fnopt.checkpoint._chunks import Chunk, Shape
+from fnopt.checkpoint._paths import Path, is_empty
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ArrayMetadata:
+    """An array, and the chunks in which it is saved.
+
+    Attributes:
+        shape: The shape of the whole array.
+        dtype: The type of its elements.
+        chunks: Boxes that cover the array once.
+        path: Where it sits in the tree, as `(container, key)` pairs.
+        prng: For PRNG keys, their implementation. The shape and dtype are then
+            those of `jax.random.key_data`.
+        elements: For a vector with one element per leaf, such as an optimizer's
+            `steps`, the names of those leaves.
+        same_as: The name whose bytes it shares, if one array has two names.
+    """
+
+    shape: Shape
+    dtype: Any
+    chunks: Sequence[Chunk]
+    _: dataclasses.KW_ONLY
+    path: Path = dataclasses.field(default=(), repr=False)
+    prng: str | None = None
+    elements: tuple[str, ...] | None = None
+    same_as: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole array in memory."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ValueMetadata:
+    """A Python value, which is kept in the manifest itself."""
+
+    value: Any
+    path: Path = dataclasses.field(default=(), repr=False)
+
+
+Entry: TypeAlias = ArrayMetadata | ValueMetadata
+
+
+class Metadata(Mapping[str, Entry]):
+    """A read-only mapping from name to entry, which a notebook shows as a table."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        lines = (f"  {name!r}: {summary(entry)}\n" for name, entry in self.items())
+        return f"Metadata(\n{''.join(lines)})"
+
+    def _repr_html_(self) -> str:
+        rows = [_row("th", "name", "content", "chunks", "bytes")]
+        for name, entry in self.items():
+            sizes = ("", "")
+            if isinstance(entry, ArrayMetadata):
+                sizes = (f"{len(entry.chunks):,}", f"{entry.nbytes:,}")
+            rows.append(_row("td", name, summary(entry), *sizes))
+        return f"<table>{''.join(rows)}</table>"
+
+
+def arrays_of(entries: Mapping[str, Entry]) -> dict[str, ArrayMetadata]:
+    """Leaves out the Python values."""
+    return {name: entry for name, entry in entries.items() if isinstance(entry, ArrayMetadata)}
+
+
+def essence(entry: Entry) -> tuple[Any, ...]:
+    """What entries are compared by, whatever their chunks. NaN equals NaN, and 1 is not True."""
+    if isinstance(entry, ArrayMetadata):
+        return entry.shape, entry.dtype, entry.prng
+    value = entry.value
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+def is_hollow(entry: Entry) -> bool:
+    """Whether an entry only keeps the tree's structure: `None`, or an empty container."""
+    return isinstance(entry, ValueMetadata) and is_empty(entry.value)
+
+
+def summary(entry: Entry) -> str:
+    """A few words on an entry, such as `float32[8, 4]`."""
+    if isinstance(entry, ArrayMetadata):
+        text = f"{entry.dtype}{list(entry.shape)}"
+        return f"{text} of {entry.prng} keys" if entry.prng else text
+    if isinstance(entry.value, int) and entry.value.bit_length() > 256:
+        # Python refuses to print the longest integers.
+        return f"an int of {entry.value.bit_length()} bits"
+    return reprlib.repr(entry.value)
+
+
+def _row(tag: str, *cells: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"

@@ -1,0 +1,110 @@
+"""What kinds of leaf can be stored, and which parts of an array each process holds."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.checkpoint._chunks import Chunk, Chunks, Shape, from_slices, whole
+from fnopt.checkpoint._paths import is_empty
+
+
+def is_value(leaf: Any) -> bool:
+    """Whether `leaf` is a Python value. A subclass is none: it would come back as its base."""
+    return type(leaf) in (bool, int, float, complex, str, bytes) or is_empty(leaf)
+
+
+def plain_value(leaf: Any) -> Any:
+    """Turns an empty container of any class into a built-in one."""
+    if leaf is None or not is_empty(leaf):
+        return leaf
+    return {} if isinstance(leaf, Mapping) else [] if isinstance(leaf, list) else ()
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is an array of numbers or keys, or the description of one.
+
+    Anything with `shape`, a NumPy `dtype` and `__array__` counts, so that an array
+    can stay on disk until its turn to be written.
+    """
+    dtype = getattr(leaf, "dtype", None)
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return is_key(leaf) or is_numeric(dtype)
+    is_numpy = isinstance(dtype, np.dtype) and hasattr(leaf, "__array__")
+    return is_numpy and is_numeric(dtype) and not isinstance(leaf, np.ma.MaskedArray)
+
+
+def is_key(array: Any) -> bool:
+    """Whether `array` holds typed PRNG keys."""
+    dtype = array.dtype
+    return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_data(keys: Any) -> tuple[Any, str]:
+    """The integers behind PRNG keys, real or abstract, and their implementation's name."""
+    impl = jax.random.key_impl(keys) if isinstance(keys, jax.Array) else _abstract_impl(keys)
+    if not isinstance(impl, str):
+        raise ValueError(f"keys of the custom implementation {impl} cannot be stored.")
+    if isinstance(keys, jax.Array):
+        return jax.random.key_data(keys), impl
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(keys.shape, keys.dtype))
+    return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=keys.sharding), impl
+
+
+def sharding_of(array: Any) -> jax.sharding.Sharding | None:
+    """Where `array` lies or should lie. `None` if it is tied to no device."""
+    if isinstance(array, jax.Array):
+        return array.sharding if array.committed else None
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        # `jax.eval_shape` keeps a mesh's axes and forgets its devices.
+        mesh = jax.sharding.get_mesh()
+        if not mesh.empty:
+            return sharding.update(mesh=mesh)
+        if any(sharding.spec):
+            raise ValueError("its mesh is abstract. Give it devices, or use `jax.set_mesh`.")
+        return None
+    return sharding
+
+
+@functools.lru_cache(maxsize=1024)
+def held_chunks(sharding: jax.sharding.Sharding | None, shape: Shape, process: int) -> Chunks:
+    """The distinct parts of an array on one process: none, if it is outside the mesh."""
+    if sharding is None:
+        return Chunks.of([whole(shape)], len(shape))
+    indices = sharding.devices_indices_map(shape).items()
+    held = {from_slices(index, shape) for d, index in indices if d.process_index == process}
+    return Chunks.of(sorted(held), len(shape))
+
+
+def on_host(array: Any, chunk: Chunk) -> np.ndarray:
+    """The values of a chunk that this process holds. On the CPU, a view."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    if chunk.sizes == array.shape:
+        data = array.addressable_data(0)
+    else:
+        shards = array.addressable_shards
+        data = next(s.data for s in shards if from_slices(s.index, array.shape) == chunk)
+    # JAX keeps the host copy of an array for as long as the array. A second handle
+    # on the same buffer takes that copy with it when it goes.
+    return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+
+
+def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:
+    found = []
+    scalar = jax.ShapeDtypeStruct((), keys.dtype)
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), scalar)
+    return found[0]
+
+
+@functools.cache
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether arrays of `dtype` can be stored."""
+    # Long doubles differ between machines, and NumPy counts a timedelta as an integer.
+    if dtype.type in (np.longdouble, np.clongdouble, np.timedelta64):
+        return False
+    return dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)

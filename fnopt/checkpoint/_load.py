@@ -1,0 +1,129 @@
+"""`load`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnopt.checkpoint import _load_plan, _paths
+from fnopt.checkpoint._chunks import slices, whole
+from fnopt.checkpoint._commit import PathLike
+from fnopt.checkpoint._entries import ArrayMetadata, is_hollow
+from fnopt.checkpoint._errors import naming, raise_all
+from fnopt.checkpoint._load_plan import Fill
+from fnopt.checkpoint._planners import LoadPlanner
+from fnopt.checkpoint._read import Read, read
+from fnopt.checkpoint._source import Source, open_source
+from fnopt.checkpoint._targets import Target, build, wanted_chunks
+from fnopt.tree._names import PyTree, index
+from fnopt.tree._patterns import Pattern
+from fnopt.tree._vectors import vector_names
+
+
+def load(
+    path: PathLike,
+    like: PyTree = None,
+    *,
+    keys: Pattern | Iterable[Pattern] | None = None,
+    rename: Callable[[str], str] | None = None,
+    allow_partial: bool = False,
+    strict: bool = False,
+    cast: bool = False,
+    planner: LoadPlanner | None = None,
+) -> PyTree:
+    """Loads a checkpoint that fnopt or plain Orbax wrote.
+
+    Each process reads only what its shards need, and waits for no other.
+
+    Args:
+        path: The checkpoint's folder.
+        like: A template, which gives the result its structure, dtypes and shardings.
+            It holds arrays, `jax.ShapeDtypeStruct`s or Python values. Without it, the
+            result is plain containers of NumPy arrays.
+        keys: Names, prefixes or patterns to load. Other leaves of `like` stay as they are.
+        rename: Maps a saved name to the wanted one, before `keys` applies. Without
+            `like` the result is then a flat dict, as a name says nothing of structure.
+        allow_partial: Whether a leaf of `like` that was not saved stays as it is.
+        strict: Whether a saved name that `like` lacks is an error.
+        cast: Whether to convert an array that was saved in another dtype.
+        planner: May transform the leaves that are loaded.
+
+    Raises:
+        ValueError: With every mismatch between checkpoint and template, before any
+            data is read; or on damage.
+        OSError: If the checkpoint cannot be read.
+    """
+    if like is None and (allow_partial or strict or cast):
+        raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
+    planner = planner or LoadPlanner()
+    with naming(f"Cannot load {path}"):
+        source = open_source(path)
+        saved = _load_plan.renamed(source.entries, rename or str)
+        leaves = {} if like is None else {n: x for n, (_, x) in index(like, _is_none).items()}
+        known = {name: item.entry for name, item in saved.items()} | leaves
+        chosen, problems = set(known), list[str]()
+        if keys is not None:
+            patterns = [keys] if isinstance(keys, str) or callable(keys) else keys
+            chosen, problems = _load_plan.choose(patterns, known)
+
+        if like is None:
+            raise_all(problems)
+            loaded = _run(source, _load_plan.plan_all(saved, chosen), leaves, planner)
+            if rename:
+                return loaded
+            return _paths.nest((saved[name].entry.path, leaf) for name, leaf in loaded.items())
+
+        expected = {n: x if x is None else planner.expect(n, x) for n, x in leaves.items()}
+        options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
+        fills, more = _load_plan.plan_into(saved, chosen, expected, vector_names(like), **options)
+        raise_all(problems + more)
+        loaded = _run(source, fills, leaves, planner)
+        return jax.tree.structure(like, _is_none).unflatten((leaves | loaded).values())
+
+
+def _run(
+    source: Source, fills: Mapping[str, Fill], leaves: Mapping[str, Any], planner: LoadPlanner
+) -> dict[str, Any]:
+    reads = []
+    for (name, entry), target, positions in fills.values():
+        if isinstance(entry, ArrayMetadata):
+            chunks = wanted_chunks(target) if positions is None else [whole(entry.shape)]
+            reads.append(Read(name, chunks, target.dtype))
+    results = read(source, reads)
+
+    loaded = {}
+    for name, ((_, entry), target, positions) in fills.items():
+        if not isinstance(entry, ArrayMetadata):
+            leaf = entry.value
+            if target.form != "value":
+                leaf = _from_values(target, np.array(leaf, target.dtype))
+        elif positions is None:
+            leaf = build(target, next(results))
+        else:
+            [vector] = next(results).values()
+            leaf = _from_values(target, _remap(vector, positions, leaves.get(name), target))
+        loaded[name] = leaf if is_hollow(entry) else planner.transform(name, leaf)
+    return loaded
+
+
+def _remap(
+    saved: np.ndarray, positions: tuple[int | None, ...], template: Any, target: Target
+) -> np.ndarray:
+    """Moves elements to their wanted positions. The rest are the template's, or else 0."""
+    vector = np.zeros(target.shape, target.dtype)
+    if None in positions and not isinstance(template, jax.ShapeDtypeStruct):
+        vector[:] = np.asarray(template)
+    for wanted, position in enumerate(positions):
+        if position is not None:
+            vector[wanted] = saved[position]
+    return vector
+
+
+def _from_values(target: Target, values: np.ndarray) -> Any:
+    everything = whole(target.shape)
+    return build(target, {c: values[slices(c, everything)] for c in wanted_chunks(target)})
+
+
+def _is_none(node: Any) -> bool:
+    return node is None

@@ -1,0 +1,77 @@
+"""The files from which Orbax learns the structure of the tree."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+from fnopt.checkpoint import _cells
+from fnopt.checkpoint._chunks import Shape, whole
+from fnopt.checkpoint._entries import ArrayMetadata, Entry
+
+TREE = "_METADATA"
+STEP = "_CHECKPOINT_METADATA"
+STRINGS = "_strings.json"
+COMMITTED = "commit_success.txt"
+
+SEQUENCE_KEY, DICT_KEY = 1, 2
+EMPTY_TYPES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+
+_TYPE_NAMES = {str: "string"} | {kind: name for name, kind in EMPTY_TYPES.items()}
+
+
+def store_values(
+    entries: Mapping[str, Entry], cells: Mapping[str, Shape]
+) -> Iterator[tuple[str, bytes]]:
+    """Yields what Orbax needs in the store beside the cells: headers, and Python numbers."""
+    for name, entry in entries.items():
+        if isinstance(entry, ArrayMetadata):
+            yield _cells.header_key(name), _cells.header(entry.shape, entry.dtype, cells[name])
+        elif _is_scalar(entry.value):
+            scalar = np.asarray(entry.value)
+            yield _cells.header_key(name), _cells.header((), scalar.dtype, ())
+            yield _cells.cell_key(name, whole(()), ()), _cells.encode(scalar, scalar.dtype, ())
+
+
+def write(folder: Path, entries: Mapping[str, Entry]) -> None:
+    """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
+    tree, strings = {}, {}
+    for name, entry in entries.items():
+        kind = _type_name(entry)
+        keys = [
+            {"key": str(key), "key_type": DICT_KEY if container == "dict" else SEQUENCE_KEY}
+            for container, key in entry.path
+        ]
+        tree[str(tuple(key["key"] for key in keys))] = {
+            "key_metadata": keys,
+            "value_metadata": {"value_type": kind, "skip_deserialize": kind in EMPTY_TYPES},
+        }
+        if not isinstance(entry, ArrayMetadata) and kind == "string":
+            strings[name] = entry.value
+    # With the last of these, Orbax reports a missing cell and does not fill it in.
+    options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    (folder / TREE).write_text(json.dumps({"tree_metadata": tree, **options}))
+    (folder / STRINGS).write_text(json.dumps(strings))
+    step = {
+        "item_handlers": ocp.PyTreeCheckpointHandler.typestr(),
+        "commit_timestamp_nsecs": time.time_ns(),
+        # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
+        "custom_metadata": {"fnopt": True},
+    }
+    (folder / STEP).write_text(json.dumps(step))
+    (folder / COMMITTED).touch()
+
+
+def _type_name(entry: Entry) -> str:
+    # As "jax.Array", Orbax would want the devices of the save back.
+    if isinstance(entry, ArrayMetadata):
+        return "np.ndarray"
+    return "scalar" if _is_scalar(entry.value) else _TYPE_NAMES.get(type(entry.value), "None")
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64)

@@ -1,0 +1,84 @@
+"""Flattens a tree into named leaves, with the paths that can rebuild it."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from jax import tree_util
+
+from fnopt.tree import _names
+from fnopt.tree._names import PyTree
+
+MAX_DEPTH = 100
+
+
+class Step(NamedTuple):
+    """One level of a path: a `"dict"`, `"list"` or `"tuple"`, and the key within it."""
+
+    container: str
+    key: Any
+
+
+Path: TypeAlias = tuple[Step, ...]
+
+
+def flatten(tree: PyTree) -> dict[str, tuple[Path, Any]]:
+    """Returns each leaf with its path, by name. `None` and empty containers count as leaves."""
+    try:
+        leaves = _names.index(tree, is_leaf=is_empty)
+        tuples = set(_tuple_paths(tree, ()))
+    except RecursionError:
+        raise ValueError(f"The tree is nested more than {MAX_DEPTH} levels deep.") from None
+    flat = {}
+    for name, (keys, leaf) in leaves.items():
+        if len(keys) > MAX_DEPTH:
+            raise ValueError(f"{name[:40]!r}... is nested more than {MAX_DEPTH} levels deep.")
+        steps = (_step(key, bool(tuples) and keys[:i] in tuples) for i, key in enumerate(keys))
+        flat[name] = tuple(steps), leaf
+    return flat
+
+
+def nest(leaves: Iterable[tuple[Path, Any]]) -> PyTree:
+    """Builds plain containers around leaves. A gap in a list or tuple holds `None`."""
+    branches: dict[Any, list[tuple[Path, Any]]] = {}
+    container = "dict"
+    for path, leaf in leaves:
+        if not path:
+            return leaf
+        container = path[0].container
+        branches.setdefault(path[0].key, []).append((path[1:], leaf))
+    children = {key: nest(branch) for key, branch in branches.items()}
+    if container == "dict":
+        return children
+    items = [children.get(i) for i in range(max(children) + 1)]
+    return items if container == "list" else tuple(items)
+
+
+def name_of(path: Path) -> str:
+    """The name of the leaf at `path`."""
+    return ".".join(str(step.key) for step in path)
+
+
+def is_empty(node: Any) -> bool:
+    """Whether `node` is `None` or a container with nothing in it."""
+    return node is None or (isinstance(node, list | tuple | Mapping) and not len(node))
+
+
+def _tuple_paths(tree: PyTree, prefix: _names.Path) -> Iterator[_names.Path]:
+    """Finds the tuples, as JAX's keys do not tell them from lists."""
+    for keys, node in _names.walk(tree, is_leaf=lambda node: type(node) is tuple):
+        if type(node) is tuple:
+            yield (*prefix, *keys)
+            yield from _tuple_paths(list(node), (*prefix, *keys))
+
+
+def _step(key: Any, in_tuple: bool) -> Step:
+    if isinstance(key, tree_util.SequenceKey):
+        return Step("tuple" if in_tuple else "list", key.idx)
+    if isinstance(key, tree_util.DictKey) and _is_json(key.key):
+        return Step("dict", key.key)
+    return Step("dict", _names.name_of((key,)))
+
+
+def _is_json(key: Any) -> bool:
+    return type(key) in (str, int, bool, type(None)) or (type(key) is float and math.isfinite(key))

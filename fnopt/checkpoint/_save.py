@@ -1,0 +1,131 @@
+"""`save` and `save_async`."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent import futures
+
+import jax
+import numpy as np
+
+from fnopt.checkpoint._chunks import Chunk
+from fnopt.checkpoint._commit import PathLike, local_path
+from fnopt.checkpoint._errors import naming, raise_all
+from fnopt.checkpoint._leaves import on_host
+from fnopt.checkpoint._planners import SavePlanner
+from fnopt.checkpoint._save_plan import Contents, LocalPlan, describe, local_plan
+from fnopt.checkpoint._write import withdraw, write_checkpoint
+from fnopt.tree._names import PyTree
+
+# One thread, so that saves happen in the order of the calls on every process.
+_writer = futures.ThreadPoolExecutor(1, thread_name_prefix="fnopt-checkpoint")
+
+
+def save(
+    path: PathLike, tree: PyTree, *, overwrite: bool = False, planner: SavePlanner | None = None
+) -> None:
+    """Saves a tree as the folder `path`, which appears whole and synced or not at all.
+
+    In a job of several processes, each must call this with the same path.
+
+    Args:
+        path: A new or empty folder, on a local or mounted file system.
+        tree: Any pytree of arrays, PRNG keys, numbers, strings and bytes.
+        overwrite: Whether to replace a checkpoint at `path`, with all else in its
+            folder. A folder that is no checkpoint is never replaced.
+        planner: Chooses who writes replicated chunks, and may transform leaves.
+
+    Raises:
+        ValueError: If a leaf cannot be stored, or the processes' trees conflict.
+        OSError: If `path` is taken or cannot be written. What was there is kept.
+    """
+    stop = threading.Event()
+    future = _start(path, tree, overwrite, planner or SavePlanner(), _views, stop)
+    try:
+        future.result()
+    finally:
+        # After Ctrl-C the caller may change its arrays, so the writer must be done with them.
+        stop.set()
+        futures.wait([future])
+
+
+def save_async(
+    path: PathLike, tree: PyTree, *, overwrite: bool = False, planner: SavePlanner | None = None
+) -> futures.Future[None]:
+    """Like `save`, but returns once this process's shards are copied to host memory.
+
+    The tree may then be changed or donated. Saves run in the order of the calls, and
+    Python does not exit before they end.
+
+    Returns:
+        A future whose `result()` waits for the commit, or raises what `save` would.
+    """
+    future = _start(path, tree, overwrite, planner or SavePlanner(), _copies, threading.Event())
+    # It cannot be cancelled, as the other processes would wait for it.
+    result: futures.Future[None] = futures.Future()
+    result.set_running_or_notify_cancel()
+    future.add_done_callback(functools.partial(_settle, result))
+    return result
+
+
+_Fetch = Callable[[str, Chunk], np.ndarray]
+
+
+def _start(
+    path: PathLike,
+    tree: PyTree,
+    overwrite: bool,
+    planner: SavePlanner,
+    capture: Callable[[Contents, LocalPlan], _Fetch],
+    stop: threading.Event,
+) -> futures.Future[None]:
+    subject = f"Cannot save {path}"
+    with naming(subject):
+        try:
+            target = local_path(path)
+            contents = describe(tree, planner.transform)
+            abstract = [n for n, x in contents.data.items() if isinstance(x, jax.ShapeDtypeStruct)]
+            raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
+            plan = local_plan(contents, jax.process_index())
+            fetch = capture(contents, plan)
+        except Exception as error:
+            futures.wait([_writer.submit(withdraw, error)])
+            raise
+
+    def poll() -> None:
+        if stop.is_set():
+            raise ValueError("The save was interrupted.")
+
+    return _writer.submit(
+        naming(subject)(write_checkpoint),
+        target,
+        plan,
+        fetch,
+        overwrite=overwrite,
+        lowest_rank=planner.dedup_save_to_lowest_rank,
+        poll=poll,
+    )
+
+
+def _views(contents: Contents, _: LocalPlan) -> _Fetch:
+    return lambda name, chunk: on_host(contents.data[name], chunk)
+
+
+def _copies(contents: Contents, plan: LocalPlan) -> _Fetch:
+    originals = {name: array.same_as or name for name, array in plan.arrays.items()}
+    copies = {
+        (name, chunk): np.array(on_host(contents.data[name], chunk))
+        for name in set(originals.values())
+        for chunk in plan.chunks[name]
+    }
+    return lambda name, chunk: copies[originals[name], chunk]
+
+
+def _settle(result: futures.Future[None], done: futures.Future[None]) -> None:
+    if error := done.exception():
+        # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
+        logging.getLogger("fnopt.checkpoint").error("%s", error)
+        result.set_exception(error)
+    else:
+        result.set_result(None)

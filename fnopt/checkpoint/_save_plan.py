@@ -1,0 +1,177 @@
+"""Decides what a checkpoint holds and which process writes each chunk. No I/O."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fnopt.checkpoint import _leaves, _paths
+from fnopt.checkpoint._chunks import Chunk, Chunks
+from fnopt.checkpoint._dedup import Copies, assign, find_copies
+from fnopt.checkpoint._entries import (
+    ArrayMetadata,
+    Entry,
+    ValueMetadata,
+    arrays_of,
+    essence,
+    is_hollow,
+    summary,
+)
+from fnopt.checkpoint._errors import raise_all
+from fnopt.checkpoint._validate import validate
+from fnopt.tree._names import PyTree
+from fnopt.tree._vectors import vector_names
+
+
+class Contents(NamedTuple):
+    """One process's tree, flattened. The entries have no chunks yet."""
+
+    arrays: dict[str, ArrayMetadata]
+    values: dict[str, ValueMetadata]
+    data: dict[str, Any]
+
+
+class LocalPlan(NamedTuple):
+    """What one process could write.
+
+    The three parts are apart since they vary differently: `values` changes from save
+    to save, `chunks` from process to process, and `arrays` seldom at all.
+    """
+
+    arrays: Mapping[str, ArrayMetadata]
+    values: Mapping[str, ValueMetadata]
+    chunks: Mapping[str, Chunks]
+
+
+class GlobalPlan(NamedTuple):
+    """The union of the local plans, and for each array the writer of each of its chunks."""
+
+    entries: dict[str, Entry]
+    writers: dict[str, np.ndarray]
+
+
+def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
+    """Flattens a tree and sorts its transformed leaves into arrays and Python values."""
+    contents, problems = Contents({}, {}, {}), []
+    vectors = vector_names(tree)
+    seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
+    for name, (path, original) in _paths.flatten(tree).items():
+        leaf = original if _paths.is_empty(original) else transform(name, original)
+        if _leaves.is_value(leaf):
+            contents.values[name] = ValueMetadata(_leaves.plain_value(leaf), path)
+        elif obstacle := _obstacle(leaf):
+            problems.append(f"{name!r} {obstacle}.")
+        else:
+            first, _ = seen.setdefault(id(leaf), (name, leaf))
+            data, prng = _leaves.key_data(leaf) if _leaves.is_key(leaf) else (leaf, None)
+            contents.data[name] = data
+            contents.arrays[name] = ArrayMetadata(
+                tuple(data.shape),
+                data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="),
+                (),
+                path=path,
+                prng=prng,
+                elements=vectors[name]
+                if name in vectors and data.shape == original.shape
+                else None,
+                same_as=None if first == name else first,
+            )
+    raise_all(problems)
+    return contents
+
+
+def local_plan(contents: Contents, process: int) -> LocalPlan:
+    """Lists the chunks that a process holds."""
+    chunks = {
+        name: _leaves.held_chunks(_leaves.sharding_of(data), tuple(data.shape), process)
+        for name, data in contents.data.items()
+    }
+    return LocalPlan(contents.arrays, contents.values, chunks)
+
+
+def global_plan(plans: Sequence[LocalPlan], *, lowest_rank: bool) -> GlobalPlan:
+    """Merges the local plans, validates the result, and gives each chunk one writer."""
+    entries = _union(plans)
+    copies: dict[str, Copies] = {}
+    for name, entry in arrays_of(entries).items():
+        found = find_copies([plan.chunks.get(name) for plan in plans], entry)
+        entries[name] = dataclasses.replace(entry, chunks=found.chunks)
+        if entry.same_as is None:
+            copies[name] = found
+    validate(entries)
+    return GlobalPlan(entries, assign(copies, len(plans), lowest_rank=lowest_rank))
+
+
+def writes_by_process(plan: GlobalPlan, processes: int) -> list[dict[str, list[Chunk]]]:
+    """The chunks that each process writes, by name."""
+    writes: list[dict[str, list[Chunk]]] = [{} for _ in range(processes)]
+    for name, array in arrays_of(plan.entries).items():
+        if name in plan.writers:
+            for chunk, writer in zip(array.chunks, plan.writers[name].tolist(), strict=True):
+                writes[writer].setdefault(name, []).append(chunk)
+    return writes
+
+
+def _obstacle(leaf: Any) -> str | None:
+    if isinstance(leaf, jax.core.Tracer):
+        return "is being traced. Save outside `jit` and other transformations"
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        return "has been deleted, perhaps by donation. Save what the last step returned"
+    if not _leaves.is_array(leaf):
+        dtype = f" of {leaf.dtype}" if hasattr(leaf, "dtype") else ""
+        return (
+            f"is a {type(leaf).__name__}{dtype}, which cannot be stored. "
+            "Use a JAX or NumPy array of numbers, a number, a string or bytes"
+        )
+    return None
+
+
+def _union(plans: Sequence[LocalPlan]) -> dict[str, Entry]:
+    first = plans[0]
+    others = [(rank, plan) for rank, plan in enumerate(plans) if not _same_tree(plan, first)]
+    entries: dict[str, Entry] = {**first.arrays, **first.values}
+    if not others:
+        return entries
+    origins, problems = dict.fromkeys(entries, 0), {}
+    for rank, plan in others:
+        for name, entry in itertools.chain(plan.arrays.items(), plan.values.items()):
+            known, origin = entries.setdefault(name, entry), origins.setdefault(name, rank)
+            if not _agree(known, entry):
+                problems[name] = (
+                    f"{name!r} differs between processes: {_place(known)} on process {origin}, "
+                    f"{_place(entry)} on process {rank}."
+                )
+            elif isinstance(known, ArrayMetadata) and known != entry:
+                # Bytes are shared only where every process has one array under both names.
+                entries[name] = dataclasses.replace(known, same_as=None)
+    raise_all(list(problems.values()))
+    return _one_structure(entries)
+
+
+def _same_tree(a: LocalPlan, b: LocalPlan) -> bool:
+    # Identity, since equality would take 1 for True and would not take NaN for NaN.
+    return a.arrays is b.arrays and a.values is b.values
+
+
+def _agree(a: Entry, b: Entry) -> bool:
+    elements = [entry.elements for entry in (a, b) if isinstance(entry, ArrayMetadata)]
+    return a.path == b.path and essence(a) == essence(b) and len(set(elements)) <= 1
+
+
+def _place(entry: Entry) -> str:
+    return f"{summary(entry)} at {[step.key for step in entry.path]}"
+
+
+def _one_structure(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Checks that the paths form one tree, and drops empty containers that others fill."""
+    containers: dict[_paths.Path, set[str]] = {}
+    for entry in entries.values():
+        for depth, step in enumerate(entry.path):
+            containers.setdefault(entry.path[:depth], set()).add(step.container)
+    clashes = [path for path, kinds in containers.items() if len(kinds) > 1]
+    clashes += [e.path for e in entries.values() if e.path in containers and not is_hollow(e)]
+    raise_all([f"{_paths.name_of(p)!r} differs in structure between processes." for p in clashes])
+    return {name: entry for name, entry in entries.items() if entry.path not in containers}

@@ -1,0 +1,95 @@
+"""Orbax's key-value store (OCDBT): a database per process, and one index over them all."""
+
+import asyncio
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+import tensorstore as ts
+
+from fnopt.checkpoint._errors import from_tensorstore, wait
+
+INDEX = "manifest.ocdbt"
+BATCH_BYTES = 32 * 2**20
+
+_WRITE_OPTIONS = {
+    "assume_config": True,
+    # Apart from the values, so that the merge can drop them.
+    "btree_node_data_prefix": "nodes/",
+    "version_tree_node_data_prefix": "nodes/",
+    "config": {
+        "max_inline_value_bytes": 1024,
+        # Each batch rewrites the nodes that it touches: large ones would take quadratic time.
+        "max_decoded_node_bytes": 2**16,
+        "compression": None,
+    },
+}
+
+
+def spec(folder: Path, **options: Any) -> dict[str, Any]:
+    """Describes the database in `folder` to TensorStore."""
+    base = {"driver": "file", "path": f"{folder}/"}
+    return {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", **options}
+
+
+def new_context() -> ts.Context:
+    """A context that caches a database's index, and none of its data."""
+    return ts.Context({"cache_pool#index": {"total_bytes_limit": 2**30}})
+
+
+def open_store(folder: Path, **options: Any) -> ts.KvStore:
+    """Opens the database in `folder`."""
+    return wait(ts.KvStore.open(spec(folder, **options), context=new_context()))
+
+
+def write(
+    folder: Path,
+    process: int,
+    values: Iterable[tuple[str, bytes]],
+    links: Iterable[tuple[str, str]],
+) -> None:
+    """Writes one process's values, and a second key for each `(written, new)` link."""
+    store = open_store(folder / f"ocdbt.process_{process}", **_WRITE_OPTIONS)
+    batch, size = ts.Transaction(atomic=True), 0
+    previous = ts.Transaction().commit_async()
+    try:
+        for key, value in values:
+            store.with_transaction(batch)[key] = value
+            size += len(value)
+            if size >= BATCH_BYTES:
+                # One batch goes to disk while the next is filled, which bounds the memory.
+                wait(previous)
+                previous, batch, size = batch.commit_async(), ts.Transaction(atomic=True), 0
+    finally:
+        wait(previous)
+    wait(batch.commit_async())
+
+    batch, only = ts.Transaction(atomic=True), ts.KvStore.KeyRange("", "\0")
+    for written, new in links:
+        wait(
+            (store + written).experimental_copy_range_to(store.with_transaction(batch) + new, only)
+        )
+    wait(batch.commit_async())
+
+
+def merge(folder: Path) -> None:
+    """Has Orbax index every process's values, and drops the processes' own indexes.
+
+    After that, each byte in the store is under a checksum that a reader checks.
+    """
+    indexes = list(folder.glob(f"ocdbt.process_*/{INDEX}"))
+    if not indexes:
+        return
+    handlers = ocp.type_handlers
+    merging = handlers.merge_ocdbt_per_process_files(
+        folder, handlers.get_ts_context(), use_zarr3=True, enable_validation=False
+    )
+    try:
+        asyncio.run(merging)
+    except ValueError as error:
+        raise from_tensorstore(error) from error
+    for index in indexes:
+        index.unlink()
+        shutil.rmtree(index.parent / "nodes")
