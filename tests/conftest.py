@@ -9,3 +9,16 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def compiles():
+    """A function that returns how many programs XLA has compiled during this test."""
+    events = []
+
+    def listen(event, duration, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield lambda: events.count("/jax/core/compile/backend_compile_duration")
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -17,4 +17,6 @@ def matches(pattern: Pattern, name: str, leaf: Any) -> bool:
 
 def select(pattern: Pattern, leaves: Mapping[str, Any]) -> list[str]:
     """Returns the names of the leaves that `pattern` matches."""
+    if isinstance(pattern, str) and set(pattern).isdisjoint("*?["):
+        return [pattern] if pattern in leaves else []  # A long list of names stays linear.
     return [name for name, leaf in leaves.items() if matches(pattern, name, leaf)]

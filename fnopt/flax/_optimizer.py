@@ -1,0 +1,37 @@
+"""NNX's `Optimizer`, with the one-pass step."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from fnopt.optim._chain import require_step
+from fnopt.optim._state import counter
+from fnopt.tree._names import PyTree
+
+
+class Optimizer(nnx.Optimizer):
+    """`nnx.Optimizer` for a `tx` that has `step`.
+
+    Donate the model and the optimizer to `nnx.jit`, and both are updated in place.
+    """
+
+    def __init__(self, model: Any, tx: Any, *, wrt: Any, **kwargs: Any) -> None:
+        require_step(tx, "fnopt.flax.Optimizer")
+        super().__init__(model, tx, wrt=wrt, **kwargs)
+        self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
+
+    def update(self, model: Any, grads: PyTree, /, **options: Any) -> None:
+        """Steps `model`. Unlike NNX's method it returns no updates, since none is ever formed."""
+        params, opt_state = self.tx.step(
+            self._arrays(grads),
+            self._arrays(model),
+            nnx.as_pure(self.opt_state),
+            **nnx.as_pure(options),
+        )
+        nnx.update(model, params)
+        nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
+        self.step[...] += 1
+
+    def _arrays(self, node: Any) -> PyTree:
+        return nnx.as_pure(nnx.state(node, self.wrt, graph=self.graph))

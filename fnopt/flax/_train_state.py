@@ -1,0 +1,54 @@
+"""Linen's `TrainState`, with the one-pass step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from fnopt.optim._advance import OPTIONS
+from fnopt.optim._chain import require_step
+from fnopt.optim._state import counter
+from fnopt.tree._names import PyTree
+
+
+class TrainState(train_state.TrainState):
+    """`flax.training.train_state.TrainState` for a `tx` that has `step`.
+
+    Donate the state to the jitted training step, and it is updated in place.
+
+    Example:
+        >>> import fnopt
+        >>> state = TrainState.create(apply_fn=None, params={"w": 1.0}, tx=fnopt.adamw(0.1))
+        >>> round(float(state.apply_gradients(grads={"w": 0.0}).params["w"]), 4)
+        0.999
+    """
+
+    @classmethod
+    def create(
+        cls, *, apply_fn: Callable[..., Any], params: PyTree, tx: Any, **kwargs: Any
+    ) -> Self:
+        """Returns the state at step 0. `step` is an array, so the second step reuses the trace."""
+        require_step(tx, "fnopt.flax.TrainState")
+        opt_state = tx.init(params["params"] if _has_fp8(params) else params)
+        return cls(counter(params, ()), apply_fn, params, tx, opt_state, **kwargs)
+
+    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
+        """Takes a step. The options of `tx.step` go to it, and other keywords replace fields."""
+        options = {
+            key: kwargs.pop(key) for key in OPTIONS if key in kwargs and not hasattr(self, key)
+        }
+        step = self.tx.step
+        if _has_fp8(grads):
+            inner, opt_state = step(
+                grads["params"], self.params["params"], self.opt_state, **options
+            )
+            params = {"params": inner, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        else:
+            params, opt_state = step(grads, self.params, self.opt_state, **options)
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+
+
+def _has_fp8(tree: PyTree) -> bool:
+    """Linen's FP8 layers keep their scales in a collection that its gradient replaces."""
+    return isinstance(tree, Mapping) and OVERWRITE_WITH_GRADIENT in tree

@@ -1,0 +1,164 @@
+"""One optimizer step over flat dicts of arrays. Every entry point ends here."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fnopt.optim import _dispatch, _kernel, _xla
+from fnopt.optim._coefficients import coefficient_table, group_numbers
+from fnopt.optim._hyperparameters import Scalar
+from fnopt.optim._leaf import Mode, compute_dtype
+from fnopt.optim._rounding import noise_keys
+from fnopt.optim._settings import Layout, Settings
+from fnopt.optim._state import Progress
+from fnopt.tree._names import PyTree
+
+
+class Controls(NamedTuple):
+    """What steers one step, as data."""
+
+    numbers: Any
+    max_grad_norm: Scalar | None
+    active: PyTree
+    grad_scale: Any
+    found_inf: Any
+
+
+OPTIONS = ("active", "hyperparams", "grad_scale", "found_inf")
+
+
+def prepare(
+    settings: Settings,
+    *,
+    active: PyTree = None,
+    hyperparams: Mapping[str, Any] | None = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> tuple[Layout, Controls]:
+    """Splits the settings and a call's options into a static and a traced argument for jit."""
+    numbers = group_numbers(settings.resolve(hyperparams))
+    controls = Controls(numbers, settings.max_grad_norm, active, grad_scale, found_inf)
+    return settings.layout(hyperparams), controls
+
+
+def advance(
+    layout: Layout,
+    controls: Controls,
+    group_of: Mapping[str, int],
+    grads: Mapping[str, Array],
+    params: Mapping[str, Array],
+    progress: Progress,
+    *,
+    emits_updates: bool,
+) -> tuple[dict[str, Array], Progress]:
+    """Steps the parameters that are in `grads`, and returns their new values or updates.
+
+    `group_of` has the parameters in the order of `progress.steps`. `controls.active`
+    is by now a dict of booleans by name, with any of those names.
+    """
+    count, finite = progress.count + 1, None
+    if controls.found_inf is not None:
+        finite = _scalar("found_inf", controls.found_inf) == 0
+        count = jnp.where(finite, count, progress.count)
+    if not grads:
+        return {}, progress._replace(count=count)
+
+    names = list(group_of)
+    active: Any = np.array([name in grads for name in names])
+    if controls.active:
+        active = active & jnp.stack([controls.active.get(name, True) for name in names])
+    if finite is not None:
+        active = active & finite
+    wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in grads)
+    dtype = jnp.float64 if wide else jnp.float32
+    row_of = {name: row for row, name in enumerate(names)}
+    table = coefficient_table(
+        controls.numbers,
+        layout.schedules,
+        list(group_of.values()),
+        count=progress.count,
+        steps=progress.steps + 1,
+        grad_factor=_grad_factor(
+            layout, controls, grads, active[np.array([row_of[n] for n in grads])], dtype
+        ),
+        active=jnp.asarray(active),
+        dtype=dtype,
+    )
+
+    stepped = [members for members in progress.moments if not grads.keys().isdisjoint(members)]
+    stepped.sort(key=lambda members: (params[members[0]].shape, params[members[0]].dtype.name))
+    packs = [
+        _xla.Pack(
+            # A pack is stepped whole. A member without a gradient is inactive in it.
+            tuple(grads[n] if n in grads else jnp.zeros_like(params[n]) for n in members),
+            tuple(params[n] for n in members),
+            progress.moments[members],
+        )
+        for members in stepped
+    ]
+    masked = isinstance(active, Array) or sum(map(len, stepped)) > len(grads)
+    mode = Mode(layout.rule, layout.stochastic, masked, emits_updates)
+    rows = [tuple(row_of[name] for name in members) for members in stepped]
+    keys = noise_keys(names, progress.steps + 1)
+    results = _step_packs(mode, rows, layout.fused, table, keys, packs)
+
+    outputs: dict[str, Array] = {}
+    moments = dict(progress.moments)
+    for members, (arrays, moments[members]) in zip(stepped, results, strict=True):
+        outputs.update(zip(members, arrays, strict=True))
+    return outputs, Progress(count, progress.steps + active.astype(jnp.int32), moments)
+
+
+def _step_packs(
+    mode: Mode,
+    rows: _xla.Rows,
+    fused: bool | None,
+    table: Array,
+    keys: Array,
+    packs: list[_xla.Pack],
+) -> _xla.Results:
+    def result_type(grad: Array, param: Array) -> Any:
+        aval = jax.typeof(param)
+        return aval.update(dtype=grad.dtype, weak_type=False) if mode.emits_updates else aval
+
+    types = [
+        (tuple(map(result_type, pack.grads, pack.params)), tuple(map(jax.typeof, pack.moments)))
+        for pack in packs
+    ]
+    obstacle = None
+    if mode.emits_updates and any(
+        p.moments[0].dtype != compute_dtype(p.params[0].dtype) for p in packs
+    ):
+        obstacle = "`update` needs the bfloat16 moments from before their rounding; `step` does not"
+    forms = _dispatch.Forms(
+        partial(_xla.step, mode, rows), partial(_kernel.step, mode, rows), fused
+    )
+    return _dispatch.run(forms, table, keys, packs, types=types, obstacle=obstacle)
+
+
+def _grad_factor(
+    layout: Layout, controls: Controls, grads: Mapping[str, Array], active: Any, dtype: Any
+) -> Array:
+    """The one factor that both unscales and clips the gradients."""
+    factor = jnp.ones((), dtype)
+    if controls.grad_scale is not None:
+        factor /= _scalar("grad_scale", controls.grad_scale).astype(dtype)
+    if controls.max_grad_norm is None:
+        return factor
+    forms = _dispatch.Forms(_xla.squares, _kernel.squares, layout.fused)
+    types = jax.typeof(jnp.zeros(len(grads), dtype))
+    squares = _dispatch.run(forms, factor, list(grads.values()), types=types)
+    norm = jnp.sqrt(jnp.sum(jnp.where(active, squares, 0)))
+    return factor * jnp.minimum(1, jnp.asarray(controls.max_grad_norm, dtype) / (norm + 1e-6))
+
+
+def _scalar(what: str, value: Any) -> Array:
+    # PyTorch's GradScaler keeps these in tensors of shape (1,).
+    if jnp.size(value) != 1:
+        raise ValueError(f"{what} must be one number, but it has shape {jnp.shape(value)}.")
+    return jnp.reshape(value, ())

@@ -1,0 +1,82 @@
+"""Parameter groups, and which parameter belongs to which."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fnopt.optim._hyperparameters import HYPERPARAMETERS, checked, flag
+from fnopt.tree._names import listing
+from fnopt.tree._patterns import Pattern, select
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Group:
+    """Parameters with settings of their own.
+
+    Args:
+        *patterns: Names, globs in which `*` crosses dots, or predicates
+            `(name, leaf) -> bool`. A predicate may see a tracer as the leaf.
+        frozen: Never step these parameters, and keep no state for them.
+        **overrides: Any of `lr`, `betas`, `eps`, `weight_decay`, `amsgrad`, `maximize`.
+
+    Example:
+        >>> Group("*.bias", "*.scale", weight_decay=0)
+        Group('*.bias', '*.scale', weight_decay=0.0)
+    """
+
+    patterns: tuple[Pattern, ...]
+    frozen: bool
+    overrides: tuple[tuple[str, Any], ...]
+
+    def __init__(self, *patterns: Pattern, frozen: bool = False, **overrides: Any) -> None:
+        if not patterns or not all(isinstance(p, str) or callable(p) for p in patterns):
+            raise TypeError(
+                f"Group takes one or more strings or predicates, but it got {patterns!r}. "
+                "Unpack a list with Group(*names)."
+            )
+        if flag("frozen", frozen) and overrides:
+            raise ValueError(
+                f"A frozen Group takes no steps, so it cannot set {listing(overrides)}."
+            )
+        overrides = checked(overrides, HYPERPARAMETERS, "a Group")
+        object.__setattr__(self, "patterns", patterns)
+        object.__setattr__(self, "frozen", frozen)
+        object.__setattr__(self, "overrides", tuple(sorted(overrides.items())))
+
+    def __repr__(self) -> str:
+        keywords = (("frozen", True),) if self.frozen else self.overrides
+        arguments = [*map(repr, self.patterns), *(f"{key}={value!r}" for key, value in keywords)]
+        return f"Group({', '.join(arguments)})"
+
+
+class Exactly(frozenset[str]):
+    """A predicate for a list of names, none of which is read as a glob. It may be empty."""
+
+    def __call__(self, name: str, _leaf: Any) -> bool:
+        return name in self
+
+
+def assign(groups: Sequence[Group], leaves: Mapping[str, Any], *, whole: bool) -> dict[str, int]:
+    """Returns the index of each trained parameter's group, or `len(groups)` if it has none.
+
+    If `leaves` is the `whole` model, a pattern that matches nothing is an error.
+    """
+    found: dict[str, int] = {}
+    for i, group in enumerate(groups):
+        for pattern in group.patterns:
+            names = select(pattern, leaves)
+            # optax probes `init` with a tree that has no leaves.
+            if whole and leaves and not names and pattern != Exactly():
+                raise ValueError(
+                    f"The pattern {pattern!r} matches no parameter among {listing(leaves)}."
+                )
+            for name in names:
+                if found.setdefault(name, i) != i:
+                    raise ValueError(
+                        f"Parameter {name!r} is in two groups: {groups[found[name]]} and {group}."
+                    )
+    return {
+        name: found.get(name, len(groups))
+        for name in sorted(leaves)
+        if name not in found or not groups[found[name]].frozen
+    }

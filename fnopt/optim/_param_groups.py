@@ -1,0 +1,96 @@
+"""PyTorch's editable `param_groups` dicts, and the `Settings` that they stand for."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from fnopt.optim._groups import Exactly, Group, assign
+from fnopt.optim._hyperparameters import HYPERPARAMETERS, SCHEDULED
+from fnopt.optim._saved import SHARED, Saved, check_group
+from fnopt.optim._settings import Settings
+from fnopt.tree._names import listing
+from fnopt.tree._patterns import select
+
+ParamGroup: TypeAlias = dict[str, Any]
+
+# A group may carry keys of the user's own, such as a label. These would only seem to work.
+_MISTAKEN = {"learning_rate", "b1", "b2", "frozen", *SHARED}
+# What a state dict's groups hold besides hyperparameters and the user's keys.
+_BOOKKEEPING = {
+    *("params", "param_names", "count", "decoupled_weight_decay", *SHARED),
+    *("foreach", "fused", "capturable", "differentiable"),
+}
+
+
+def from_settings(settings: Settings, params: Mapping[str, Any]) -> list[ParamGroup]:
+    """Spells out the optimizer's `Group`s, and then the other parameters."""
+    group_of = assign(settings.groups, params, whole=True)
+    groups = [
+        {"params": [name for name in params if group_of.get(name) == i], **values}
+        for i, values in enumerate(settings.resolve())
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def completed(group: Any, base: Settings, params: Mapping[str, Any]) -> ParamGroup:
+    """Returns a copy of a user's group, with its patterns expanded and the defaults filled in."""
+    listed = check_group(group)["params"]
+    names: list[Any] = []
+    for entry in [listed] if isinstance(listed, str) or callable(listed) else listed:
+        if not isinstance(entry, str) and not callable(entry):
+            raise TypeError(
+                f"A param group lists parameters by name, but this has a {type(entry).__name__}."
+            )
+        # A name that matches nothing stays, for `check_names` to report.
+        names += [entry] if entry in params else select(entry, params) or [entry]
+    return {"params": names, **dict(base.defaults), **group} | {"params": names}
+
+
+def check_names(groups: Sequence[ParamGroup], params: Mapping[str, Any]) -> None:
+    listed = Counter(name for group in groups for name in group["params"])
+    if unknown := listed.keys() - params.keys():
+        raise ValueError(
+            f"A param group lists {listing(unknown)}, but the parameters are {listing(params)}."
+        )
+    if repeated := [name for name, times in listed.items() if times > 1]:
+        raise ValueError(f"The param groups list {listing(repeated)} more than once.")
+
+
+def to_settings(
+    groups: Sequence[ParamGroup], base: Settings, params: Mapping[str, Any]
+) -> Settings:
+    """Validates the groups' values. A parameter that none of them lists is frozen."""
+    foreign = _MISTAKEN | set(HYPERPARAMETERS) - set(base.rule.hyperparameters)
+    converted = []
+    for group in map(check_group, groups):
+        if mistaken := group.keys() & foreign:
+            raise ValueError(
+                f"A param group of {base.rule.name} cannot set {listing(mistaken)}. "
+                f"It can set {', '.join(base.rule.hyperparameters)}."
+            )
+        values = {key: group[key] for key in base.rule.hyperparameters if key in group}
+        converted.append(Group(Exactly(group["params"]), **values))
+    unlisted = set(params).difference(*(group["params"] for group in groups))
+    return dataclasses.replace(base, groups=(*converted, Group(Exactly(unlisted), frozen=True)))
+
+
+def adopt(groups: Sequence[ParamGroup], saved: Saved) -> list[list[ParamGroup]]:
+    """Returns what becomes of each group: a part for each saved group that it overlaps."""
+    source = {name: i for i, group in enumerate(saved.groups) for name in group["params"]}
+    adopted: list[list[ParamGroup]] = []
+    for group in groups:
+        parts: dict[int | None, list[str]] = {}
+        for name in group["params"]:
+            parts.setdefault(source.get(name), []).append(name)
+        # A state dict has only the current value of a schedule, so the schedule stays.
+        kept = _BOOKKEEPING | {key for key in SCHEDULED if callable(group.get(key))}
+        adopted.append([])
+        for i, names in (parts or {None: []}).items():
+            values = (
+                {} if i is None else {k: v for k, v in saved.groups[i].items() if k not in kept}
+            )
+            if "betas" in values:
+                values["betas"] = tuple(values["betas"])
+            adopted[-1].append(group | values | {"params": names})
+    return adopted

@@ -1,0 +1,61 @@
+"""What an algorithm is made of, and the arithmetic that both algorithms share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fnopt.tree._vectors import declare_vector
+
+Moments: TypeAlias = tuple[Array, ...]
+
+# Both state types hold `count`, then `steps`, and then their moments, `exp_avg` first.
+declare_vector("steps", over="exp_avg", beside="count")
+
+
+class Coefficients(NamedTuple):
+    """The scalars of one parameter's step. kernel/loops.h has the same fields in this order."""
+
+    grad_factor: Array  # The sign for `maximize`, the inverse loss scale and the clipping.
+    one_minus_beta1: Array
+    beta2: Array
+    one_minus_beta2: Array
+    eps: Array
+    weight_decay: Array
+    decay_factor: Array  # 1 - lr * weight_decay
+    step_size: Array  # lr / (1 - beta1**t)
+    rsqrt_correction2: Array  # 1 / sqrt(1 - beta2**t)
+    active: Array
+
+
+class Rule(NamedTuple):
+    """An algorithm, as two elementwise functions of real arrays."""
+
+    name: str
+    state_type: Any
+    hyperparameters: tuple[str, ...]
+    # (c, grad, param, moments) -> new moments
+    accumulate: Callable[[Coefficients, Array, Array, Moments], Moments]
+    # (c, param, new moments) -> (decayed, descent), whose difference is the new parameter
+    descend: Callable[[Coefficients, Array, Moments], tuple[Array, Array]]
+
+    def moment_names(self, *, amsgrad: bool) -> tuple[str, ...]:
+        """The state's fields that hold moments."""
+        return self.state_type._fields[2 : 5 if amsgrad else 4]
+
+
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    """Interpolates from the nearer end, so that a weight of 1 gives exactly `end`."""
+    from_end = weight >= 0.5
+    return jnp.where(from_end, end, start) + jnp.where(from_end, weight - 1, weight) * (end - start)
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """A square root with slope 0 at 0, so that a zero gradient gives no NaN under `jax.grad`."""
+    return jnp.sqrt(x)
+
+
+sqrt.defjvps(lambda tangent, root, _: tangent / jnp.where(root == 0, jnp.inf, 2 * root))

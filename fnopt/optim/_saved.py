@@ -1,0 +1,131 @@
+"""Reads a state dict, fnopt's or PyTorch's, into a checked form that is keyed by name."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from fnopt.optim._rule import Rule
+from fnopt.tree._names import listing
+
+Names: TypeAlias = Sequence[str] | Mapping[Any, str] | None
+
+SHARED = ("state_dtype", "rounding", "max_grad_norm")
+
+
+class Saved(NamedTuple):
+    """A state dict whose keys are the names of existing parameters."""
+
+    entries: Mapping[str, Mapping[str, Any]]
+    groups: list[dict[str, Any]]
+    count: int  # type: ignore[assignment]
+
+    def shared(self) -> dict[str, Any]:
+        """The saved settings that hold for all groups."""
+        return {key: group[key] for group in self.groups for key in SHARED if key in group}
+
+
+def read(saved: Any, params: Collection[str], names: Names) -> Saved:
+    """Checks the structure of `saved`, and replaces its keys with names from `params`."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        found = (
+            f"has {listing(saved)}"
+            if isinstance(saved, Mapping)
+            else f"is a {type(saved).__name__}"
+        )
+        raise ValueError(
+            f"A state dict has the keys 'state' and 'param_groups', but this one {found}."
+        )
+    groups = [check_group(group) for group in saved["param_groups"]]
+    name_of = _names(groups, saved["state"], names)
+    if unknown := [name for name in name_of.values() if name not in params]:
+        raise ValueError(
+            f"The state dict has names that match no parameter: {listing(unknown)}. "
+            f"The parameters are {listing(params)}. To translate them, pass names=."
+        )
+    listed = Counter(name_of[key] for group in groups for key in group["params"])
+    if repeated := [name for name, times in listed.items() if times > 1]:
+        raise ValueError(f"The state dict's groups list {listing(repeated)} more than once.")
+    if stray := [key for key in saved["state"] if name_of[key] not in listed]:
+        raise ValueError(f"The state dict has state for {listing(stray)}, but in no group.")
+
+    entries = {name_of[key]: entry for key, entry in saved["state"].items() if entry}
+    groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
+    steps = [step_of(name, entry) for name, entry in entries.items()]
+    counts = [_count("count", group["count"]) for group in groups if "count" in group]
+    return Saved(entries, groups, max(counts or steps, default=0))
+
+
+def check_group(group: Any) -> dict[str, Any]:
+    """Returns `group` if it is a dict with a list of `params`."""
+    if not isinstance(group, dict):
+        raise TypeError(f"A param group must be a dict, but this one is a {type(group).__name__}.")
+    if "params" not in group:
+        raise ValueError(
+            f"A param group needs the key 'params', but this one has {listing(group)}."
+        )
+    return group
+
+
+def step_of(name: str, entry: Mapping[str, Any]) -> int:
+    if "step" not in entry:
+        raise ValueError(
+            f"The state of {name!r} has no 'step', only {listing(entry)}. "
+            "It is not from AdamW or Adamax."
+        )
+    return _count(f"step of {name!r}", entry["step"])
+
+
+def mismatch(saved: Saved, rule: Rule) -> str | None:
+    """Says why `saved` is not from this rule's algorithm, if it is not."""
+    fields = {"step", *rule.moment_names(amsgrad=False)}
+    for name, entry in saved.entries.items():
+        if not fields <= entry.keys() <= {"step", *rule.moment_names(amsgrad=True)}:
+            return f"the state of {name!r} has {listing(entry)}"
+    for group in saved.groups:
+        # Among PyTorch's optimizers with these moments, only Adam and AdamW have amsgrad.
+        if missing := set(rule.hyperparameters) - {"maximize"} - group.keys():
+            return f"a param group lacks {listing(missing)}"
+        if rule.name == "adamax" and (
+            foreign := group.keys() & {"amsgrad", "decoupled_weight_decay"}
+        ):
+            return f"a param group has {listing(foreign)}"
+        if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+            return "it is Adam's, whose weight decay is coupled (added to the gradient)"
+    return None
+
+
+def check_algorithm(saved: Saved, rule: Rule) -> None:
+    if reason := mismatch(saved, rule):
+        raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
+
+
+def _names(groups: list[dict[str, Any]], state: Mapping[Any, Any], names: Names) -> dict[Any, str]:
+    listed = [key for group in groups for key in group["params"]]
+    if names is None:
+        names = {
+            key: name
+            for group in groups
+            if "param_names" in group
+            for key, name in zip(group["params"], group["param_names"], strict=True)
+            if not isinstance(key, str)
+        }
+    elif not isinstance(names, Mapping):
+        if len(names) != len(listed):
+            raise ValueError(f"names= has {len(names)} names, but the groups list {len(listed)}.")
+        names = dict(zip(listed, names, strict=True))
+    name_of = {key: names.get(key, key) for key in (*listed, *state)}
+    if numbered := [key for key, name in name_of.items() if not isinstance(name, str)]:
+        raise ValueError(
+            f"The state dict numbers its parameters ({listing(numbered)}) and has no "
+            "'param_names'. Pass names=, in the order in which PyTorch's optimizer got them, "
+            "group by group. With several groups, that is not the model's order."
+        )
+    return name_of
+
+
+def _count(what: str, value: Any) -> int:
+    if not 0 <= float(value) < 2**31 or float(value) % 1:
+        raise ValueError(
+            f"The saved {what} must be a whole number in [0, 2**31), but it is {value}."
+        )
+    return int(value)

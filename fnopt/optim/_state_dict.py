@@ -1,0 +1,128 @@
+"""Converts between an optimizer state and a state dict in PyTorch's shape."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fnopt.optim import _saved, _state
+from fnopt.optim._groups import assign
+from fnopt.optim._hyperparameters import SCHEDULED
+from fnopt.optim._saved import Names, Saved
+from fnopt.optim._settings import Layout, Settings
+from fnopt.tree._names import PyTree, flatten, listing, name_difference
+
+
+def dump(settings: Settings, state: Any, params: PyTree) -> dict[str, Any]:
+    """Returns the state dict. The groups come in their order, and then the other parameters."""
+    moments = _state.moments_by_name(state)
+    leaves = (
+        {name: m["exp_avg"] for name, m in moments.items()} if params is None else flatten(params)
+    )
+    group_of = assign(settings.groups, leaves, whole=False)
+    if difference := name_difference(expected=group_of, found=moments):
+        raise ValueError(
+            f"The state was made for other parameters or groups: {difference}. "
+            "If a group's predicate looks at dtypes, call state_dict(state, params)."
+        )
+    count = int(state.count)
+    groups = []
+    for i, values in enumerate(settings.resolve()):
+        if names := [name for name, group in group_of.items() if group == i]:
+            groups.append(describe_group(settings, {"params": names, **values}, count))
+    return {"state": entries(state), "param_groups": groups}
+
+
+def entries(state: Any) -> dict[str, dict[str, Any]]:
+    """The "state" part of a state dict."""
+    steps = np.asarray(state.steps).tolist()
+    moments = _state.moments_by_name(state).items()
+    return {name: {"step": steps[row], **fields} for row, (name, fields) in enumerate(moments)}
+
+
+def describe_group(settings: Settings, group: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """One entry of "param_groups", with each schedule at its current value."""
+    current = {
+        key: float(group[key](jnp.int32(count))) for key in SCHEDULED if callable(group[key])
+    }
+    # This key alone tells PyTorch's AdamW from its Adam.
+    marker = {"decoupled_weight_decay": True} if settings.rule.name == "adamw" else {}
+    return {**group, **current, **marker, **settings.shared(), "count": count}
+
+
+def load(settings: Settings, state_dict: Mapping[str, Any], params: PyTree, names: Names) -> Any:
+    """Returns the saved state, and warns of each saved constant that `settings` contradicts."""
+    flat = flatten(params)
+    saved = _saved.read(state_dict, flat, names)
+    _saved.check_algorithm(saved, settings.rule)
+    state = restore(settings.layout(), saved, params)
+
+    group_of, resolved = assign(settings.groups, flat, whole=True), settings.resolve()
+    differences: dict[str, str] = {}
+    for group in saved.groups:
+        for name in filter(group_of.__contains__, group["params"]):
+            ours = dict.fromkeys(_saved.SHARED) | settings.shared() | resolved[group_of[name]]
+            for key, value in ours.items():
+                if key in group and not callable(value) and not _same(value, group[key]):
+                    differences.setdefault(f"{key} is {value}, but was saved as {group[key]}", name)
+    if differences:
+        warnings.warn(
+            "The optimizer keeps its own settings: "
+            + "; ".join(f"for {name!r}, {text}" for text, name in differences.items())
+            + ". fnopt.from_state_dict adopts the saved ones.",
+            stacklevel=3,
+        )
+    return state
+
+
+def restore(layout: Layout, saved: Saved, params: PyTree) -> Any:
+    """Returns the state with the saved moments and counts. The other parameters are at step 0."""
+    state = _state.init(layout, params)
+    fresh = _state.moments_by_name(state)
+    steps = np.zeros(state.steps.shape, np.int32)
+    moments = {}
+    for row, (name, fields) in enumerate(fresh.items()):
+        if entry := saved.entries.get(name):
+            steps[row] = _saved.step_of(name, entry)
+            moments[name,] = tuple(
+                _moment(name, field, entry, zeros) for field, zeros in fields.items()
+            )
+    if frozen := saved.entries.keys() - fresh.keys():
+        warnings.warn(
+            f"The saved state of {listing(frozen)} is dropped: not trained here.", stacklevel=4
+        )
+    count, vector = _placed(np.int32(saved.count), state.count), _placed(steps, state.steps)
+    return _state.from_progress(_state.Progress(count, vector, moments), state)  # type: ignore[arg-type]
+
+
+def _moment(name: str, field: str, entry: Mapping[str, Any], like: Array) -> Array:
+    if field not in entry:
+        raise ValueError(f"The state of {name!r} has no {field!r}: it was saved without amsgrad.")
+    value = entry[field]
+    if hasattr(value, "detach"):
+        # A torch.Tensor. Through NumPy, bfloat16 would be refused.
+        value = jnp.from_dlpack(value.detach().cpu().contiguous())
+    if np.shape(value) != like.shape or np.iscomplexobj(value) != np.iscomplexobj(like):
+        raise ValueError(
+            f"The saved {field} of {name!r} is {jnp.result_type(value)}{list(np.shape(value))}, "
+            f"but its parameter calls for {like.dtype}{list(like.shape)}."
+        )
+    return _placed(value, like)
+
+
+def _placed(value: Any, like: Array) -> Array:
+    """A copy of `value` with the dtype and placement of `like`, which is safe to donate."""
+    copy = (jnp if isinstance(value, Array) else np).array(value, like.dtype)
+    return jax.device_put(copy, like.sharding if like.committed else None)
+
+
+def _same(ours: Any, saved: Any) -> bool:
+    if isinstance(ours, tuple):
+        return all(map(_same, ours, saved))
+    # A setting may have been through float32.
+    return math.isclose(ours, saved, rel_tol=1e-6) if isinstance(ours, float) else ours == saved

@@ -1,0 +1,105 @@
+"""The compiled steps over pytrees.
+
+Each is jitted, so a call from a notebook costs one cached dispatch, and the names
+are matched and checked only while tracing. Inside a caller's jit they are inlined.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fnopt.optim import _state
+from fnopt.optim._advance import Controls, advance
+from fnopt.optim._gradients import checked_grad, match_active, match_grads
+from fnopt.optim._leaf import no_update
+from fnopt.optim._settings import Layout
+from fnopt.optim._state import Progress
+from fnopt.tree._names import PyTree, flatten, index, unflatten
+
+
+def advance_tree(
+    layout: Layout,
+    controls: Controls,
+    grads: PyTree,
+    params: PyTree,
+    progress: Progress,
+    *,
+    emits_updates: bool = False,
+) -> tuple[PyTree, Progress]:
+    """Returns the new parameters, or their updates, in the structure of `params`."""
+    flat = flatten(params)
+    group_of = _state.trained(layout, flat)
+    paths = {name: path for name, (path, _) in index(params).items()}
+    controls = controls._replace(active=match_active(controls.active, paths, whole=True))
+    matched = match_grads(grads, params, group_of)
+    results, progress = advance(
+        layout, controls, group_of, matched, flat, progress, emits_updates=emits_updates
+    )
+    if emits_updates:
+        given = flatten(grads)
+        flat = {n: _skipped_update(given.get(n), p) for n, p in flat.items() if n not in results}
+    return unflatten(flat | results, like=params), progress
+
+
+def _skipped_update(grad: Array | None, param: Array) -> Array:
+    # A frozen integer parameter has a gradient of dtype float0.
+    if grad is not None and jnp.issubdtype(grad.dtype, jnp.inexact):
+        param = param.astype(grad.dtype)
+    return no_update(param)
+
+
+@partial(jax.jit, static_argnames=("layout", "emits_updates"), inline=True)
+def step(
+    layout: Layout,
+    controls: Controls,
+    grads: PyTree,
+    params: PyTree,
+    state: Any,
+    emits_updates: bool,
+) -> tuple[PyTree, Any]:
+    flat = flatten(params)
+    progress = _state.to_progress(layout, state, _state.trained(layout, flat), flat)
+    results, progress = advance_tree(
+        layout, controls, grads, params, progress, emits_updates=emits_updates
+    )
+    return results, _state.from_progress(progress, state)
+
+
+def advance_one(
+    layout: Layout,
+    controls: Controls,
+    name: str,
+    group: int,
+    row: int,
+    grad: Array,
+    param: Array,
+    progress: Progress,
+) -> tuple[Array, Progress]:
+    """Steps one parameter, whose count is at `row` and serves as the schedules' count too.
+
+    `progress` has only the buffers that hold its moments.
+    """
+    if controls.max_grad_norm is not None:
+        raise ValueError("step_param cannot clip: max_grad_norm needs all the gradients at once.")
+    path = (jax.tree_util.DictKey(name),)
+    controls = controls._replace(active=match_active(controls.active, {name: path}, whole=False))
+    ((members, moments),) = progress.moments.items()
+    at = members.index(name) if len(members) > 1 else ...
+    steps = progress.steps[row : row + 1]
+    own = Progress(steps[0], steps, {(name,): tuple(moment[at] for moment in moments)})
+    grads = {name: checked_grad(name, grad, param)}
+    results, own = advance(
+        layout, controls, {name: group}, grads, {name: param}, own, emits_updates=False
+    )
+    moments = tuple(
+        new if at is ... else old.at[at].set(new)
+        for old, new in zip(moments, own.moments[name,], strict=True)
+    )
+    steps = progress.steps.at[row].set(own.steps[0])
+    return results[name], Progress(progress.count, steps, {members: moments})
+
+
+step_one = jax.jit(advance_one, static_argnames=("layout", "name", "group", "row"), inline=True)

@@ -1,0 +1,75 @@
+// The 16-bit floats, converted with integer operations that compilers can vectorize.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+// A loop is compiled once for each instruction set, with all that it calls inside it.
+#define FNOPT_INLINE inline __attribute__((always_inline))
+
+namespace fnopt {
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+template <class To, class From>
+FNOPT_INLINE To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FNOPT_INLINE float Widen(float x) { return x; }
+FNOPT_INLINE double Widen(double x) { return x; }
+FNOPT_INLINE float Widen(BFloat16 x) { return BitCast<float>(static_cast<uint32_t>(x) << 16); }
+
+// The difference between the exponent biases of float and Float16, in float's position.
+constexpr uint32_t kRebias = (127 - 15) << 23;
+
+FNOPT_INLINE float Widen(Float16 x) {
+  const uint32_t sign = (static_cast<uint32_t>(x) & 0x8000) << 16;
+  const int32_t magnitude = static_cast<int32_t>(x) & 0x7fff;
+  const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
+  const uint32_t subnormal = BitCast<uint32_t>(magnitude * 0x1p-24f);
+  return BitCast<float>(sign | (magnitude < 0x400 ? subnormal : normal));
+}
+
+FNOPT_INLINE Float16 ToFloat16(float x) {
+  const uint32_t sign = (BitCast<uint32_t>(x) >> 16) & 0x8000;
+  const uint32_t magnitude = BitCast<uint32_t>(x) & 0x7fffffff;
+  const uint32_t normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  // Floats near 0.5 are spaced as Float16's subnormals are, so this sum does the rounding.
+  const uint32_t subnormal =
+      BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - BitCast<uint32_t>(0.5f);
+  const uint32_t number = magnitude < kRebias + (1 << 23) ? subnormal : std::min(normal, 0x7c00u);
+  return static_cast<Float16>(sign | (x != x ? 0x7e00 : number));
+}
+
+// Drops 16 bits after adding `carry`, which decides the direction of the rounding.
+FNOPT_INLINE BFloat16 ToBFloat16(float x, uint32_t carry) {
+  return static_cast<BFloat16>((x != x ? 0x7fc00000 : BitCast<uint32_t>(x) + carry) >> 16);
+}
+
+// Rounds to nearest even or, for a stochastic BFloat16, by 16 bits of `noise`.
+template <class To, bool kStochastic, class From>
+FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
+  if constexpr (std::is_same_v<To, BFloat16>) {
+    return ToBFloat16(x, kStochastic ? noise : 0x7fff + ((BitCast<uint32_t>(x) >> 16) & 1));
+  } else if constexpr (std::is_same_v<To, Float16>) {
+    return ToFloat16(x);
+  } else {
+    return x;
+  }
+}
+
+// The same hash as `mix` in _rounding.py.
+FNOPT_INLINE uint32_t Mix(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+}  // namespace fnopt

@@ -1,0 +1,124 @@
+// The arithmetic: the rules of _adamw.py and _adamax.py, and the sum behind a gradient norm.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "formats.h"
+
+namespace fnopt {
+
+enum class Rule { kAdamW, kAMSGrad, kAdamax };
+
+// One row of the table that _coefficients.py builds, field for field.
+template <class T>
+struct Coefficients {
+  T grad_factor, one_minus_beta1, beta2, one_minus_beta2, eps;
+  T weight_decay, decay_factor, step_size, rsqrt_correction2, active;
+};
+
+// One parameter's buffers. A complex number counts as two elements.
+struct Leaf {
+  void* param;
+  const void* grad;
+  void* moments[3];
+  Coefficients<double> coefficients;
+  uint32_t noise_key;
+};
+
+// Unlike std::max, it passes on a NaN from either side.
+template <class T>
+FNOPT_INLINE T Maximum(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
+
+// P, G and M are the types in which the parameter, gradient and moments are stored.
+template <Rule kRule, class P, class G, class M, bool kStochastic, bool kMovesParam>
+struct Step {
+  using T = decltype(Widen(P{}));
+
+  static FNOPT_INLINE void Run(const Leaf& leaf, size_t begin, size_t end) {
+    Loop(static_cast<P*>(leaf.param), static_cast<const G*>(leaf.grad),
+         static_cast<M*>(leaf.moments[0]), static_cast<M*>(leaf.moments[1]),
+         static_cast<M*>(leaf.moments[2]), leaf.coefficients, leaf.noise_key, begin, end);
+  }
+
+  static FNOPT_INLINE void Loop(P* __restrict param, const G* __restrict grad,
+                                M* __restrict first, M* __restrict second, M* __restrict peak,
+                                const Coefficients<double>& c, uint32_t key, size_t begin,
+                                size_t end) {
+    const T grad_factor = c.grad_factor, beta2 = c.beta2, one_minus_beta2 = c.one_minus_beta2;
+    const T eps = c.eps, weight_decay = c.weight_decay, decay_factor = c.decay_factor;
+    const T step_size = c.step_size, rsqrt_correction2 = c.rsqrt_correction2;
+    const T from_grad = c.one_minus_beta1 < 0.5 ? 0 : 1;
+    const T weight = T(c.one_minus_beta1) - from_grad;
+
+    uint32_t position = key + static_cast<uint32_t>(begin);
+    for (size_t i = begin; i < end; ++i, ++position) {
+      const uint32_t noise = Mix(position), low = noise & 0xffff, high = noise >> 16;
+      T p = Widen(param[i]), m = Widen(first[i]), v = Widen(second[i]), denominator;
+      T g = Widen(grad[i]) * grad_factor;
+
+      if constexpr (kRule == Rule::kAdamax) {
+        g += weight_decay * (weight_decay == 0 ? 0 : p);
+        v = denominator = Maximum(beta2 * v, std::abs(g) + eps);
+      } else {
+        p *= decay_factor;
+        T scale = v = beta2 * v + one_minus_beta2 * g * g;
+        if constexpr (kRule == Rule::kAMSGrad) {
+          scale = Maximum<T>(Widen(peak[i]), v);
+          peak[i] = Narrow<M, kStochastic>(scale, low);
+        }
+        denominator = std::sqrt(scale) * rsqrt_correction2 + eps;
+      }
+      m = (from_grad != 0 ? g : m) + weight * (g - m);
+
+      first[i] = Narrow<M, kStochastic>(m, low);
+      second[i] = Narrow<M, kStochastic>(v, low);
+      if constexpr (kMovesParam) {
+        param[i] = Narrow<P, kStochastic>(p - step_size * m / denominator, high);
+      }
+    }
+  }
+};
+
+template <class G>
+struct SumOfSquares {
+  using T = decltype(Widen(G{}));
+
+  static FNOPT_INLINE double Run(const void* data, double factor, size_t begin, size_t end) {
+    // A compiler may not reorder a sum, so the lanes of the vectors are spelled out.
+    constexpr size_t kLanes = 32;
+    const auto square = [grad = static_cast<const G*>(data), factor = T(factor)](size_t i) {
+      const T g = Widen(grad[i]) * factor;
+      return g * g;
+    };
+    T lanes[kLanes] = {};
+    for (; begin + kLanes <= end; begin += kLanes) {
+      for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] += square(begin + lane);
+    }
+    double sum = 0;
+    for (; begin < end; ++begin) sum += square(begin);
+    for (T lane : lanes) sum += lane;
+    return sum;
+  }
+};
+
+// The instruction sets. `Run<Loop>` is that loop, compiled for one of them.
+struct Portable {
+  template <class Loop, class... Args>
+  static auto Run(Args... args) {
+    return Loop::Run(args...);
+  }
+};
+
+#ifdef __x86_64__
+struct Avx2 {
+  template <class Loop, class... Args>
+  __attribute__((target("avx2"))) static auto Run(Args... args) {
+    return Loop::Run(args...);
+  }
+};
+#endif
+
+}  // namespace fnopt

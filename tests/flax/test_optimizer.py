@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import fnopt
+from fnopt.tree import flatten
+from tests.optim.helpers import assert_close, both_rules, train
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def make_model():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+
+
+def ones(model):
+    return jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param))
+
+
+@both_rules
+@pytest.mark.parametrize("cls", [nnx.Optimizer, fnopt.flax.Optimizer])
+def test_follows_the_pure_step_in_one_trace(cls, rule):
+    groups = [fnopt.Group("layers.0.kernel", lr=0.1), fnopt.Group("layers.0.bias", frozen=True)]
+    tx, model, options = rule(groups=groups), make_model(), {"active": {"layers.1.bias": False}}
+    expected = train(
+        tx, flatten(nnx.state(model, nnx.Param)), [flatten(ones(model))] * 3, **options
+    )
+    optimizer, traces = cls(model, tx, wrt=nnx.Param), []
+
+    @nnx.jit
+    def step(model, optimizer):
+        traces.append(1)
+        optimizer.update(model, ones(model), **options)
+
+    for _ in range(3):
+        step(model, optimizer)
+    assert_close(flatten((nnx.state(model, nnx.Param), optimizer.opt_state)), flatten(expected))
+    assert (int(optimizer.step[...]), len(traces)) == (3, 1)
+    assert tx.state_dict(optimizer.opt_state)["state"]["layers.0.kernel"]["step"] == 3
+
+
+def test_a_donated_model_is_stepped_in_place():
+    model = nnx.Linear(256, 256, rngs=nnx.Rngs(0))
+    optimizer = fnopt.flax.Optimizer(model, fnopt.adamw(fused=True), wrt=nnx.Param)
+    step = nnx.jit(lambda m, o, grads: o.update(m, grads), donate_argnums=(0, 1))
+    compiled = step.lower(model, optimizer, ones(model)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**12

@@ -1,0 +1,66 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import serialization
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+import fnopt
+from tests.optim.helpers import assert_close, assert_same_bits, both_rules, train
+
+MODEL = nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, "model")))
+
+
+def create(cls, tx):
+    return cls.create(
+        apply_fn=MODEL.apply, params=MODEL.init(jax.random.key(0), jnp.ones(2)), tx=tx
+    )
+
+
+@both_rules
+@pytest.mark.parametrize("cls", [train_state.TrainState, fnopt.flax.TrainState])
+def test_follows_the_pure_step(cls, rule):
+    tx = fnopt.chain(optax.clip(0.5), rule(groups=[fnopt.Group("params.kernel", lr=0.1)]))
+    state = create(cls, tx)
+    grads = jax.tree.map(jnp.ones_like, state.params)
+    expected = train(tx, state.params, [grads] * 2)
+    step = jax.jit(lambda state: state.apply_gradients(grads=grads), donate_argnums=0)
+    state = step(serialization.from_bytes(create(cls, tx), serialization.to_bytes(step(state))))
+    assert_close((state.params, state.opt_state), expected)
+    assert int(state.step) == 2
+    assert state.opt_state[-1].exp_avg["params"]["kernel"].names == (None, "model")
+
+
+def test_a_donated_state_is_stepped_in_place():
+    params = {"w": jnp.ones(2**16), "v": jnp.ones(2**16)}
+    state = fnopt.flax.TrainState.create(apply_fn=None, params=params, tx=fnopt.adamw(fused=True))
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+    assert step.lower(state, params).compile().memory_analysis().temp_size_in_bytes < 2**12
+
+
+def test_keywords_reach_the_step_or_replace_fields():
+    class WithStats(fnopt.flax.TrainState):
+        stats: int
+
+    state = WithStats.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=fnopt.adamw(), stats=0)
+    new = state.apply_gradients(grads=state.params, found_inf=True, stats=1)
+    assert_same_bits((new.params, new.opt_state), (state.params, state.opt_state))
+    assert new.stats == 1
+
+
+def test_fp8_scales_are_overwritten_as_in_flax():
+    params = {"params": {"w": jnp.ones(2)}, OVERWRITE_WITH_GRADIENT: {"scale": jnp.ones(1)}}
+    ours, stock = (
+        cls.create(apply_fn=None, params=params, tx=fnopt.adamw())
+        .apply_gradients(grads=optax.tree.scale(3.0, params))
+        .params
+        for cls in (fnopt.flax.TrainState, train_state.TrainState)
+    )
+    assert_close(ours, stock)
+
+
+def test_a_tx_without_step_is_refused():
+    with pytest.raises(TypeError, match="needs a tx that has `step`"):
+        create(fnopt.flax.TrainState, optax.chain(fnopt.adamw()))

@@ -1,0 +1,139 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fnopt
+from fnopt import Group
+from tests.optim.helpers import arrays, assert_same_bits, both_rules, gradients, normal, train
+
+GROUPS = [Group("b", lr=0.1, betas=(0.5, 0.6)), Group("c", frozen=True)]
+
+
+def trained(tx, dtype="float32"):
+    first, *rest = gradients(3)
+    return train(tx, arrays(0, dtype), [first | {"a": None}, *rest])
+
+
+def test_shape_is_pytorchs():
+    tx = fnopt.adamw(optax.linear_schedule(1.0, 0.0, 4), amsgrad=True, groups=GROUPS)
+    saved = tx.state_dict(trained(tx)[1])
+    assert {name: entry["step"] for name, entry in saved["state"].items()} == {"a": 2, "b": 3}
+    assert list(saved["state"]["a"]) == ["step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
+    common = {"eps": 1e-8, "weight_decay": 0.01, "amsgrad": True, "maximize": False}
+    common |= {"decoupled_weight_decay": True, "count": 3}
+    assert saved["param_groups"] == [
+        {"params": ["b"], "lr": 0.1, "betas": (0.5, 0.6), **common},
+        {"params": ["a"], "lr": 0.25, "betas": (0.9, 0.999), **common},
+    ]
+
+
+@both_rules
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        ("float32", {}),
+        ("bfloat16", {"state_dtype": "bfloat16", "rounding": "stochastic", "max_grad_norm": 1.0}),
+    ],
+)
+def test_both_loaders_continue_the_run(rule, dtype, settings):
+    tx = rule(groups=GROUPS, **settings)
+    params, state = trained(tx, dtype)
+    saved = tx.state_dict(state)
+    saved = {"state": dict(reversed(saved["state"].items())), "param_groups": saved["param_groups"]}
+    expected = tx.step(normal(1), params, state)
+    assert_same_bits(tx.step(normal(1), params, tx.load_state_dict(saved, params)), expected)
+    rebuilt, state = fnopt.from_state_dict(saved, params)
+    assert_same_bits(rebuilt.step(normal(1), params, state), expected)
+
+
+def test_a_loaded_state_can_be_donated_and_the_dict_survives():
+    tx = fnopt.adamw()
+    params, state = trained(tx)
+    saved = tx.state_dict(state)
+    saved["state"]["a"]["exp_avg_sq"] = saved["state"]["a"]["exp_avg"]
+    saved["state"]["b"]["exp_avg"] = np.ones(129, np.float32)
+    jax.jit(tx.step, donate_argnums=2)(params, params, tx.load_state_dict(saved, params))
+    assert not saved["state"]["a"]["exp_avg"].is_deleted()
+    assert (saved["state"]["b"]["exp_avg"] == 1).all()
+
+
+def test_an_override_continues_a_schedule():
+    schedule = optax.linear_schedule(1.0, 0.0, 10)
+    tx = fnopt.adamw(schedule, groups=[Group("b", weight_decay=0)])
+    params, state = trained(tx)
+    rebuilt, loaded = fnopt.from_state_dict(tx.state_dict(state), params, lr=schedule)
+    assert_same_bits(rebuilt.step(normal(1), params, loaded), tx.step(normal(1), params, state))
+    with pytest.warns(UserWarning, match="groups differ in weight_decay"):
+        fnopt.from_state_dict(tx.state_dict(state), params, weight_decay=0.5)
+
+
+def test_differing_constants_and_dropped_state_are_warned_of():
+    params, state = trained(fnopt.adamw())
+    saved = fnopt.adamw().state_dict(state)
+    with pytest.warns(UserWarning, match="for 'b', lr is 0.1, but was saved as 0.001"):
+        fnopt.adamw(groups=GROUPS[:1]).load_state_dict(saved, params)
+    with pytest.warns(UserWarning, match="state of 'c' is dropped"):
+        fnopt.adamw(groups=GROUPS[1:]).load_state_dict(saved, params)
+
+
+def test_a_dtype_predicate_needs_the_params():
+    tx = fnopt.adamw(groups=[Group(lambda _, leaf: leaf.dtype == "bfloat16", lr=0.5)])
+    params = {"low": jnp.ones(2, "bfloat16"), "full": jnp.ones(2)}
+    groups = tx.state_dict(tx.init(params), params)["param_groups"]
+    assert [(group["params"], group["lr"]) for group in groups] == [
+        (["low"], 0.5),
+        (["full"], 1e-3),
+    ]
+
+
+def numbered(saved):
+    saved["state"] = dict(enumerate(saved["state"].values()))
+    saved["param_groups"][0]["params"] = [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda d: d.pop("state"), "has the keys 'state' and 'param_groups'"),
+        (lambda d: d["state"].update(z=d["state"]["a"]), "match no parameter: 'z'"),
+        (lambda d: d["state"]["a"].update(exp_avg=np.ones(3)), r"exp_avg of 'a' is float32\[3\]"),
+        (lambda d: d["state"]["a"].update(step=-1), "step of 'a'"),
+        (lambda d: d["state"]["a"].pop("exp_avg_sq"), "state of 'a' has 'exp_avg', 'step'"),
+        (lambda d: d["param_groups"][0]["params"].append("a"), "'a' more than once"),
+        (lambda d: d["param_groups"][0]["params"].remove("a"), "'a', but in no group"),
+        (lambda d: d["param_groups"][0].update(decoupled_weight_decay=False), "coupled"),
+        (numbered, "Pass names="),
+    ],
+)
+def test_bad_state_dicts(damage, message):
+    tx = fnopt.adamw()
+    params, state = trained(tx)
+    saved = tx.state_dict(state)
+    damage(saved)
+    for load in (tx.load_state_dict, fnopt.from_state_dict):
+        with pytest.raises(ValueError, match=message):
+            load(saved, params)
+
+
+def test_names_may_be_a_mapping():
+    tx = fnopt.adamw()
+    params, state = trained(tx)
+    saved = tx.state_dict(state)
+    numbered(saved)
+    assert_same_bits(tx.load_state_dict(saved, params, names={2: "c", 1: "b", 0: "a"}), state)
+
+
+def test_the_algorithm_is_never_guessed():
+    params = arrays(0)
+    adamw, adamax = (tx.state_dict(tx.init(params)) for tx in (fnopt.adamw(), fnopt.adamax()))
+    with pytest.raises(ValueError, match="not a state dict of adamw.*exp_inf"):
+        fnopt.adamw().load_state_dict(adamax, params)
+    with pytest.raises(ValueError, match="not a state dict of adamax.*exp_avg_sq"):
+        fnopt.adamax().load_state_dict(adamw, params)
+    with pytest.raises(ValueError, match="saved without amsgrad"):
+        fnopt.adamw(amsgrad=True).load_state_dict(adamw, params)
+    del adamw["param_groups"][0]["decoupled_weight_decay"]
+    with pytest.raises(ValueError, match="AdamW's or Adam's"):
+        fnopt.from_state_dict(adamw, params)
