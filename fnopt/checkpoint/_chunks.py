@@ -51,6 +51,8 @@ class Chunks(Sequence[Chunk]):
         return (Chunk(tuple(offsets), tuple(sizes)) for offsets, sizes in self.table.tolist())
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Chunks):
+            return (self.length, self.packed) == (other.length, other.packed)
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __hash__(self) -> int:

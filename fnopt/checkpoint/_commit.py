@@ -53,6 +53,7 @@ def staging(target: Path, *, overwrite: bool) -> Iterator[str]:
     if current(target) != target:
         _aside(target).rename(target)
     _check_target(target, overwrite=overwrite)
+    _delete(_aside(target))
     _make_folders(target.parent)
     clear_leftovers(target.parent, re.escape(target.name))
     token = secrets.token_hex(8)
@@ -62,7 +63,9 @@ def staging(target: Path, *, overwrite: bool) -> Iterator[str]:
         with _locked(folder):
             yield token
     finally:
-        _delete(folder)
+        # The outcome is settled by now, and the next save clears what cannot go yet.
+        with contextlib.suppress(OSError):
+            _delete(folder)
 
 
 def publish(folder: Path, target: Path, *, overwrite: bool) -> None:
@@ -74,7 +77,6 @@ def publish(folder: Path, target: Path, *, overwrite: bool) -> None:
         (target / ".DS_Store").unlink(missing_ok=True)
         folder.rename(target)
     elif not _exchange(folder, target):
-        _delete(_aside(target))
         target.rename(_aside(target))
         folder.rename(target)
         _sync(target.parent)

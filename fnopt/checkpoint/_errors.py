@@ -47,5 +47,7 @@ def from_tensorstore(error: ValueError) -> ValueError | OSError:
     text = str(error)
     if code := re.search(r"os_error_code='(\d+)'", text):
         return OSError(int(code[1]), os.strerror(int(code[1])))
+    if short := re.search(r'local file "(.*?)": Requested byte range', text):
+        return ValueError(f"{short[1]} is truncated.")
     cause = re.sub(r"^[A-Z_]+: ", "", text.partition(" [source locations")[0])
     return ValueError(cause.partition(" [tensorstore_spec")[0])

@@ -30,7 +30,7 @@ def together(work: Callable[[], Any], decide: Callable[[list[Any]], list[Any]]) 
     if rank > 0:
         try:
             _send(f"{channel}/from/{rank}", {"result": work()})
-        except Exception as error:
+        except BaseException as error:
             _send(f"{channel}/from/{rank}", _failure(error, rank))
             _receive(f"{channel}/to/{rank}", 0)
             raise
@@ -43,7 +43,7 @@ def together(work: Callable[[], Any], decide: Callable[[list[Any]], list[Any]]) 
         finally:
             reports = [_receive(f"{channel}/from/{other}", other) for other in others]
         decision = decide([own, *map(_result, reports)])
-    except Exception as error:
+    except BaseException as error:
         for other in others:
             _send(f"{channel}/to/{other}", _failure(error, rank))
         raise
@@ -52,7 +52,7 @@ def together(work: Callable[[], Any], decide: Callable[[list[Any]], list[Any]]) 
     return decision[0]
 
 
-def _failure(error: Exception, rank: int) -> dict[str, Any]:
+def _failure(error: BaseException, rank: int) -> dict[str, Any]:
     origin = f"On process {rank}: " if rank else ""
     if isinstance(error, OSError) and error.errno:
         return {"errno": error.errno, "error": f"{origin}{error.strerror}"}

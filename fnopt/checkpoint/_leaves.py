@@ -75,7 +75,7 @@ def held_chunks(sharding: jax.sharding.Sharding | None, shape: Shape, process: i
     """The distinct parts of an array on one process: none, if it is outside the mesh."""
     if sharding is None:
         return Chunks.of([whole(shape)], len(shape))
-    indices = sharding.devices_indices_map(shape).items()
+    indices: Any = sharding.devices_indices_map(shape).items()
     held = {from_slices(index, shape) for d, index in indices if d.process_index == process}
     return Chunks.of(sorted(held), len(shape))
 
@@ -89,9 +89,11 @@ def on_host(array: Any, chunk: Chunk) -> np.ndarray:
     else:
         shards = array.addressable_shards
         data = next(s.data for s in shards if from_slices(s.index, array.shape) == chunk)
-    # JAX keeps the host copy of an array for as long as the array. A second handle
-    # on the same buffer takes that copy with it when it goes.
-    return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+    if data.size > 2**14:
+        # JAX keeps an array's host copy for as long as the array. A second handle on
+        # the same buffer takes the copy with it, and is worth its cost for a large one.
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+    return np.asarray(data)
 
 
 def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:

@@ -1,6 +1,6 @@
 """`load`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,13 +9,13 @@ import numpy as np
 from fnopt.checkpoint import _load_plan, _paths
 from fnopt.checkpoint._chunks import slices, whole
 from fnopt.checkpoint._commit import PathLike
-from fnopt.checkpoint._entries import ArrayMetadata, is_hollow
+from fnopt.checkpoint._entries import ArrayMetadata, ValueMetadata, is_hollow
 from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._load_plan import Fill
 from fnopt.checkpoint._planners import LoadPlanner
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source, open_source
-from fnopt.checkpoint._targets import Target, build, wanted_chunks
+from fnopt.checkpoint._targets import Buffers, Target, build, wanted_chunks
 from fnopt.tree._names import PyTree, index
 from fnopt.tree._patterns import Pattern
 from fnopt.tree._vectors import vector_names
@@ -79,32 +79,42 @@ def load(
         fills, more = _load_plan.plan_into(saved, chosen, expected, vector_names(like), **options)
         raise_all(problems + more)
         loaded = _run(source, fills, leaves, planner)
-        return jax.tree.structure(like, _is_none).unflatten((leaves | loaded).values())
+        return jax.tree.unflatten(jax.tree.structure(like, _is_none), (leaves | loaded).values())
 
 
 def _run(
     source: Source, fills: Mapping[str, Fill], leaves: Mapping[str, Any], planner: LoadPlanner
 ) -> dict[str, Any]:
+    arrays = build(_parts(source, fills, leaves))
+    loaded = {}
+    for name, ((_, entry), target, _) in fills.items():
+        if isinstance(entry, ValueMetadata) and target.form == "value":
+            leaf = entry.value
+        else:
+            leaf = next(arrays)
+        loaded[name] = leaf if is_hollow(entry) else planner.transform(name, leaf)
+    return loaded
+
+
+def _parts(
+    source: Source, fills: Mapping[str, Fill], leaves: Mapping[str, Any]
+) -> Iterator[tuple[Target, Buffers]]:
+    """Yields the values for each leaf that has to be built."""
     reads = []
     for (name, entry), target, positions in fills.values():
         if isinstance(entry, ArrayMetadata):
-            chunks = wanted_chunks(target) if positions is None else [whole(entry.shape)]
+            chunks = wanted_chunks(target) if positions is None else (whole(entry.shape),)
             reads.append(Read(name, chunks, target.dtype))
     results = read(source, reads)
-
-    loaded = {}
     for name, ((_, entry), target, positions) in fills.items():
-        if not isinstance(entry, ArrayMetadata):
-            leaf = entry.value
+        if isinstance(entry, ValueMetadata):
             if target.form != "value":
-                leaf = _from_values(target, np.array(leaf, target.dtype))
+                yield target, _cut(np.array(entry.value, target.dtype), target)
         elif positions is None:
-            leaf = build(target, next(results))
+            yield target, next(results)
         else:
             [vector] = next(results).values()
-            leaf = _from_values(target, _remap(vector, positions, leaves.get(name), target))
-        loaded[name] = leaf if is_hollow(entry) else planner.transform(name, leaf)
-    return loaded
+            yield target, _cut(_remap(vector, positions, leaves.get(name), target), target)
 
 
 def _remap(
@@ -120,9 +130,8 @@ def _remap(
     return vector
 
 
-def _from_values(target: Target, values: np.ndarray) -> Any:
-    everything = whole(target.shape)
-    return build(target, {c: values[slices(c, everything)] for c in wanted_chunks(target)})
+def _cut(values: np.ndarray, target: Target) -> Buffers:
+    return {chunk: values[slices(chunk, whole(target.shape))] for chunk in wanted_chunks(target)}
 
 
 def _is_none(node: Any) -> bool:

@@ -86,7 +86,7 @@ def plan_into(
     cast: bool,
 ) -> tuple[dict[str, Fill], list[str]]:
     """Plans a load into the leaves of a template. Returns the plan and all its problems."""
-    fills, problems = {}, []
+    fills, problems, matched = {}, [], set()
     for name, leaf in leaves.items():
         item, wanted = saved.get(name), vectors.get(name)
         # A parameter's count comes along with its moments.
@@ -100,13 +100,17 @@ def plan_into(
             if not allow_partial:
                 problems.append(f"Missing key in checkpoint state_dict: {name}.")
         else:
+            matched.add(name)
             try:
                 fills[name] = _fill(item, leaf, wanted, chosen, cast)
             except ValueError as error:
                 problems.append(f"{name!r}: {error}")
     if strict:
-        unread = (n for n, item in saved.items() if n not in fills and not is_hollow(item.entry))
-        problems += [f"Unexpected key in checkpoint: {name}." for name in unread if name in chosen]
+        unread = chosen.difference(matched, fills)
+        extra = (
+            name for name, item in saved.items() if name in unread and not is_hollow(item.entry)
+        )
+        problems += [f"Unexpected key in checkpoint: {name}." for name in extra]
     return fills, problems
 
 

@@ -2,24 +2,23 @@
 
 import functools
 import logging
-import threading
 from collections.abc import Callable
 from concurrent import futures
 
 import jax
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk
 from fnopt.checkpoint._commit import PathLike, local_path
 from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._leaves import on_host
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save_plan import Contents, LocalPlan, describe, local_plan
-from fnopt.checkpoint._write import withdraw, write_checkpoint
+from fnopt.checkpoint._write import Fetch, withdraw, write_checkpoint
 from fnopt.tree._names import PyTree
 
 # One thread, so that saves happen in the order of the calls on every process.
-_writer = futures.ThreadPoolExecutor(1, thread_name_prefix="fnopt-checkpoint")
+_background = futures.ThreadPoolExecutor(1, thread_name_prefix="fnopt-checkpoint")
+_pending: set[futures.Future[None]] = set()
 
 
 def save(
@@ -40,14 +39,9 @@ def save(
         ValueError: If a leaf cannot be stored, or the processes' trees conflict.
         OSError: If `path` is taken or cannot be written. What was there is kept.
     """
-    stop = threading.Event()
-    future = _start(path, tree, overwrite, planner or SavePlanner(), _views, stop)
-    try:
-        future.result()
-    finally:
-        # After Ctrl-C the caller may change its arrays, so the writer must be done with them.
-        stop.set()
-        futures.wait([future])
+    write = _prepare(path, tree, overwrite, planner or SavePlanner(), _views)
+    _wait_for_background()
+    write()
 
 
 def save_async(
@@ -61,25 +55,23 @@ def save_async(
     Returns:
         A future whose `result()` waits for the commit, or raises what `save` would.
     """
-    future = _start(path, tree, overwrite, planner or SavePlanner(), _copies, threading.Event())
-    # It cannot be cancelled, as the other processes would wait for it.
-    result: futures.Future[None] = futures.Future()
-    result.set_running_or_notify_cancel()
-    future.add_done_callback(functools.partial(_settle, result))
-    return result
+    write = _prepare(path, tree, overwrite, planner or SavePlanner(), _copies)
+    future: futures.Future[None] = futures.Future()
+    future.set_running_or_notify_cancel()  # The other processes would wait for a cancelled save.
+    _background.submit(_settle, future, write)
+    _pending.add(future)
+    future.add_done_callback(_pending.discard)
+    return future
 
 
-_Fetch = Callable[[str, Chunk], np.ndarray]
-
-
-def _start(
+def _prepare(
     path: PathLike,
     tree: PyTree,
     overwrite: bool,
     planner: SavePlanner,
-    capture: Callable[[Contents, LocalPlan], _Fetch],
-    stop: threading.Event,
-) -> futures.Future[None]:
+    capture: Callable[[Contents, LocalPlan], Fetch],
+) -> Callable[[], None]:
+    """Does the part of a save that needs the tree, and returns the rest as a function."""
     subject = f"Cannot save {path}"
     with naming(subject):
         try:
@@ -90,29 +82,17 @@ def _start(
             plan = local_plan(contents, jax.process_index())
             fetch = capture(contents, plan)
         except Exception as error:
-            futures.wait([_writer.submit(withdraw, error)])
-            raise
-
-    def poll() -> None:
-        if stop.is_set():
-            raise ValueError("The save was interrupted.")
-
-    return _writer.submit(
-        naming(subject)(write_checkpoint),
-        target,
-        plan,
-        fetch,
-        overwrite=overwrite,
-        lowest_rank=planner.dedup_save_to_lowest_rank,
-        poll=poll,
-    )
+            _wait_for_background()
+            withdraw(error)
+    options = {"overwrite": overwrite, "lowest_rank": planner.dedup_save_to_lowest_rank}
+    return functools.partial(naming(subject)(write_checkpoint), target, plan, fetch, **options)
 
 
-def _views(contents: Contents, _: LocalPlan) -> _Fetch:
+def _views(contents: Contents, _: LocalPlan) -> Fetch:
     return lambda name, chunk: on_host(contents.data[name], chunk)
 
 
-def _copies(contents: Contents, plan: LocalPlan) -> _Fetch:
+def _copies(contents: Contents, plan: LocalPlan) -> Fetch:
     originals = {name: array.same_as or name for name, array in plan.arrays.items()}
     copies = {
         (name, chunk): np.array(on_host(contents.data[name], chunk))
@@ -122,10 +102,16 @@ def _copies(contents: Contents, plan: LocalPlan) -> _Fetch:
     return lambda name, chunk: copies[originals[name], chunk]
 
 
-def _settle(result: futures.Future[None], done: futures.Future[None]) -> None:
-    if error := done.exception():
+def _wait_for_background() -> None:
+    futures.wait(_pending.copy())
+
+
+def _settle(future: futures.Future[None], write: Callable[[], None]) -> None:
+    try:
+        write()
+    except BaseException as error:
         # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
         logging.getLogger("fnopt.checkpoint").error("%s", error)
-        result.set_exception(error)
+        future.set_exception(error)
     else:
-        result.set_result(None)
+        future.set_result(None)

@@ -1,7 +1,6 @@
 """Decides what a checkpoint holds and which process writes each chunk. No I/O."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -132,12 +131,12 @@ def _obstacle(leaf: Any) -> str | None:
 def _union(plans: Sequence[LocalPlan]) -> dict[str, Entry]:
     first = plans[0]
     others = [(rank, plan) for rank, plan in enumerate(plans) if not _same_tree(plan, first)]
-    entries: dict[str, Entry] = {**first.arrays, **first.values}
+    entries = _entries(first)
     if not others:
         return entries
     origins, problems = dict.fromkeys(entries, 0), {}
     for rank, plan in others:
-        for name, entry in itertools.chain(plan.arrays.items(), plan.values.items()):
+        for name, entry in _entries(plan).items():
             known, origin = entries.setdefault(name, entry), origins.setdefault(name, rank)
             if not _agree(known, entry):
                 problems[name] = (
@@ -149,6 +148,10 @@ def _union(plans: Sequence[LocalPlan]) -> dict[str, Entry]:
                 entries[name] = dataclasses.replace(known, same_as=None)
     raise_all(list(problems.values()))
     return _one_structure(entries)
+
+
+def _entries(plan: LocalPlan) -> dict[str, Entry]:
+    return {**plan.arrays, **plan.values}
 
 
 def _same_tree(a: LocalPlan, b: LocalPlan) -> bool:

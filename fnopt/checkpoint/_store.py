@@ -1,8 +1,10 @@
 """Orbax's key-value store (OCDBT): a database per process, and one index over them all."""
 
 import asyncio
+import contextlib
 import shutil
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -87,9 +89,25 @@ def merge(folder: Path) -> None:
         folder, handlers.get_ts_context(), use_zarr3=True, enable_validation=False
     )
     try:
-        asyncio.run(merging)
+        _run(merging)
     except ValueError as error:
         raise from_tensorstore(error) from error
     for index in indexes:
         index.unlink()
         shutil.rmtree(index.parent / "nodes")
+
+
+def _run(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Runs a coroutine on a loop of its own, and leaves the caller's loop alone."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        if not _in_event_loop():
+            return loop.run_until_complete(coroutine)
+        # A notebook's thread has a running loop, and loops do not nest.
+        with futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(loop.run_until_complete, coroutine).result()
+
+
+def _in_event_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop().is_running()
+    return False

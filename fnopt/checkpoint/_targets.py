@@ -1,7 +1,7 @@
 """The form in which a leaf is wanted: checks it against what is saved, and builds it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from fnopt.checkpoint import _leaves
 from fnopt.checkpoint._chunks import Chunk, Shape, from_slices, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, summary
 
+Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
+
+_BATCH_BYTES = 2**22
 _KINDS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
 
 
@@ -20,7 +23,7 @@ class Target(NamedTuple):
     form: Literal["jax", "numpy", "numpy scalar", "python", "value"]
     shape: Shape
     dtype: np.dtype
-    sharding: jax.sharding.Sharding | None = None
+    sharding: Any = None
     prng: str | None = None
 
 
@@ -78,29 +81,54 @@ def mismatch(entry: Entry, target: Target, *, cast: bool) -> str | None:
     return f"saved as {summary(entry)}, wanted as {wanted}.{remedy}"
 
 
-def wanted_chunks(target: Target) -> Sequence[Chunk]:
+def wanted_chunks(target: Target) -> tuple[Chunk, ...]:
     """The parts of the target that this process holds."""
-    return list(_leaves.held_chunks(target.sharding, target.shape, jax.process_index()))
+    if target.sharding is None:
+        return (whole(target.shape),)
+    return tuple(_leaves.held_chunks(target.sharding, target.shape, jax.process_index()))
 
 
-def build(target: Target, buffers: Mapping[Chunk, np.ndarray]) -> Any:
-    """Makes the leaf from the values of its wanted chunks, and takes the buffers over."""
-    if target.sharding is not None:
-        array = jax.make_array_from_callback(
-            target.shape,
-            target.sharding,
-            lambda index: buffers[from_slices(index or (), target.shape)],
-            target.dtype,
+def build(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[Any]:
+    """Makes each leaf from the values of its wanted chunks, and takes those buffers over."""
+    for batch in _batches(parts):
+        # Uncommitted like their templates, so that `jit` can still move them to the others.
+        loose = [b[whole(t.shape)] for t, b in batch if t.form == "jax" and t.sharding is None]
+        placed = iter(jax.device_put(loose, may_alias=True))
+        for target, buffers in batch:
+            if target.form != "jax":
+                yield _on_host(target, buffers[whole(target.shape)])
+                continue
+            array = next(placed) if target.sharding is None else _sharded(target, buffers)
+            yield jax.random.wrap_key_data(array, impl=target.prng) if target.prng else array
+
+
+def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Target, Buffers]]]:
+    """Groups small leaves, for which a call into JAX costs more than reading them."""
+    batch, size = [], 0
+    for target, buffers in parts:
+        batch.append((target, buffers))
+        size += sum(buffer.nbytes for buffer in buffers.values())
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _sharded(target: Target, buffers: Buffers) -> jax.Array:
+    def shard(index: Any) -> np.ndarray:
+        return buffers[from_slices(index, target.shape)]
+
+    if not buffers:  # This process is outside the mesh.
+        return jax.make_array_from_single_device_arrays(
+            target.shape, target.sharding, [], dtype=target.dtype
         )
-    elif target.form == "jax":
-        # Uncommitted like its template, so that `jit` can still move it to the others.
-        array = jax.device_put(buffers[whole(target.shape)], may_alias=True)
-    else:
-        values = buffers[whole(target.shape)]
-        if target.form == "numpy":
-            return values
-        return values.item() if target.form == "python" else values[()]
-    return jax.random.wrap_key_data(array, impl=target.prng) if target.prng else array
+    return jax.make_array_from_callback(target.shape, target.sharding, shard, target.dtype)
+
+
+def _on_host(target: Target, values: np.ndarray) -> Any:
+    if target.form == "numpy":
+        return values
+    return values.item() if target.form == "python" else values[()]
 
 
 def _in_range(number: Any, dtype: np.dtype) -> bool:

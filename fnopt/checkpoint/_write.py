@@ -5,7 +5,7 @@ import errno
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import google_crc32c
 import jax
@@ -17,6 +17,8 @@ from fnopt.checkpoint._entries import Entry, arrays_of
 from fnopt.checkpoint._exchange import Exchange
 from fnopt.checkpoint._group import together
 from fnopt.checkpoint._save_plan import GlobalPlan, LocalPlan, global_plan, writes_by_process
+
+Fetch: TypeAlias = Callable[[str, Chunk], np.ndarray]
 
 _exchange = Exchange()
 
@@ -33,18 +35,18 @@ class Order(NamedTuple):
 def write_checkpoint(
     target: Path,
     local: LocalPlan,
-    fetch: Callable[[str, Chunk], np.ndarray],
+    fetch: Fetch,
     *,
     overwrite: bool,
     lowest_rank: bool,
-    poll: Callable[[], None],
 ) -> None:
-    """Saves one process's part. `fetch` gives a chunk's values, and `poll` may raise to stop."""
+    """Saves one process's part. `fetch` gives a chunk's values."""
     entries: dict[str, Entry] = {}  # These two are filled on process 0 only.
     cells: dict[str, Shape] = {}
+    alone = jax.process_count() == 1  # Then there is no need to encode the plan.
 
     def stage(messages: list[Any]) -> list[Any]:
-        plans = _exchange.unpack(messages) if len(messages) > 1 else [local]
+        plans = [local] if alone else _exchange.unpack(messages)
         plan = global_plan(plans, lowest_rank=lowest_rank)
         entries.update(plan.entries)
         cells.update({name: _cells.cell_shape(e) for name, e in arrays_of(entries).items()})
@@ -54,7 +56,7 @@ def write_checkpoint(
     def write() -> None:
         if not folder.is_dir():
             raise OSError(errno.ENOENT, "All processes must save to one path on a shared disk.")
-        values = _cell_values(orders, local, fetch, poll)
+        values = _cell_values(orders, local, fetch)
         values = itertools.chain(values, _orbax_tree.store_values(entries, cells))
         _store.write(folder, jax.process_index(), values, _links(orders, local))
 
@@ -62,19 +64,18 @@ def write_checkpoint(
         _store.merge(folder)
         _orbax_tree.write(folder, entries)
         _manifest.write(folder, _manifest.Manifest(entries, cells, _checksums(folder)))
-        poll()
         _commit.publish(folder, target, overwrite=overwrite)
         return reports
 
     with contextlib.ExitStack() as cleanup:
-        token, fields = together(lambda: jax.process_count() > 1 and _exchange.pack(local), stage)
+        token, fields = together(lambda: None if alone else _exchange.pack(local), stage)
         _exchange.confirm()
         folder, orders = _commit.scratch(target, token), [_as_order(*order) for order in fields]
         together(write, publish)
 
 
 def withdraw(error: Exception) -> None:
-    """Takes this process's place in a save that it cannot plan, so that the others fail too."""
+    """Raises `error` within the first round of a save, so that every process raises it."""
 
     def fail(*_: Any) -> Any:
         raise error
@@ -98,10 +99,7 @@ def _as_order(name: str, cell: list[int], chunks: list[Any], aliases: list[str])
 
 
 def _cell_values(
-    orders: list[Order],
-    local: LocalPlan,
-    fetch: Callable[[str, Chunk], np.ndarray],
-    poll: Callable[[], None],
+    orders: list[Order], local: LocalPlan, fetch: Fetch
 ) -> Iterator[tuple[str, bytes]]:
     for name, cell, chunks, _ in orders:
         array = local.arrays[name]
@@ -110,7 +108,6 @@ def _cell_values(
             if values.shape != chunk.sizes:
                 raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
             for box in tiles(chunk, cell, array.shape):
-                poll()
                 stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
                 yield _cells.cell_key(name, box, cell), stored
             del values  # Or two fetched arrays would be in memory at once.

@@ -1,0 +1,28 @@
+import pytest
+
+from fnopt.checkpoint import _cells, _source, _store
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "checkpoint"
+
+
+@pytest.fixture
+def small_cells(monkeypatch):
+    """Makes small arrays take many cells, and many batches."""
+    monkeypatch.setattr(_cells, "CELL_BYTES", 2048)
+    monkeypatch.setattr(_store, "BATCH_BYTES", 2**16)
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Collects the name and box of every cell that is read."""
+    seen, request = [], _source.FnoptSource.request
+
+    def spy(self, name, box):
+        seen.append((name, box))
+        return request(self, name, box)
+
+    monkeypatch.setattr(_source.FnoptSource, "request", spy)
+    return seen

@@ -1,0 +1,40 @@
+"""Checkpoints of format version 1 must load for good. Never write `version_1` again."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt import checkpoint
+from tests.checkpoint.helpers import assert_same, sharding
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def contents():
+    w = jax.device_put(np.arange(640, dtype=np.float32).reshape(32, 20), sharding((2,), "x"))
+    return {
+        "params": {"embed": w, "head": w, "half": np.arange(3).astype(jnp.bfloat16)},
+        "opt": {"count": np.int32(2), "steps": np.int32([2, 1]), "exp_avg": {0: w[0], 1: w[1]}},
+        "key": jax.random.wrap_key_data(np.uint32([1, 2]), impl="threefry2x32"),
+        "values": (2**70, float("nan"), 1j, True, "é", b"\xff", [None, {}, [], ()]),
+        "empty": np.zeros((0, 3)),
+    }
+
+
+def test_version_1_loads():
+    checkpoint.verify(VERSION_1)
+    assert_same(checkpoint.load(VERSION_1), contents())
+    assert checkpoint.metadata(VERSION_1)["opt.steps"].elements == (
+        "opt.exp_avg.0",
+        "opt.exp_avg.1",
+    )
+
+
+def test_version_1_is_what_is_written(path):
+    checkpoint.save(path, contents())
+    old, new = (json.loads((folder / "fnopt.json").read_text()) for folder in (VERSION_1, path))
+    assert new["version"] == 1
+    assert new["content"]["entries"] == old["content"]["entries"]

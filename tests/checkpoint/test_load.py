@@ -1,0 +1,178 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnopt import checkpoint
+from fnopt.checkpoint import Chunk
+from fnopt.checkpoint._read import Read, read
+from fnopt.checkpoint._source import open_source
+from tests.checkpoint.helpers import assert_same, sharding
+
+
+def test_all_problems_come_together_before_any_read(path, requests):
+    x = np.ones(2, np.float32)
+    checkpoint.save(path, {"fine": x, "shape": x, "dtype": x, "extra": x, "text": "a"})
+    like = {"fine": x, "shape": x[:1], "dtype": x.astype("int8"), "new": x, "text": x}
+    with pytest.raises(ValueError, match="5 problems") as error:
+        checkpoint.load(path, like, strict=True)
+    assert str(error.value).split("\n  ") == [
+        f"Cannot load {path}: 5 problems:",
+        "'dtype': saved as float32[2], wanted as int8[2]. `cast=True` converts it.",
+        "Missing key in checkpoint state_dict: new.",
+        "'shape': saved as float32[2], wanted as float32[1].",
+        "'text': saved as 'a', wanted as float32[2].",
+        "Unexpected key in checkpoint: extra.",
+    ]
+    assert not requests
+
+
+def test_allow_partial_keeps_the_template_and_extras_stay_unread(path, requests):
+    checkpoint.save(path, {"a": np.ones(2), "extra": np.ones(2), "frozen": None})
+    like = {"a": np.zeros(2), "b": jnp.full(2, 5), "frozen": np.zeros(1)}
+    assert_same(checkpoint.load(path, like, allow_partial=True), {**like, "a": np.ones(2)})
+    assert [name for name, _ in requests] == ["a"]
+    assert not like["a"].any()
+
+
+def test_cast(path):
+    checkpoint.save(path, {"w": np.float32([1.001]), "z": np.complex64([1j])})
+    like = {"w": jax.ShapeDtypeStruct((1,), jnp.bfloat16)}
+    with pytest.raises(ValueError, match="wanted as bfloat16"):
+        checkpoint.load(path, like)
+    assert_same(checkpoint.load(path, like, cast=True), {"w": jnp.ones(1, jnp.bfloat16)})
+    with pytest.raises(ValueError, match="saved as complex64"):
+        checkpoint.load(path, {"z": np.float32([0])}, cast=True)
+
+
+def test_64_bits_are_never_rounded_in_silence(path):
+    checkpoint.save(path, np.array([0.1]))
+    like = jax.ShapeDtypeStruct((1,), np.float64)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        checkpoint.load(path, like)
+    with jax.enable_x64():
+        assert_same(checkpoint.load(path, like), np.array([0.1]))
+
+
+def test_keys_and_key_data_are_not_mixed_up(path):
+    checkpoint.save(path, {"typed": jax.random.key(0), "raw": jax.random.PRNGKey(0)})
+    like = {"typed": jax.random.PRNGKey(0), "raw": jax.random.key(0)}
+    with pytest.raises(ValueError, match="2 problems"):
+        checkpoint.load(path, like, cast=True)
+
+
+@pytest.mark.parametrize(
+    ("saved", "like", "expected"),
+    [
+        (np.int32(7), 0, 7),
+        (np.float32(0.5), 0.0, 0.5),
+        (7, np.int32(0), np.int32(7)),
+        (7, jax.ShapeDtypeStruct((), "int32"), np.int32(7)),
+        (0.25, None, 0.25),
+        (None, 0.25, None),
+        (np.ones(2), None, None),
+    ],
+)
+def test_python_numbers_and_scalars_stand_in_for_each_other(path, saved, like, expected):
+    checkpoint.save(path, {"x": saved})
+    assert_same(checkpoint.load(path, {"x": like}), {"x": expected})
+
+
+@pytest.mark.parametrize(
+    ("saved", "like"),
+    [
+        (np.float32(0.5), 0),
+        (np.ones(2, int), 0),
+        (2**40, np.int32(0)),
+        (0.5, np.int32(0)),
+        (np.ones(1), ""),
+    ],
+)
+def test_but_not_at_a_loss(path, saved, like):
+    checkpoint.save(path, {"x": saved})
+    with pytest.raises(ValueError, match="'x': saved as"):
+        checkpoint.load(path, {"x": like})
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        (["params"], {"params.b", "params.w"}),
+        ("params.w", {"params.w"}),
+        (["*.w"], {"params.w", "params2.w", "moments.w"}),
+        (["params2", lambda name, _: name.endswith("b")], {"params2.w", "params.b"}),
+    ],
+)
+def test_keys_read_only_what_they_name(path, requests, keys, names):
+    x = np.ones(2)
+    checkpoint.save(path, {"params": {"w": x, "b": x}, "params2": {"w": x}, "moments": {"w": x}})
+    loaded = checkpoint.load(path, keys=keys)
+    assert {f"{outer}.{inner}" for outer in loaded for inner in loaded[outer]} == names
+    assert {name for name, _ in requests} == names
+
+
+def test_keys_with_a_template(path):
+    checkpoint.save(path, {"a": 1, "b": 2, "c": 3})
+    loaded = checkpoint.load(path, {"a": 0, "b": 0, "new": 0}, keys="a", strict=True)
+    assert loaded == {"a": 1, "b": 0, "new": 0}
+    with pytest.raises(ValueError, match="The key 'typo' matches nothing"):
+        checkpoint.load(path, keys=["a", "typo"])
+
+
+def test_a_shard_reads_only_the_cells_that_it_touches(path, small_cells, requests):
+    x = np.arange(64 * 256, dtype=np.float32).reshape(64, 256)
+    checkpoint.save(path, {"w": jax.device_put(x, sharding((2,), None, "x"))})
+    wanted = Chunk((6, 0), (4, 100))
+    [buffers] = read(open_source(path), [Read("w", (wanted,), x.dtype)])
+    assert_same(buffers[wanted], x[6:10, :100])
+    assert requests == [("w", Chunk((4, 0), (4, 128))), ("w", Chunk((8, 0), (4, 128)))]
+
+
+def test_rename(path):
+    checkpoint.save(path, {"enc": {"w": 1, "b": 2}})
+
+    def rename(name):
+        return name.replace("enc.", "encoder.")
+
+    assert checkpoint.load(path, {"encoder": {"w": 0}}, rename=rename) == {"encoder": {"w": 1}}
+    assert checkpoint.load(path, rename=rename, keys="encoder.b") == {"encoder.b": 2}
+    with pytest.raises(ValueError, match="both 'enc.b' and 'enc.w' as 'x'"):
+        checkpoint.load(path, rename=lambda name: "x")
+    with pytest.raises(ValueError, match="gave None for 'enc.b'"):
+        checkpoint.load(path, rename={"enc.w": "w"}.get)
+
+
+@pytest.mark.parametrize("option", ["allow_partial", "strict", "cast"])
+def test_options_that_need_a_template(path, option):
+    with pytest.raises(ValueError, match="Pass `like`"):
+        checkpoint.load(path, **{option: True})
+
+
+def test_planners_transform_both_ways(path):
+    class Pack(checkpoint.SavePlanner):
+        def transform(self, name, value):
+            return (2 * value.T).astype(jnp.int8)
+
+    class Unpack(checkpoint.LoadPlanner):
+        def expect(self, name, leaf):
+            return jax.ShapeDtypeStruct(leaf.shape[::-1], jnp.int8)
+
+        def transform(self, name, value):
+            return value.T / 2
+
+    tree = {"a": jnp.arange(6.0).reshape(2, 3) / 2, "b": jnp.ones((2, 3)), "frozen": None}
+    checkpoint.save(path, tree, planner=Pack())
+    assert checkpoint.metadata(path)["a"].nbytes == 6
+    assert_same(checkpoint.load(path, tree, planner=Unpack()), tree)
+
+
+def test_metadata_is_a_read_only_table_that_needs_no_data(path, requests):
+    checkpoint.save(path, {"<b>": np.ones((2, 3), np.int8), "note": "<i>"})
+    metadata = checkpoint.metadata(path)
+    assert (metadata["<b>"].shape, metadata["<b>"].dtype) == ((2, 3), np.int8)
+    assert metadata["note"].value == "<i>"
+    assert "<td>&lt;b&gt;</td><td>int8[2, 3]</td>" in metadata._repr_html_()
+    assert "<i>" not in metadata._repr_html_()
+    with pytest.raises(TypeError):
+        metadata["new"] = None
+    assert not requests

@@ -1,0 +1,101 @@
+"""Plain Orbax reads our checkpoints, and we read its."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from fnopt import checkpoint
+from tests.checkpoint.helpers import assert_same, data_files, flip, sharding
+
+
+@pytest.fixture
+def tree():
+    w = np.arange(64 * 47, dtype=np.float32).reshape(64, 47)
+    return {
+        "layers": [{"w": jax.device_put(w, sharding((4, 2), "x"))}, {"w": w.T.copy()}],
+        "half": jnp.arange(3, dtype=jnp.bfloat16),
+        "scalar": jnp.array(5, jnp.int32),
+        "step": 3,
+        "rate": 0.5,
+        "nothing": None,
+    }
+
+
+def test_orbax_restores_ours(path, tree, small_cells):
+    tree |= {"tied": tree["layers"][0]["w"], "empty": np.zeros((0, 2)), "note": "hello", "no": {}}
+    for name in ("bool", "int4", "float8_e4m3fn", "float8_e8m0fnu", "float16", "complex64"):
+        tree[name] = np.array([1, 2, 4]).astype(name)
+    checkpoint.save(path, tree)
+    assert ocp.v1.is_orbax_checkpoint(path)
+    assert_same(ocp.v1.load(path), tree)
+    assert_same(ocp.PyTreeCheckpointer().restore(path), tree)
+
+
+def test_orbax_reshards_ours(path, tree):
+    checkpoint.save(path, tree)
+    wanted = sharding((8,), "x")
+    like = {
+        **tree,
+        "layers": [
+            {"w": jax.ShapeDtypeStruct((64, 47), "float32", sharding=wanted)},
+            tree["layers"][1],
+        ],
+    }
+    loaded = ocp.v1.load(path, like)
+    assert loaded["layers"][0]["w"].sharding == wanted
+    assert_same(loaded, tree)
+
+
+def test_orbax_checks_our_checksums(path, tree):
+    checkpoint.save(path, tree)
+    flip(data_files(path)[0], 100)
+    with pytest.raises(Exception, match="(?i)crc|digest|checksum"):
+        ocp.v1.load(path)
+
+
+def with_standard_checkpointer(path, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+
+
+def with_a_file_per_chunk(path, tree):
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(path, tree)
+
+
+@pytest.mark.parametrize("save", [ocp.v1.save, with_standard_checkpointer, with_a_file_per_chunk])
+def test_we_load_orbax(path, tree, save):
+    tree["key"] = jax.random.key(1)
+    save(path, tree)
+    checkpoint.verify(path)
+    assert_same(checkpoint.load(path), tree)
+    tree["layers"][0]["w"] = jax.device_put(tree["layers"][0]["w"], sharding((8,), "x"))
+    assert_same(checkpoint.load(path, tree, strict=True), tree)
+    checkpoint.save(path, 1, overwrite=True)
+    assert checkpoint.load(path) == 1
+
+
+def test_lost_data_of_orbax_is_never_filled_in(path, tree):
+    with_a_file_per_chunk(path, tree)
+    (path / "layers.1.w" / "0.0").unlink()
+    with pytest.raises(ValueError, match="'layers.1.w' cannot be read"):
+        checkpoint.load(path)
+
+
+def test_managers_take_over_from_each_other(path, tree):
+    with ocp.CheckpointManager(path) as theirs:
+        theirs.save(5, args=ocp.args.StandardSave(tree))
+    ours = checkpoint.Manager(path)
+    assert ours.latest_step() == 5
+    assert_same(ours.load(tree), tree)
+    ours.save(6, tree)
+    with ocp.CheckpointManager(path) as theirs:
+        assert theirs.latest_step() == 6
+
+
+def test_several_items_must_be_named(path, tree):
+    ocp.v1.save_checkpointables(path, {"model": tree, "optimizer": tree})
+    with pytest.raises(ValueError, match="Name one of its folders: 'model', 'optimizer'"):
+        checkpoint.load(path)
+    assert_same(checkpoint.load(path / "model"), tree)

@@ -1,0 +1,139 @@
+"""Saves and loads on real processes, each with two devices."""
+
+import os
+import signal
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from fnopt import checkpoint
+from fnopt.checkpoint import _source
+from tests import processes
+from tests.checkpoint.helpers import assert_same, data_files, sharding
+
+X = np.arange(24 * 600, dtype=np.float32).reshape(24, 600)
+SAVED = {"rows": X, "tied": X, "a": X + 1, "b": X + 2, "last": X[:4] + 3, "step": 3}
+SAVED |= {"only0": X[0], "only1": X[1]}
+
+
+def spread(values, *spec, devices=None):
+    devices = devices or jax.devices()
+    target = sharding((len(devices),), *spec, devices=devices)
+    return jax.make_array_from_callback(values.shape, target, values.__getitem__, values.dtype)
+
+
+def failure(*args, **options):
+    try:
+        checkpoint.save(*args, **options)
+    except (ValueError, OSError) as error:
+        return error
+    return None
+
+
+def save_in_every_way(folder):
+    rank, rows = jax.process_index(), spread(X, "x")
+    tree = {"rows": rows, "tied": rows, "a": spread(X + 1), "b": X + 2, "step": 3}
+    tree |= {"last": spread(X[:4] + 3, "x", devices=jax.devices()[2:]), f"only{rank}": X[rank]}
+    checkpoint.save(folder / "balanced", tree)
+    errors = {
+        "values": failure(folder / "bad", {"step": rank}),
+        "leaf": failure(folder / "bad", {"x": object() if rank else 1}),
+        "first leaf": failure(folder / "bad", {"x": 1 if rank else object()}),
+        "paths": failure(folder / f"bad{rank}", tree),
+        "taken": failure(folder / "balanced", tree),
+    }
+    planner = checkpoint.SavePlanner(dedup_save_to_lowest_rank=True)
+    checkpoint.save_async(folder / "lowest", tree, planner=planner).result()
+    manager = checkpoint.Manager(folder / "run", keep=1)
+    for step in (1, 2):
+        manager.save(step, tree)
+        assert manager.latest_step() == step
+    return errors
+
+
+def load_by_rows(path):
+    seen, request = set(), _source.FnoptSource.request
+    _source.FnoptSource.request = lambda s, n, box: (
+        seen.add((n, box.offsets[0])) or request(s, n, box)
+    )
+    like = {
+        "rows": spread(0 * X, "x"),
+        "a": spread(0 * X, None, "x"),
+        "b": spread(0 * X, devices=jax.devices()[:2]),
+    }
+    for name, array in checkpoint.load(path, like).items():
+        assert array.sharding == like[name].sharding
+        for shard in array.addressable_shards:
+            assert_same(shard.data, SAVED[name][shard.index])
+    return seen
+
+
+def save_and_die(path, victim):
+    class Fatal:
+        shape, dtype = (1,), np.dtype("float32")
+
+        def __array__(self, dtype=None, copy=None):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    tree = {"rows": spread(X, "x")} | ({"z": Fatal()} if jax.process_index() == victim else {})
+    checkpoint.save(path, tree, overwrite=True)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    return folder, processes.run(save_in_every_way, 2, folder)
+
+
+@pytest.mark.parametrize("name", ["balanced", "lowest", "run/2"])
+def test_saved_on_two_and_loaded_on_one(job, name):
+    assert_same(checkpoint.load(job[0] / name), SAVED)
+    assert_same(ocp.v1.load(job[0] / name), SAVED)
+
+
+def test_loaded_on_three_that_each_read_their_own_part(job):
+    assert processes.run(load_by_rows, 3, job[0] / "balanced") == [
+        {("rows", 0), ("rows", 6), ("a", 0), ("b", 0)},
+        {("rows", 6), ("rows", 12), ("a", 0)},
+        {("rows", 12), ("rows", 18), ("a", 0)},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "chunks"),
+    # In rows of X: a half of "rows", its own row, then "last", "a" and "b" where they fall.
+    [
+        ("balanced", [[6, 6, 1, 24], [6, 6, 1, 2, 2, 24]]),
+        ("lowest", [[6, 6, 1, 24, 24], [6, 6, 1, 2, 2]]),
+    ],
+)
+def test_bytes_on_disk_match_the_plan(job, name, chunks):
+    written = [sum(f.stat().st_size for f in data_files(job[0] / name, rank)) for rank in (0, 1)]
+    assert written == [sum(rows * X[0].nbytes + 4 for rows in sizes) for sizes in chunks]
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "cause"),
+    [
+        ("values", ValueError, "'step' differs between processes: 0 at ['step'] on process 0"),
+        ("leaf", ValueError, "'x' is a object"),
+        ("first leaf", ValueError, "'x' is a object"),
+        ("paths", FileNotFoundError, "one path on a shared disk"),
+        ("taken", FileExistsError, "overwrite=True"),
+    ],
+)
+def test_an_error_on_one_process_is_raised_on_all(job, case, kind, cause):
+    folder, errors = job
+    assert [(type(e[case]), cause in str(e[case])) for e in errors] == [(kind, True)] * 2
+    assert sorted(item.name for item in folder.iterdir()) == ["balanced", "lowest", "run"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_is_killed_the_other_fails_and_nothing_is_published(path, victim):
+    checkpoint.save(path, "old")
+    outcomes = processes.launch(save_and_die, 2, path, victim, heartbeat=5)
+    assert outcomes[victim].returncode == -signal.SIGKILL
+    assert outcomes[1 - victim].returncode != 0
+    assert checkpoint.load(path) == "old"
