@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import fnopt
+from fnopt.cli import _diff, _inspect, _verify
 
 # Each has `register(subparsers)`, which sets a default `run(args) -> exit code`.
-_COMMANDS: tuple[ModuleType, ...] = ()
+_COMMANDS: tuple[ModuleType, ...] = (_inspect, _verify, _diff)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,38 @@
+"""What the commands that read checkpoints share: opening, progress and safe printing."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+from fnopt.checkpoint._errors import naming
+from fnopt.checkpoint._source import Source, open_source
+
+
+def open_path(path: str) -> Source:
+    """Opens what `inspect` and `diff` are given. Another format needs only a `Source`."""
+    with naming(f"Cannot read {path}"):
+        return open_source(path)
+
+
+@contextlib.contextmanager
+def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Shows a bar on a terminal's stderr, and yields the function that advances it."""
+    console = Console(stderr=True)
+    columns = label, progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    """Such as "1 array" or "2,000 arrays"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,49 @@
+"""`fnopt verify`: reads a whole checkpoint and reports any damage."""
+
+import argparse
+from typing import Any
+
+from rich import filesize
+
+from fnopt.checkpoint._entries import arrays_of
+from fnopt.checkpoint._errors import DamageError, naming
+from fnopt.checkpoint._source import FnoptSource, open_source
+from fnopt.checkpoint._verify import find_damage
+from fnopt.cli._checkpoints import byte_progress, count, printable
+
+
+def register(subparsers: Any) -> None:
+    """Adds the command."""
+    parser = subparsers.add_parser(
+        "verify",
+        help="check a checkpoint for damage",
+        description="Read all of a checkpoint and compare it with its checksums.",
+        epilog="Exit code: 0 if intact, 1 if damaged, 2 if it cannot be checked.",
+    )
+    parser.add_argument("path", help="a checkpoint's folder")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Prints a verdict, and a line per damaged entry or file."""
+    with naming(f"Cannot read {args.path}"):
+        try:
+            source = open_source(args.path)
+        except DamageError as error:
+            return _report(args.path, [str(error)])
+    arrays = arrays_of(source.entries)
+    total = sum(array.nbytes for array in arrays.values())
+    with byte_progress("Verifying", total) as advance:
+        damage = find_damage(source, advance)
+    if damage:
+        return _report(args.path, damage)
+    checked = isinstance(source, FnoptSource)
+    verdict = "intact" if checked else "readable, but plain Orbax saves no checksums"
+    sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
+    print(printable(f"{args.path} is {verdict} ({sizes})."))
+    return 0
+
+
+def _report(path: str, damage: list[str]) -> int:
+    print(*map(printable, [f"{path} is damaged:", *damage]), sep="\n  ")
+    return 1
