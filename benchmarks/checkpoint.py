@@ -1,0 +1,244 @@
+"""Checkpoints beside Orbax's defaults, PyTorch DCP and a raw file, all synced to disk.
+
+python -m benchmarks.checkpoint [SECTION ...] [--scale 0.1] [--repeats 5] [--dir FOLDER]
+"""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import re
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from fnopt import checkpoint
+from fnopt.checkpoint import Chunk
+from fnopt.checkpoint._save_plan import global_plan
+from tests.checkpoint import faults
+from tests.checkpoint.helpers import simulated_plans
+
+
+def large_shapes(scale):
+    """A transformer's 19 layers and its embeddings: 230 arrays and about 1 GB."""
+    width = 1024
+    layer = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
+    embeddings = [(max(1, round(9000 * scale)), width), (1024, width)]
+    return embeddings + layer * max(1, round(19 * scale))
+
+
+def small_shapes(scale):
+    return [(1024,)] * max(1, round(5000 * scale))
+
+
+def single_shape(scale):
+    return [(max(1, round(10**9 * scale)),)]
+
+
+def random_tree(shapes):
+    """Random values, as zeros would flatter a peer that compresses."""
+    rng = np.random.default_rng(0)
+    arrays = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return jax.block_until_ready({f"array{i}": jax.device_put(x) for i, x in enumerate(arrays)})
+
+
+def abstract(tree):
+    return {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in tree.items()}
+
+
+def fnopt_peer(tree):
+    like = abstract(tree)
+    return lambda path: checkpoint.save(path, tree), lambda path: checkpoint.load(path, like)
+
+
+def orbax_peer(tree):
+    like = abstract(tree)
+    return lambda path: ocp.v1.save(path, tree), lambda path: ocp.v1.load(path, like)
+
+
+def dcp_peer(tree):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    tensors = {name: torch.from_numpy(np.array(x)) for name, x in tree.items()}
+
+    def save(path):
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(path, sync_files=True), no_dist=True)
+
+    def load(path):
+        # Into new memory, like the others.
+        loaded = {name: torch.empty_like(x) for name, x in tensors.items()}
+        dcp.load(loaded, storage_reader=dcp.FileSystemReader(path), no_dist=True)
+        return loaded
+
+    return save, load
+
+
+def raw_peer(tree):
+    def save(path):
+        path.mkdir()
+        with (path / "raw").open("wb") as file:
+            file.writelines(np.asarray(x).data for x in tree.values())
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load(path):
+        loaded = {name: np.empty(x.shape, x.dtype) for name, x in tree.items()}
+        with (path / "raw").open("rb") as file:
+            for x in loaded.values():
+                file.readinto(x.data)
+        return loaded
+
+    return save, load
+
+
+PEERS = {"fnopt": fnopt_peer, "Orbax": orbax_peer, "DCP": dcp_peer, "raw file": raw_peer}
+
+
+def timed(function, *args):
+    gc.collect()
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*args))
+    return time.perf_counter() - start, result
+
+
+def race(tree, names, folder, repeats):
+    """Each peer's median seconds to save and to load. They take turns, and the cache is warm."""
+    peers = {name: PEERS[name](tree) for name in names}
+    seconds = {name: [] for name in names}
+    for _ in range(repeats):
+        for name, (save, load) in peers.items():
+            saving, _ = timed(save, folder / "race")
+            loading, loaded = timed(load, folder / "race")
+            assert all(np.array_equal(loaded[key], tree[key]) for key in tree), name
+            del loaded
+            shutil.rmtree(folder / "race")
+            os.sync()
+            seconds[name].append((saving, loading))
+    return {name: np.median(pairs, axis=0) for name, pairs in seconds.items()}
+
+
+def describe(shapes):
+    return f"{len(shapes):,} arrays, {4 * sum(map(np.prod, shapes)) / 1e6:,.0f} MB"
+
+
+def compare(shapes, folder, args):
+    medians = race(random_tree(shapes), PEERS, folder, args.repeats)
+    print(f"{describe(shapes)}: seconds to save and to load, and as multiples of fnopt's")
+    for name, pair in medians.items():
+        ratio = pair / medians["fnopt"]
+        print(f"  {name:10}{pair[0]:8.2f}{pair[1]:8.2f}{ratio[0]:8.2f}x{ratio[1]:8.2f}x")
+
+
+def large(folder, args):
+    compare(large_shapes(args.scale), folder, args)
+
+
+def small(folder, args):
+    compare(small_shapes(args.scale), folder, args)
+
+
+def scaling(folder, args):
+    """Needs memory for twice the largest tree, which is 10 GB at scale 1."""
+    print("fnopt's seconds to save and to load, as the tree grows")
+    for shapes_at in (large_shapes, small_shapes):
+        for factor in (1, 3, 10):
+            shapes = shapes_at(factor * args.scale)
+            [(save, load)] = race(random_tree(shapes), ["fnopt"], folder, args.repeats).values()
+            print(f"  {describe(shapes):28}{save:8.2f}{load:8.2f}")
+
+
+def memory(folder, args):
+    """Reads Linux's high-water mark, in a new process for each figure."""
+    print("Peak MiB beyond the tree itself, to save and to load")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for shapes_at in (large_shapes, small_shapes, single_shape):
+            shapes, path = shapes_at(args.scale), folder / "memory"
+            save, load = (pool.apply(extra_mib, (shapes, path, saving)) for saving in (True, False))
+            shutil.rmtree(path)
+            print(f"  {describe(shapes):28}{save:8.0f}{load:8.0f}")
+
+
+def extra_mib(shapes, path, saving):
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    make = jax.numpy.ones if saving else jax.ShapeDtypeStruct
+    tree = jax.block_until_ready([make(shape, "float32") for shape in shapes])
+    jax.devices()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's own mark.
+    before = status("VmRSS")
+    loaded = checkpoint.save(path, tree) if saving else checkpoint.load(path, tree)
+    size = sum(x.nbytes for x in jax.block_until_ready(loaded or []))
+    return status("VmHWM") - before - size / 2**20
+
+
+def planning(_, args):
+    """From local plans to a deduplicated and validated global one. No two shapes are equal."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    ranks, properties = 1024, dcp.metadata.TensorProperties(torch.float32)
+    shapes = {f"array{i}": (4 * ranks, 64 + i) for i in range(max(1, round(1000 * args.scale)))}
+
+    def holdings():
+        for rank in range(ranks):
+            yield {name: [Chunk((4 * rank, 0), (4, shape[1]))] for name, shape in shapes.items()}
+
+    def item(name, chunk):
+        box = dcp.ChunkStorageMetadata(*map(torch.Size, chunk))
+        data = dcp.planner.TensorWriteData(box, properties, torch.Size(shapes[name]))
+        index = dcp.metadata.MetadataIndex(name, chunk.offsets)
+        return dcp.WriteItem(index, dcp.planner.WriteItemType.SHARD, tensor_data=data)
+
+    def ours():
+        plans = simulated_plans(shapes, holdings())
+        return timed(lambda: len(global_plan(plans, lowest_rank=False).entries))[0]
+
+    def theirs():
+        plans = [dcp.SavePlan([item(name, *held[name]) for name in held]) for held in holdings()]
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        return timed(lambda: len(planner.create_global_plan(plans)))[0]
+
+    pairs = [(ours(), theirs()) for _ in range(args.repeats)]
+    fast, slow = map(statistics.median, zip(*pairs, strict=True))
+    print(f"Seconds to plan {len(shapes):,} arrays over {ranks:,} ranks")
+    print(f"  {'fnopt':10}{fast:8.2f}\n  {'DCP':10}{slow:8.2f}{slow / fast:8.1f}x")
+
+
+def kills(folder, args):
+    left = faults.kill_overwrites(folder / "kills", max(1, round(100 * args.scale)))
+    print(f"{left.total()} kills during an overwrite left a whole checkpoint: {dict(left)}")
+
+
+def flips(folder, args):
+    outcomes = faults.flip_bits(folder / "flips", max(1, round(1000 * args.scale)))
+    print(f"{outcomes.total()} flipped bits failed `verify`. Loading them: {dict(outcomes)}")
+
+
+def main():
+    sections = {f.__name__: f for f in (large, small, planning, memory, scaling, kills, flips)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
+    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median")
+    parser.add_argument("--dir", help="a folder on the disk to measure")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    for name in args.sections or sections:
+        with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+            sections[name](Path(folder).resolve(), args)
+
+
+if __name__ == "__main__":
+    main()
