@@ -8,6 +8,8 @@ import numpy as np
 from fnopt.checkpoint._chunks import Chunks
 from fnopt.checkpoint._entries import ArrayMetadata
 
+_NO_CHUNKS = Chunks(0, 0, b"")
+
 
 class Copies(NamedTuple):
     """An array's distinct chunks. Chunk `i` is on the ranks `holders[edges[i]:edges[i + 1]]`."""
@@ -18,15 +20,27 @@ class Copies(NamedTuple):
     edges: np.ndarray
 
 
-def find_copies(held: Sequence[Chunks | None], array: ArrayMetadata) -> Copies:
-    """Groups the equal chunks of one array. `held` has each rank's, if it has the array."""
+def find_copies(
+    held: Sequence[Mapping[str, Chunks]], arrays: Mapping[str, ArrayMetadata]
+) -> dict[str, Copies]:
+    """Groups the equal chunks of each array. `held` has each rank's chunks by name."""
+    counts, packed = np.empty((len(held), len(arrays)), np.int64), []
+    # Rank by rank, the order in which the plans lie in memory, is several times faster.
+    for rank, by_name in enumerate(held):
+        row = [by_name.get(name, _NO_CHUNKS) for name in arrays]
+        counts[rank] = [chunks.length for chunks in row]
+        packed.append([chunks.packed for chunks in row])
+    columns = zip(arrays.items(), counts.T, zip(*packed, strict=True), strict=True)
+    return {name: _group(array, count, b"".join(parts)) for (name, array), count, parts in columns}
+
+
+def _group(array: ArrayMetadata, counts: np.ndarray, packed: bytes) -> Copies:
     ndim, itemsize = len(array.shape), array.dtype.itemsize
-    present = [chunks for chunks in held if chunks is not None]
-    counts = [0 if chunks is None else chunks.length for chunks in held]
-    ranks = np.arange(len(held)).repeat(counts)
-    if len(present) == 1:
-        return Copies(present[0], itemsize, ranks, np.arange(len(ranks) + 1))
-    table = Chunks(len(ranks), ndim, b"".join([chunks.packed for chunks in present])).table
+    ranks = np.arange(len(counts)).repeat(counts)
+    chunks = Chunks(len(ranks), ndim, packed)
+    if len(counts) == 1:  # A rank lists no chunk twice.
+        return Copies(chunks, itemsize, ranks, np.arange(len(ranks) + 1))
+    table = chunks.table
     rows = table.reshape(len(ranks), 2 * ndim)
     order = np.lexsort([ranks, *rows.T[::-1]])
     is_edge = np.ones(len(rows) + 1, bool)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fnopt.checkpoint import _leaves, _paths
 from fnopt.checkpoint._chunks import Chunk, Chunks
-from fnopt.checkpoint._dedup import Copies, assign, find_copies
+from fnopt.checkpoint._dedup import assign, find_copies
 from fnopt.checkpoint._entries import (
     ArrayMetadata,
     Entry,
@@ -55,9 +55,9 @@ class GlobalPlan(NamedTuple):
 def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
     """Flattens a tree and sorts its transformed leaves into arrays and Python values."""
     contents, problems = Contents({}, {}, {}), []
-    vectors = vector_names(tree)
+    flat, vectors = _paths.flatten(tree), vector_names(tree)
     seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
-    for name, (path, original) in _paths.flatten(tree).items():
+    for name, (path, original) in flat.items():
         leaf = original if _paths.is_empty(original) else transform(name, original)
         if _leaves.is_value(leaf):
             contents.values[name] = ValueMetadata(_leaves.plain_value(leaf), path)
@@ -94,12 +94,12 @@ def local_plan(contents: Contents, process: int) -> LocalPlan:
 def global_plan(plans: Sequence[LocalPlan], *, lowest_rank: bool) -> GlobalPlan:
     """Merges the local plans, validates the result, and gives each chunk one writer."""
     entries = _union(plans)
-    copies: dict[str, Copies] = {}
-    for name, entry in arrays_of(entries).items():
-        found = find_copies([plan.chunks.get(name) for plan in plans], entry)
-        entries[name] = dataclasses.replace(entry, chunks=found.chunks)
-        if entry.same_as is None:
-            copies[name] = found
+    arrays = arrays_of(entries)
+    copies = find_copies([plan.chunks for plan in plans], arrays)
+    for name, array in arrays.items():
+        entries[name] = dataclasses.replace(array, chunks=copies[name].chunks)
+        if array.same_as is not None:
+            del copies[name]
     validate(entries)
     return GlobalPlan(entries, assign(copies, len(plans), lowest_rank=lowest_rank))
 

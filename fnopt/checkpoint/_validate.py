@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def _coverage_faults(
     starts, stops = np.maximum(starts, low), np.minimum(stops, high)
     inside = (starts < stops).all(axis=1)
     starts, stops = starts[inside], stops[inside]
-    edges = [np.unique(axis) for axis in np.vstack([low, high, starts, stops]).T]
+    edges = [_distinct(axis) for axis in np.vstack([low, high, starts, stops]).T]
     if math.prod(len(axis) - 1 for axis in edges) > 8 * len(starts) + 4096:
         axis = max(range(len(edges)), key=lambda axis: len(edges[axis]))
         middle, on_axis = edges[axis][len(edges[axis]) // 2], np.arange(len(edges)) == axis
@@ -105,5 +105,11 @@ def _depth(starts: np.ndarray, stops: np.ndarray, edges: list[np.ndarray]) -> np
     return depth
 
 
-def _box(starts: "np.ndarray | list[int]", stops: "np.ndarray | list[int]") -> str:
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Like `np.unique`, whose hashing is several times slower on values this near to sorted."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])]
+
+
+def _box(starts: Iterable[int], stops: Iterable[int]) -> str:
     return "[" + ", ".join(f"{a}:{b}" for a, b in zip(starts, stops, strict=True)) + "]"
