@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import google_crc32c
 
 from fnopt.checkpoint._chunks import Shape
 from fnopt.checkpoint._codec import decode_entries, encode_entries
-from fnopt.checkpoint._entries import Entry, arrays_of
+from fnopt.checkpoint._entries import Entry, ValueMetadata, arrays_of
 from fnopt.checkpoint._errors import DamageError
 from fnopt.checkpoint._validate import validate
 
@@ -65,6 +66,11 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
+def check_values(values: Iterable[ValueMetadata]) -> None:
+    """Refuses values that could never fit, before a save spends time on its arrays."""
+    _check_size(sum(len(entry.value) for entry in values if isinstance(entry.value, str | bytes)))
+
+
 def _parse(content: bytes) -> Manifest:
     fields = json.loads(content)
     entries = decode_entries(fields["entries"])
@@ -80,6 +86,6 @@ def _parse(content: bytes) -> Manifest:
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(
-            f"{FILE} takes {size:,} bytes, past the limit of {MAX_BYTES:,}. "
+            f"{FILE} takes {size:,} bytes or more, past the limit of {MAX_BYTES:,}. "
             "Save large data as arrays, not as Python values."
         )

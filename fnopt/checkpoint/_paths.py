@@ -11,6 +11,8 @@ from fnopt.tree._names import PyTree
 
 MAX_DEPTH = 100
 
+_TOO_DEEP = f"The tree is nested more than {MAX_DEPTH} levels deep, or contains itself."
+
 
 class Step(NamedTuple):
     """One level of a path: a `"dict"`, `"list"` or `"tuple"`, and the key within it."""
@@ -24,15 +26,13 @@ Path: TypeAlias = tuple[Step, ...]
 
 def flatten(tree: PyTree) -> dict[str, tuple[Path, Any]]:
     """Returns each leaf with its path, by name. `None` and empty containers count as leaves."""
-    try:
-        leaves = _names.index(tree, is_leaf=is_empty)
-        tuples = set(_tuple_paths(tree, ()))
-    except RecursionError:
-        raise ValueError(f"The tree is nested more than {MAX_DEPTH} levels deep.") from None
-    flat = {}
-    for name, (keys, leaf) in leaves.items():
+    _refuse_bottomless(tree)
+    tuples, flat = set(_tuple_paths(tree, ())), {}
+    for name, (keys, leaf) in _names.index(tree, is_leaf=is_empty).items():
         if len(keys) > MAX_DEPTH:
-            raise ValueError(f"{name[:40]!r}... is nested more than {MAX_DEPTH} levels deep.")
+            raise ValueError(_TOO_DEEP)
+        if name.encode(errors="replace").decode() != name:
+            raise ValueError(f"The name {name!r} is not valid Unicode.")
         steps = (_step(key, bool(tuples) and keys[:i] in tuples) for i, key in enumerate(keys))
         flat[name] = tuple(steps), leaf
     return flat
@@ -62,6 +62,16 @@ def name_of(path: Path) -> str:
 def is_empty(node: Any) -> bool:
     """Whether `node` is `None` or a container with nothing in it."""
     return node is None or (isinstance(node, list | tuple | Mapping) and not len(node))
+
+
+def _refuse_bottomless(tree: PyTree) -> None:
+    """Comes before JAX's recursion, which leaves Python unusable once it overflows."""
+    level = [tree]
+    for _ in range(2 * MAX_DEPTH):  # A Flax box is a level that adds nothing to the path.
+        nodes = {id(node): node for node in level if not tree_util.all_leaves([node])}
+        level = [child for node in nodes.values() for child in tree_util.flatten_one_level(node)[0]]
+    if level:
+        raise ValueError(_TOO_DEEP)
 
 
 def _tuple_paths(tree: PyTree, prefix: _names.Path) -> Iterator[_names.Path]:

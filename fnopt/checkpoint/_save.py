@@ -11,6 +11,7 @@ import numpy as np
 from fnopt.checkpoint._commit import PathLike, local_path
 from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._leaves import on_host
+from fnopt.checkpoint._manifest import check_values
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save_plan import Contents, LocalPlan, describe, local_plan
 from fnopt.checkpoint._write import Fetch, withdraw, write_checkpoint
@@ -79,6 +80,7 @@ def _prepare(
             contents = describe(tree, planner.transform)
             abstract = [n for n, x in contents.data.items() if isinstance(x, jax.ShapeDtypeStruct)]
             raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
+            check_values(contents.values.values())
             plan = local_plan(contents, jax.process_index())
             fetch = capture(contents, plan)
         except Exception as error:

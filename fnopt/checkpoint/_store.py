@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import shutil
 from collections.abc import Coroutine, Iterable
 from concurrent import futures
@@ -51,9 +52,13 @@ def write(
     process: int,
     values: Iterable[tuple[str, bytes]],
     links: Iterable[tuple[str, str]],
-) -> None:
-    """Writes one process's values, and a second key for each `(written, new)` link."""
-    store = open_store(folder / f"ocdbt.process_{process}", **_WRITE_OPTIONS)
+) -> bool:
+    """Writes one process's values, and a second key for each `(written, new)` link.
+
+    Returns whether there was anything to write.
+    """
+    own = folder / f"ocdbt.process_{process}"
+    store = open_store(own, **_WRITE_OPTIONS)
     batch, size = ts.Transaction(atomic=True), 0
     previous = ts.Transaction().commit_async()
     try:
@@ -70,18 +75,21 @@ def write(
 
     batch, only = ts.Transaction(atomic=True), ts.KvStore.KeyRange("", "\0")
     for written, new in links:
-        wait(
-            (store + written).experimental_copy_range_to(store.with_transaction(batch) + new, only)
-        )
+        destination = store.with_transaction(batch) + new
+        wait((store + written).experimental_copy_range_to(destination, only))
     wait(batch.commit_async())
+    return own.exists()
 
 
-def merge(folder: Path) -> None:
+def merge(folder: Path, writers: int) -> None:
     """Has Orbax index every process's values, and drops the processes' own indexes.
 
     After that, each byte in the store is under a checksum that a reader checks.
     """
     indexes = list(folder.glob(f"ocdbt.process_*/{INDEX}"))
+    if len(indexes) != writers:
+        # Orbax merges whatever it finds, and a network file system may list a folder late.
+        raise OSError(errno.EIO, f"Only {len(indexes)} of {writers} processes' data is visible.")
     if not indexes:
         return
     handlers = ocp.type_handlers

@@ -53,19 +53,19 @@ def write_checkpoint(
         token = cleanup.enter_context(_commit.staging(target, overwrite=overwrite))
         return [(token, orders) for orders in _orders(plan, cells, len(plans))]
 
-    def write() -> None:
+    def write() -> bool:
         if not folder.is_dir():
             raise OSError(errno.ENOENT, "All processes must save to one path on a shared disk.")
         values = _cell_values(orders, local, fetch)
         values = itertools.chain(values, _orbax_tree.store_values(entries, cells))
-        _store.write(folder, jax.process_index(), values, _links(orders, local))
+        return _store.write(folder, jax.process_index(), values, _links(orders, local))
 
-    def publish(reports: list[None]) -> list[None]:
-        _store.merge(folder)
+    def publish(wrote: list[bool]) -> list[None]:
+        _store.merge(folder, writers=sum(wrote))
         _orbax_tree.write(folder, entries)
         _manifest.write(folder, _manifest.Manifest(entries, cells, _checksums(folder)))
         _commit.publish(folder, target, overwrite=overwrite)
-        return reports
+        return [None] * len(wrote)
 
     with contextlib.ExitStack() as cleanup:
         token, fields = together(lambda: None if alone else _exchange.pack(local), stage)

@@ -180,12 +180,26 @@ def test_two_paths_with_one_name(path):
         checkpoint.save(path, {"a.b": 1, "a": {"b": 2}})
 
 
+def test_names_with_slashes_stay_apart(path):
+    tree = {name: np.full(300, i) for i, name in enumerate(["a", "a/", "/a", "a/c", "a/c/0"])}
+    checkpoint.save(path, tree | {"b": tree["a"]})
+    assert_same(checkpoint.load(path), tree | {"b": tree["a"]})
+
+
+def test_a_name_must_be_text(path):
+    with pytest.raises(ValueError, match="not valid Unicode"):
+        checkpoint.save(path, {"\ud800": 1})
+
+
 def test_nesting_has_a_limit(path):
     def nested(depth):
         return [nested(depth - 1)] if depth else 1
 
-    with pytest.raises(ValueError, match="more than 100 levels"):
-        checkpoint.save(path, nested(101))
+    cycle = []
+    cycle += [cycle, cycle]
+    for tree in (nested(101), nested(500), cycle):
+        with pytest.raises(ValueError, match="more than 100 levels"):
+            checkpoint.save(path, tree)
     checkpoint.save(path, nested(100))
     assert checkpoint.load(path) == nested(100)
 

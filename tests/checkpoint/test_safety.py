@@ -94,6 +94,13 @@ def test_all_is_synced_before_the_rename_and_the_parent_after(path, monkeypatch)
     assert synced[-1] == (path.parent.stat().st_ino, True)
 
 
+def test_data_that_process_0_cannot_see_is_not_published(saved, monkeypatch):
+    monkeypatch.setattr(Path, "glob", lambda self, pattern: [])
+    with pytest.raises(OSError, match="Only 0 of 1 processes' data is visible"):
+        checkpoint.save(saved, generation(2), overwrite=True)
+    assert_only(saved, 1)
+
+
 def save_without_room(path):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -202,6 +209,8 @@ def test_a_manifest_past_the_limit_is_neither_read_nor_written(saved, monkeypatc
         patch.setattr(_manifest, "MAX_BYTES", 10_000)
         with pytest.raises(ValueError, match="past the limit of 10,000"):
             checkpoint.save(saved, b"x" * 10_000, overwrite=True)
+        with pytest.raises(ValueError, match="past the limit"):
+            checkpoint.save_async(saved, b"x" * 10_001, overwrite=True)  # At the call itself.
     assert_only(saved, 1)
     os.truncate(saved / "fnopt.json", 2**40)
     with pytest.raises(ValueError, match="past the limit of 268,435,456"):
