@@ -1,7 +1,6 @@
 """What a checkpoint says about each of its leaves."""
 
 import dataclasses
-import html
 import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 
 from fnopt.checkpoint._chunks import Chunk, Shape
 from fnopt.checkpoint._paths import Path, is_empty
+from fnopt.tree._table import Table
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -71,17 +71,15 @@ class Metadata(Mapping[str, Entry]):
         return len(self._entries)
 
     def __repr__(self) -> str:
-        lines = (f"  {name!r}: {summary(entry)}\n" for name, entry in self.items())
-        return f"Metadata(\n{''.join(lines)})"
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        rows = [_row("th", "name", "content", "chunks", "bytes")]
-        for name, entry in self.items():
-            sizes = ("", "")
-            if isinstance(entry, ArrayMetadata):
-                sizes = (f"{len(entry.chunks):,}", f"{entry.nbytes:,}")
-            rows.append(_row("td", name, summary(entry), *sizes))
-        return f"<table>{''.join(rows)}</table>"
+        return self._table().html()
+
+    def _table(self) -> Table:
+        sizes = {n: (f"{len(a.chunks):,}", f"{a.nbytes:,}") for n, a in arrays_of(self).items()}
+        rows = [(name, summary(entry), *sizes.get(name, ("", ""))) for name, entry in self.items()]
+        return Table("Checkpoint entries", ("name", "content", "chunks", "bytes"), rows)
 
 
 def arrays_of(entries: Mapping[str, Entry]) -> dict[str, ArrayMetadata]:
@@ -111,7 +109,3 @@ def summary(entry: Entry) -> str:
         # Python refuses to print the longest integers.
         return f"an int of {entry.value.bit_length()} bits"
     return reprlib.repr(entry.value)
-
-
-def _row(tag: str, *cells: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import optax
 from flax import nnx
 
 from fnopt.optim._chain import require_step
@@ -14,11 +15,16 @@ class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer` for a `tx` that has `step`.
 
     Donate the model and the optimizer to `nnx.jit`, and both are updated in place.
+    `opt_state`, if given, takes the place of `tx.init(nnx.state(model, wrt))`.
     """
 
-    def __init__(self, model: Any, tx: Any, *, wrt: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Any, tx: Any, *, wrt: Any, opt_state: PyTree = None, **kwargs: Any
+    ) -> None:
         require_step(tx, "fnopt.flax.Optimizer")
-        super().__init__(model, tx, wrt=wrt, **kwargs)
+        init = tx.init if opt_state is None else lambda _: opt_state
+        super().__init__(model, optax.GradientTransformation(init, tx.update), wrt=wrt, **kwargs)
+        self.tx = tx
         self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
 
     def update(self, model: Any, grads: PyTree, /, **options: Any) -> None:

@@ -26,11 +26,21 @@ class TrainState(train_state.TrainState):
 
     @classmethod
     def create(
-        cls, *, apply_fn: Callable[..., Any], params: PyTree, tx: Any, **kwargs: Any
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: PyTree,
+        tx: Any,
+        opt_state: PyTree = None,
+        **kwargs: Any,
     ) -> Self:
-        """Returns the state at step 0. `step` is an array, so the second step reuses the trace."""
+        """Returns the state at step 0, with `opt_state` if given and else with a fresh one.
+
+        `step` is an array beside the parameters, so the second step reuses the first trace.
+        """
         require_step(tx, "fnopt.flax.TrainState")
-        opt_state = tx.init(params["params"] if _has_fp8(params) else params)
+        if opt_state is None:
+            opt_state = tx.init(params["params"] if _has_fp8(params) else params)
         return cls(counter(params, ()), apply_fn, params, tx, opt_state, **kwargs)
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from fnopt.optim._groups import Group
 from fnopt.optim._hyperparameters import Scalar, ScalarOrSchedule
-from fnopt.optim._rule import Coefficients, Moments, Rule, lerp
+from fnopt.optim._rule import Coefficients, Moments, Rule, finite, first_moment
 from fnopt.optim._settings import Settings
 from fnopt.optim._transform import Transform
 from fnopt.tree._names import PyTree
@@ -25,9 +25,8 @@ class AdamaxState(NamedTuple):
 
 
 def _accumulate(c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
-    # Without decay, an infinite parameter (a mask, say) must not turn into NaN.
-    grad += c.weight_decay * jnp.where(c.weight_decay == 0, 0, param)
-    exp_avg = lerp(moments[0], grad, c.one_minus_beta1)
+    grad += c.weight_decay * finite(param)
+    exp_avg = first_moment(c, moments[0], grad)
     return exp_avg, jnp.maximum(c.beta2 * moments[1], jnp.abs(grad) + c.eps)
 
 

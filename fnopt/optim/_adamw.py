@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from fnopt.optim._groups import Group
 from fnopt.optim._hyperparameters import Scalar, ScalarOrSchedule
-from fnopt.optim._rule import Coefficients, Moments, Rule, lerp, sqrt
+from fnopt.optim._rule import Coefficients, Moments, Rule, finite, first_moment, sqrt
 from fnopt.optim._settings import Settings
 from fnopt.optim._transform import Transform
 from fnopt.tree._names import PyTree
@@ -29,16 +29,16 @@ class AdamWState(NamedTuple):
 
 
 def _accumulate(c: Coefficients, grad: Array, _param: Array, moments: Moments) -> Moments:
-    exp_avg = lerp(moments[0], grad, c.one_minus_beta1)
+    exp_avg = first_moment(c, moments[0], grad)
     exp_avg_sq = c.beta2 * moments[1] + c.one_minus_beta2 * grad * grad
     return exp_avg, exp_avg_sq, *(jnp.maximum(peak, exp_avg_sq) for peak in moments[2:])
 
 
 def _descend(c: Coefficients, param: Array, moments: Moments) -> tuple[Array, Array]:
     denominator = sqrt(moments[-1]) * c.rsqrt_correction2 + c.eps
-    # This is `param * decay_factor`, rounded as PyTorch rounds it. XLA would fuse that product
-    # into the subtraction which follows, and the two would drift apart by an ulp at a time.
-    decayed = jnp.where(jnp.isinf(param), param, param + param * (c.decay_factor - 1))
+    # PyTorch rounds `param * (1 - shrinkage)`. XLA would fuse that product into the subtraction
+    # which follows, and the two would drift apart by an ulp at a time. This form rounds alike.
+    decayed = param - c.shrinkage * finite(param)
     return decayed, c.step_size * moments[0] / denominator
 
 

@@ -14,6 +14,7 @@ from fnopt.optim._coefficients import coefficient_table, group_numbers
 from fnopt.optim._hyperparameters import Scalar
 from fnopt.optim._leaf import Mode, compute_dtype
 from fnopt.optim._rounding import noise_keys
+from fnopt.optim._rule import Coefficients
 from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
 from fnopt.tree._names import PyTree
@@ -74,24 +75,26 @@ def advance(
         active = active & jnp.stack([controls.active.get(name, True) for name in names])
     if finite is not None:
         active = active & finite
-    wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in grads)
+    batch = [members for members in progress.moments if not grads.keys().isdisjoint(members)]
+    batch.sort(key=lambda members: (params[members[0]].shape, params[members[0]].dtype.name))
+    stepped = [name for members in batch for name in members]
+    position = {name: i for i, name in enumerate(names)}
+    order = np.array([position[name] for name in stepped])
+    steps, groups = progress.steps[order] + 1, [group_of[name] for name in stepped]
+
+    wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in stepped)
     dtype = jnp.float64 if wide else jnp.float32
-    row_of = {name: row for row, name in enumerate(names)}
+    counted = active[np.array([position[name] for name in grads])]
     table = coefficient_table(
         controls.numbers,
         layout.schedules,
-        list(group_of.values()),
+        groups,
         count=progress.count,
-        steps=progress.steps + 1,
-        grad_factor=_grad_factor(
-            layout, controls, grads, active[np.array([row_of[n] for n in grads])], dtype
-        ),
-        active=jnp.asarray(active),
+        steps=steps,
+        grad_factor=_grad_factor(layout, controls, grads, counted, dtype),
+        active=active[order],
         dtype=dtype,
     )
-
-    stepped = [members for members in progress.moments if not grads.keys().isdisjoint(members)]
-    stepped.sort(key=lambda members: (params[members[0]].shape, params[members[0]].dtype.name))
     packs = [
         _xla.Pack(
             # A pack is stepped whole. A member without a gradient is inactive in it.
@@ -99,26 +102,24 @@ def advance(
             tuple(params[n] for n in members),
             progress.moments[members],
         )
-        for members in stepped
+        for members in batch
     ]
-    masked = isinstance(active, Array) or sum(map(len, stepped)) > len(grads)
+    masked = isinstance(active, Array) or len(stepped) > len(grads)
     mode = Mode(layout.rule, layout.stochastic, masked, emits_updates)
-    rows = [tuple(row_of[name] for name in members) for members in stepped]
-    keys = noise_keys(names, progress.steps + 1)
-    results = _step_packs(mode, rows, layout.fused, table, keys, packs)
+    results = _step_packs(mode, groups, layout.fused, table, noise_keys(stepped, steps), packs)
 
     outputs: dict[str, Array] = {}
     moments = dict(progress.moments)
-    for members, (arrays, moments[members]) in zip(stepped, results, strict=True):
+    for members, (arrays, moments[members]) in zip(batch, results, strict=True):
         outputs.update(zip(members, arrays, strict=True))
     return outputs, Progress(count, progress.steps + active.astype(jnp.int32), moments)
 
 
 def _step_packs(
     mode: Mode,
-    rows: _xla.Rows,
+    groups: list[int],
     fused: bool | None,
-    table: Array,
+    table: Coefficients,
     keys: Array,
     packs: list[_xla.Pack],
 ) -> _xla.Results:
@@ -135,19 +136,18 @@ def _step_packs(
         p.moments[0].dtype != compute_dtype(p.params[0].dtype) for p in packs
     ):
         obstacle = "`update` needs the bfloat16 moments from before their rounding; `step` does not"
-    forms = _dispatch.Forms(
-        partial(_xla.step, mode, rows), partial(_kernel.step, mode, rows), fused
-    )
-    return _dispatch.run(forms, table, keys, packs, types=types, obstacle=obstacle)
+    forms = _dispatch.Forms(partial(_xla.step, mode, groups), partial(_kernel.step, mode), fused)
+    like = [(pack.params, pack.moments) for pack in packs]
+    return _dispatch.run(forms, table, keys, packs, types=types, like=like, obstacle=obstacle)
 
 
 def _grad_factor(
     layout: Layout, controls: Controls, grads: Mapping[str, Array], active: Any, dtype: Any
-) -> Array:
+) -> Any:
     """The one factor that both unscales and clips the gradients."""
-    factor = jnp.ones((), dtype)
+    factor: Any = np.ones((), dtype)
     if controls.grad_scale is not None:
-        factor /= _scalar("grad_scale", controls.grad_scale).astype(dtype)
+        factor = 1 / _scalar("grad_scale", controls.grad_scale).astype(dtype)
     if controls.max_grad_norm is None:
         return factor
     forms = _dispatch.Forms(_xla.squares, _kernel.squares, layout.fused)

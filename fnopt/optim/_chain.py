@@ -37,7 +37,8 @@ class Chain(optax.GradientTransformationExtraArgs):
         if type(state) is not tuple or len(state) != len(front) + 1:
             raise TypeError(
                 "The state must be the tuple that `init` returns, but it is a "
-                f"{type(state).__name__}. Mind the order of the arguments: step(grads, params, state)."
+                f"{type(state).__name__}. "
+                "Mind the order of the arguments: step(grads, params, state)."
             )
         front_state: Any = ()
         if front:
@@ -47,6 +48,14 @@ class Chain(optax.GradientTransformationExtraArgs):
             options = {key: value for key, value in options.items() if key in OPTIONS}
         params, last_state = last.step(grads, params, state[-1], **options)
         return params, (*front_state, last_state)
+
+    def __repr__(self) -> str:
+        *front, last = self.update.members
+        return f"chain({'<optax transformation>, ' * len(front)}{last!r})"
+
+    def _repr_html_(self) -> str:
+        *front, last = self.update.members
+        return f"<p>A chain of {len(front) + 1}, which ends in:</p>{last._repr_html_()}"
 
 
 def chain(*transforms: optax.GradientTransformation) -> Chain:

@@ -6,6 +6,7 @@ carries both forms. Transformations expand it into the XLA form, and lowering,
 which does know the devices, picks the kernel where it applies.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +14,14 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
 from fnopt.optim._kernel import instruction_sets
 from fnopt.tree._names import PyTree
+
+# Far from the numbers that JAX gives its own groups.
+_sharding_groups = itertools.count(1 << 32)
 
 
 class Forms(NamedTuple):
@@ -27,26 +32,38 @@ class Forms(NamedTuple):
     fused: bool | None
 
 
-def run(forms: Forms, *operands: PyTree, types: PyTree, obstacle: str | None = None) -> PyTree:
-    """Computes `forms` on `operands`.
+def run(
+    forms: Forms, *operands: PyTree, types: PyTree, like: PyTree = (), obstacle: str | None = None
+) -> PyTree:
+    """Computes `forms` on `operands`, of which the NumPy values reach them as they are.
 
     Args:
         types: The result, with `jax.typeof` of each array in its place.
+        like: The result, with the operand whose sharding each array keeps in its place.
         obstacle: A reason that the caller has against the kernel.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Only the real operations can tell over which axes their results vary.
         return _xla_form(forms, "it is inside shard_map")(*operands)
-    leaves, structure = jax.tree.flatten(operands)
+    everything, structure = jax.tree.flatten(operands)
+    leaves = [x for x in everything if isinstance(x, Array)]
+    constants = [None if isinstance(x, Array) else x for x in everything]
+
+    def rebuilt(arrays: Sequence[Array]) -> PyTree:
+        remaining = iter(arrays)
+        return jax.tree.unflatten(
+            structure, [next(remaining) if x is None else x for x in constants]
+        )
+
     avals, result_structure = jax.tree.flatten(types)
     flat = Forms(
-        lambda platform, *xs: jax.tree.leaves(
-            forms.xla(platform, *jax.tree.unflatten(structure, xs))
-        ),
-        lambda *xs: jax.tree.leaves(forms.kernel(*jax.tree.unflatten(structure, xs))),
+        lambda platform, *xs: jax.tree.leaves(forms.xla(platform, *rebuilt(xs))),
+        lambda *xs: jax.tree.leaves(forms.kernel(*rebuilt(xs))),
         forms.fused,
     )
-    results = _primitive.bind(*leaves, forms=flat, avals=tuple(avals), obstacle=obstacle)
+    position = {id(leaf): i for i, leaf in enumerate(leaves)}
+    ties = tuple(position[id(leaf)] for leaf in jax.tree.leaves(like))
+    results = _primitive.bind(*leaves, forms=flat, avals=tuple(avals), ties=ties, obstacle=obstacle)
     return jax.tree.unflatten(result_structure, results)
 
 
@@ -59,18 +76,29 @@ def _xla_form(forms: Forms, obstacle: str, platform: str | None = None) -> Calla
     return partial(forms.xla, platform)
 
 
-def _lower(ctx: Any, *operands: Any, forms: Forms, obstacle: str | None, **_: Any) -> Any:
+def _lower(
+    ctx: Any, *operands: Any, forms: Forms, ties: Sequence[int], obstacle: str | None, **_: Any
+) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 0)
     if forms.fused is False:
         obstacle = "it is switched off"
     elif tuple(platforms) != ("cpu",):
         obstacle = f"it is compiled for {', '.join(platforms)}"
-    elif getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
+    elif devices != 1:
         obstacle = "it spans several devices"
     elif not instruction_sets():
         obstacle = "fnopt was installed without a C++ compiler"
     form = _xla_form(forms, obstacle, platforms[0]) if obstacle else forms.kernel
-    return mlir.lower_fun(form, multiple_results=True)(ctx, *operands)
+    results = mlir.lower_fun(form, multiple_results=True)(ctx, *operands)
+    if devices > 1 and getattr(jax.config, "jax_use_shardy_partitioner", True):
+        # On Auto axes the partitioner would shard a replicated parameter as its sharded
+        # moments or gradient are. A group makes it give a result its operand's sharding.
+        for result, i in zip(results, ties, strict=False):
+            group = next(_sharding_groups)
+            sdy.sharding_group(operands[i], group)
+            sdy.sharding_group(result, group)
+    return results
 
 
 def _evaluate(*operands: Array, forms: Forms, **_: Any) -> Any:
@@ -91,6 +119,6 @@ _primitive = Primitive("fnopt")
 _primitive.multiple_results = True
 _primitive.def_abstract_eval(lambda *_, avals, **__: avals)
 _primitive.def_impl(_evaluate)
-mlir.register_lowering(_primitive, _lower)
+mlir.register_lowering(_primitive, _lower, cacheable=False)
 ad.primitive_jvps[_primitive] = _jvp
 batching.primitive_batchers[_primitive] = _batch

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from fnopt.optim._leaf import Mode, compute_dtype, finish_leaf
-from fnopt.optim._xla import Pack, Results, Rows
+from fnopt.optim._rule import Coefficients
+from fnopt.optim._xla import Pack, Results
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(handlers)
 
 
-def step(mode: Mode, rows: Rows, table: Array, keys: Array, packs: list[Pack]) -> Results:
+def step(mode: Mode, table: Coefficients, keys: Array, packs: list[Pack]) -> Results:
     """Does what `_xla.step` does."""
     alone = defaultdict(list)
     for i, pack in enumerate(packs):
@@ -45,10 +47,12 @@ def step(mode: Mode, rows: Rows, table: Array, keys: Array, packs: list[Pack]) -
     calls = [[i] for i, pack in enumerate(packs) if len(pack.params) > 1]
     calls += [call for same_moments in alone.values() for call in _batched(same_moments)]
 
+    matrix = jnp.stack(table, axis=1)
+    starts = [0, *itertools.accumulate(len(pack.params) for pack in packs)]
     results: dict[int, Any] = {}
     for call in calls:
-        call_rows = [row for i in call for row in rows[i]]
-        stepped = _call_step(mode, call_rows, table, keys, [packs[i] for i in call])
+        call_rows = [row for i in call for row in range(starts[i], starts[i + 1])]
+        stepped = _call_step(mode, call_rows, matrix, keys, [packs[i] for i in call])
         results.update(zip(call, stepped, strict=True))
     return [results[i] for i in range(len(packs))]
 

@@ -35,16 +35,16 @@ def no_update(like: Array) -> Array:
 # Under jit, leaves of one shape share a trace.
 @partial(jax.jit, static_argnums=0, inline=True)
 def step_leaf(
-    mode: Mode, row: Array, key: Array, grad: Array, param: Array, moments: Moments
+    mode: Mode, c: Coefficients, key: Array | None, grad: Array, param: Array, moments: Moments
 ) -> tuple[Array, Moments]:
     """Returns the new parameter, or its update, and the new moments."""
-    c = _unpack(row, param)
+    c = _cast(c, param)
     g, p, *wide = (
         _sharded_like(x, moments[0]).astype(compute_dtype(param.dtype))
         for x in (grad, param, *moments)
     )
     new = _by_parts(lambda g, p, m: mode.rule.accumulate(c, g * c.grad_factor, p, m), g, p, wide)
-    noise = noise_like(p, key) if mode.stochastic else None
+    noise = None if key is None else noise_like(p, key)
     result = _result(mode, c, grad, param, p, new, noise)
     if noise is not None and moments[0].dtype == jnp.bfloat16:
         new = [round_randomly(moment, noise & 0xFFFF) for moment in new]
@@ -59,7 +59,7 @@ def finish_leaf(
     """The second half of `step_leaf`, for moments that are already accumulated."""
     noise = noise_like(param, key) if mode.stochastic else None
     p = param.astype(compute_dtype(param.dtype))
-    return _result(mode, _unpack(row, param), grad, param, p, new_moments, noise)
+    return _result(mode, _cast(Coefficients(*row), param), grad, param, p, new_moments, noise)
 
 
 def _result(
@@ -91,8 +91,8 @@ def _change(old: Array, new: Array) -> Array:
     return jnp.where(new == old, 0, new - old)  # An infinite parameter stays as it is.
 
 
-def _unpack(row: Array, param: Array) -> Coefficients:
-    return Coefficients(*row.astype(jnp.finfo(compute_dtype(param.dtype)).dtype))
+def _cast(c: Coefficients, param: Array) -> Coefficients:
+    return Coefficients(*(x.astype(jnp.finfo(compute_dtype(param.dtype)).dtype) for x in c))
 
 
 def _keep(mode: Mode, c: Coefficients, new: Array, old: Array) -> Array:

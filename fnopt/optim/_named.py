@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fnopt.optim import _kernel, _packing, _param_groups, _saved, _state, _state_dict, _steps
+from fnopt.optim import (
+    _display,
+    _kernel,
+    _packing,
+    _param_groups,
+    _saved,
+    _state,
+    _state_dict,
+    _steps,
+)
 from fnopt.optim._adamw import adamw
 from fnopt.optim._advance import Controls, prepare
 from fnopt.optim._param_groups import ParamGroup
@@ -19,6 +28,7 @@ from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
 from fnopt.optim._transform import Transform, known
 from fnopt.tree._names import PyTree, flatten, listing, map_named
+from fnopt.tree._table import Table
 
 
 class NamedOptimizer:
@@ -171,6 +181,18 @@ class NamedOptimizer:
         for group, parts in zip(self.param_groups, adopted, strict=True):
             group.update(parts[0])
         self.param_groups.extend(part for parts in adopted for part in parts[1:])
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> Table:
+        table = _display.table(
+            _param_groups.to_settings(self.param_groups, self._base, self._names)
+        )
+        return table._replace(caption=f"{table.caption}, at step {int(self._progress.count)}")
 
     def _prepare(self, options: dict[str, Any]) -> tuple[Layout, Controls]:
         if "hyperparams" in known(options):

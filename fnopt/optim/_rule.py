@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fnopt.tree._vectors import declare_vector
 
@@ -16,15 +16,19 @@ declare_vector("steps", over="exp_avg", beside="count")
 
 
 class Coefficients(NamedTuple):
-    """The scalars of one parameter's step. kernel/loops.h has the same fields in this order."""
+    """The scalars of one parameter's step. kernel/loops.h has the same fields in this order.
+
+    A rule does no arithmetic on these alone: on an accelerator that would be one more kernel.
+    """
 
     grad_factor: Array  # The sign for `maximize`, the inverse loss scale and the clipping.
+    has_momentum: Array  # beta1 > 0
     one_minus_beta1: Array
     beta2: Array
     one_minus_beta2: Array
     eps: Array
     weight_decay: Array
-    decay_factor: Array  # 1 - lr * weight_decay
+    shrinkage: Array  # lr * weight_decay, rounded so that 1 - shrinkage is exact.
     step_size: Array  # lr / (1 - beta1**t)
     rsqrt_correction2: Array  # 1 / sqrt(1 - beta2**t)
     active: Array
@@ -46,10 +50,16 @@ class Rule(NamedTuple):
         return self.state_type._fields[2 : 5 if amsgrad else 4]
 
 
-def lerp(start: Array, end: Array, weight: Array) -> Array:
-    """Interpolates from the nearer end, so that a weight of 1 gives exactly `end`."""
-    from_end = weight >= 0.5
-    return jnp.where(from_end, end, start) + jnp.where(from_end, weight - 1, weight) * (end - start)
+def first_moment(c: Coefficients, exp_avg: Array, grad: Array) -> Array:
+    """Interpolates toward `grad`. With a beta1 of 0 it is exactly `grad`, however small that is."""
+    start = c.has_momentum * exp_avg
+    return start + c.one_minus_beta1 * (grad - start)
+
+
+def finite(param: Array) -> Array:
+    """What decay is taken from, so that an infinite parameter (a mask, say) gives no NaN."""
+    largest = jnp.finfo(param.dtype).max
+    return lax.clamp(-largest, param, largest)
 
 
 @jax.custom_jvp

@@ -26,17 +26,7 @@ class Saved(NamedTuple):
 
 def read(saved: Any, params: Collection[str], names: Names) -> Saved:
     """Checks the structure of `saved`, and replaces its keys with names from `params`."""
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        found = (
-            f"has {listing(saved)}"
-            if isinstance(saved, Mapping)
-            else f"is a {type(saved).__name__}"
-        )
-        raise ValueError(
-            f"A state dict has the keys 'state' and 'param_groups', but this one {found}."
-        )
-    groups = [check_group(group) for group in saved["param_groups"]]
-    name_of = _names(groups, saved["state"], names)
+    name_of, groups = names_by_key(saved, names), saved["param_groups"]
     if unknown := [name for name in name_of.values() if name not in params]:
         raise ValueError(
             f"The state dict has names that match no parameter: {listing(unknown)}. "
@@ -53,6 +43,41 @@ def read(saved: Any, params: Collection[str], names: Names) -> Saved:
     steps = [step_of(name, entry) for name, entry in entries.items()]
     counts = [_count("count", group["count"]) for group in groups if "count" in group]
     return Saved(entries, groups, max(counts or steps, default=0))
+
+
+def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
+    """The name for each key of a state dict, from `names` or its own `param_names`."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        found = (
+            f"has {listing(saved)}"
+            if isinstance(saved, Mapping)
+            else f"is a {type(saved).__name__}"
+        )
+        raise ValueError(
+            f"A state dict has the keys 'state' and 'param_groups', but this one {found}."
+        )
+    groups = [check_group(group) for group in saved["param_groups"]]
+    listed = [key for group in groups for key in group["params"]]
+    if names is None:
+        names = {
+            key: name
+            for group in groups
+            if "param_names" in group
+            for key, name in zip(group["params"], group["param_names"], strict=True)
+            if not isinstance(key, str)
+        }
+    elif not isinstance(names, Mapping):
+        if len(names) != len(listed):
+            raise ValueError(f"names= has {len(names)} names, but the groups list {len(listed)}.")
+        names = dict(zip(listed, names, strict=True))
+    name_of = {key: names.get(key, key) for key in (*listed, *saved["state"])}
+    if numbered := [key for key, name in name_of.items() if not isinstance(name, str)]:
+        raise ValueError(
+            f"The state dict numbers its parameters ({listing(numbered)}) and has no "
+            "'param_names'. Pass names=, in the order in which PyTorch's optimizer got them, "
+            "group by group. With several groups, that is not the model's order."
+        )
+    return name_of
 
 
 def check_group(group: Any) -> dict[str, Any]:
@@ -97,30 +122,6 @@ def mismatch(saved: Saved, rule: Rule) -> str | None:
 def check_algorithm(saved: Saved, rule: Rule) -> None:
     if reason := mismatch(saved, rule):
         raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
-
-
-def _names(groups: list[dict[str, Any]], state: Mapping[Any, Any], names: Names) -> dict[Any, str]:
-    listed = [key for group in groups for key in group["params"]]
-    if names is None:
-        names = {
-            key: name
-            for group in groups
-            if "param_names" in group
-            for key, name in zip(group["params"], group["param_names"], strict=True)
-            if not isinstance(key, str)
-        }
-    elif not isinstance(names, Mapping):
-        if len(names) != len(listed):
-            raise ValueError(f"names= has {len(names)} names, but the groups list {len(listed)}.")
-        names = dict(zip(listed, names, strict=True))
-    name_of = {key: names.get(key, key) for key in (*listed, *state)}
-    if numbered := [key for key, name in name_of.items() if not isinstance(name, str)]:
-        raise ValueError(
-            f"The state dict numbers its parameters ({listing(numbered)}) and has no "
-            "'param_names'. Pass names=, in the order in which PyTorch's optimizer got them, "
-            "group by group. With several groups, that is not the model's order."
-        )
-    return name_of
 
 
 def _count(what: str, value: Any) -> int:

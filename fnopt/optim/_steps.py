@@ -1,10 +1,5 @@
-"""The compiled steps over pytrees.
+"""The steps over pytrees."""
 
-Each is jitted, so a call from a notebook costs one cached dispatch, and the names
-are matched and checked only while tracing. Inside a caller's jit they are inlined.
-"""
-
-from functools import partial
 from typing import Any
 
 import jax
@@ -45,14 +40,35 @@ def advance_tree(
 
 
 def _skipped_update(grad: Array | None, param: Array) -> Array:
-    # A frozen integer parameter has a gradient of dtype float0.
     if grad is not None and jnp.issubdtype(grad.dtype, jnp.inexact):
         param = param.astype(grad.dtype)
     return no_update(param)
 
 
-@partial(jax.jit, static_argnames=("layout", "emits_updates"), inline=True)
 def step(
+    layout: Layout,
+    controls: Controls,
+    grads: PyTree,
+    params: PyTree,
+    state: Any,
+    *,
+    emits_updates: bool,
+) -> tuple[PyTree, Any]:
+    """Returns the new parameters, or their updates, and the new state."""
+    if not isinstance(state.count, jax.core.Tracer):
+        # One cached dispatch for any numbers, with the names checked only while tracing.
+        return _compiled_step(layout, controls, grads, params, state, emits_updates)
+    # The caller compiles, and XLA does that much faster with the numbers as constants.
+    grads, params, state = jax.tree.map(_as_array, (grads, params, state))
+    return _step(layout, controls, grads, params, state, emits_updates)
+
+
+def _as_array(leaf: Any) -> Any:
+    # A frozen integer parameter has a gradient of dtype float0, which JAX cannot hold.
+    return leaf if getattr(leaf, "dtype", None) == jax.dtypes.float0 else jnp.asarray(leaf)
+
+
+def _step(
     layout: Layout,
     controls: Controls,
     grads: PyTree,
@@ -66,6 +82,9 @@ def step(
         layout, controls, grads, params, progress, emits_updates=emits_updates
     )
     return results, _state.from_progress(progress, state)
+
+
+_compiled_step = jax.jit(_step, static_argnames=("layout", "emits_updates"))
 
 
 def advance_one(

@@ -7,7 +7,7 @@ from typing import Any, Self
 import optax
 from jax import Array
 
-from fnopt.optim import _state, _state_dict, _steps
+from fnopt.optim import _display, _state, _state_dict, _steps
 from fnopt.optim._advance import OPTIONS, prepare
 from fnopt.optim._groups import assign
 from fnopt.optim._saved import Names
@@ -36,7 +36,9 @@ class _Update:
             raise ValueError(f"{self.settings.rule.name} needs the parameters: call {call}.")
         # optax.chain sends every keyword to every member.
         options = {key: value for key, value in options.items() if key in OPTIONS}
-        return _steps.step(*prepare(self.settings, **options), updates, params, state, True)
+        return _steps.step(
+            *prepare(self.settings, **options), updates, params, state, emits_updates=True
+        )
 
 
 class Transform(optax.GradientTransformationExtraArgs):
@@ -69,7 +71,9 @@ class Transform(optax.GradientTransformationExtraArgs):
         buffers with results by position. A gradient of `None` skips its parameter.
         """
         _state.check_type(self._settings.rule, state, "step(grads, params, state)")
-        return _steps.step(*prepare(self._settings, **known(options)), grads, params, state, False)
+        return _steps.step(
+            *prepare(self._settings, **known(options)), grads, params, state, emits_updates=False
+        )
 
     def step_param(
         self, name: str, grad: Array | None, param: Array, state: Any, **options: Any
@@ -124,6 +128,9 @@ class Transform(optax.GradientTransformationExtraArgs):
         values |= {"groups": list(settings.groups)} if settings.groups else {}
         values |= {} if settings.fused is None else {"fused": settings.fused}
         return f"{settings.rule.name}({', '.join(f'{k}={v!r}' for k, v in values.items())})"
+
+    def _repr_html_(self) -> str:
+        return _display.table(self._settings).html()
 
 
 def known(options: dict[str, Any]) -> dict[str, Any]:

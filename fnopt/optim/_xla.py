@@ -1,13 +1,15 @@
 """The step as XLA operations, arranged for the platform that will compile it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fnopt.optim._leaf import Mode, compute_dtype, step_leaf
-from fnopt.optim._rule import Moments
+from fnopt.optim._rule import Coefficients, Moments
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
@@ -21,33 +23,60 @@ class Pack(NamedTuple):
     moments: Moments
 
 
+Leaf: TypeAlias = tuple[Array, Array, Moments]  # A gradient, its parameter and the moments.
+Reader: TypeAlias = Callable[[int, int], Any]  # From a column and a row to a scalar.
 # For each pack: its new parameters or their updates, and its new moments.
 Results: TypeAlias = list[tuple[tuple[Array, ...], Moments]]
-# For each pack: where its parameters are in the table of coefficients.
-Rows: TypeAlias = Sequence[tuple[int, ...]]
 
 
 def step(
-    mode: Mode, rows: Rows, platform: str | None, table: Array, keys: Array, packs: list[Pack]
+    mode: Mode,
+    groups: Sequence[int],
+    platform: str | None,
+    table: Coefficients,
+    keys: Array,
+    packs: list[Pack],
 ) -> Results:
-    """Steps each parameter by its row of `table`. The packs come sorted by shape."""
-    leaves = [
-        (row, *leaf)
-        for pack_rows, pack in zip(rows, packs, strict=True)
-        for row, leaf in zip(pack_rows, _unstack(pack), strict=True)
-    ]
-    stepped = []
-    for start in range(0, len(leaves), _BUCKET_SIZE):
-        bucket = leaves[start : start + _BUCKET_SIZE]
-        index = jnp.array([row for row, *_ in bucket])
-        bucket_table, bucket_keys = table[index], keys[index]
-        if platform in ("cuda", "rocm"):
-            # Behind the barrier this is an operand of its own, which only the bucket shares.
-            bucket_table, bucket_keys = lax.optimization_barrier((bucket_table, bucket_keys))
-        for i, (_, *leaf) in enumerate(bucket):
-            stepped.append(step_leaf(mode, bucket_table[i], bucket_keys[i], *leaf))
-    remaining = iter(stepped)
-    return [_stack([next(remaining) for _ in pack.params]) for pack in packs]
+    """Steps each parameter by its row of `groups`, `table` and `keys`. Like shapes are adjacent."""
+    leaves = [leaf for pack in packs for leaf in _unstack(pack)]
+    # The keys travel as two exact halves, so that a leaf's scalars all have one dtype.
+    halves = (keys >> 16, keys & 0xFFFF) if mode.stochastic else ()
+    columns = [*table, *(half.astype(table.eps.dtype) for half in halves)]
+    size = _BUCKET_SIZE if platform in ("cuda", "rocm") else len(leaves)
+    scalars = []
+    for start in range(0, len(leaves), size):
+        bucket = slice(start, start + size)
+        own = [column[bucket] for column in columns]
+        read = _isolated(own) if platform in ("cuda", "rocm") else lambda k, i, own=own: own[k][i]
+        scalars += _scalars(mode, groups[bucket], functools.cache(read))
+    stepped = (step_leaf(mode, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
+    return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
+
+
+def _isolated(columns: list[Any]) -> Reader:
+    """Joins the traced columns into an operand that only this bucket's leaves share."""
+    traced = [k for k, column in enumerate(columns) if isinstance(column, Array)]
+    joined = lax.optimization_barrier(jnp.stack([columns[k] for k in traced], axis=1))
+    return lambda k, i: joined[i, traced.index(k)] if k in traced else columns[k][i]
+
+
+def _scalars(
+    mode: Mode, groups: Sequence[int], read: Reader
+) -> list[tuple[Coefficients, Array | None]]:
+    """Returns each leaf's coefficients and noise key.
+
+    Each read costs compile time, and on a TPU kernels, so what a group shares is read once.
+    """
+    own = {"step_size", "rsqrt_correction2", *(["active"] if mode.masked else [])}
+    scalars = []
+    for i, group in enumerate(groups):
+        rows = (i if field in own else groups.index(group) for field in Coefficients._fields)
+        key = None
+        if mode.stochastic:
+            high, low = (read(len(Coefficients._fields) + k, i).astype(jnp.uint32) for k in (0, 1))
+            key = high << 16 | low
+        scalars.append((Coefficients(*itertools.starmap(read, enumerate(rows))), key))
+    return scalars
 
 
 def squares(_platform: str | None, factor: Array, grads: list[Array]) -> Array:
@@ -60,7 +89,7 @@ def squares(_platform: str | None, factor: Array, grads: list[Array]) -> Array:
     return jnp.stack(sums)
 
 
-def _unstack(pack: Pack) -> list[tuple[Array, Array, Moments]]:
+def _unstack(pack: Pack) -> list[Leaf]:
     moments = [pack.moments] if len(pack.params) == 1 else zip(*pack.moments, strict=True)
     return list(zip(pack.grads, pack.params, moments, strict=True))
 

@@ -9,6 +9,7 @@ from jax import tree_util
 
 PyTree: TypeAlias = Any
 Path: TypeAlias = tree_util.KeyPath
+Key: TypeAlias = tuple[str, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 T = TypeVar("T")
 
@@ -68,10 +69,7 @@ def index(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, tuple[Path, Any]]:
 
 def walk(tree: PyTree, is_leaf: IsLeaf = None) -> Iterator[tuple[Path, Any]]:
     """Yields what `jax.tree.leaves_with_path` returns, less the keys that boxes add."""
-    # No box exists before Flax is imported, so there is no need to import it here.
-    boxes = tuple(
-        getattr(sys.modules[module], cls) for module, cls in _BOXES if module in sys.modules
-    )
+    boxes = box_types()
 
     def stops(node: Any) -> bool:
         return isinstance(node, boxes) or (is_leaf is not None and is_leaf(node))
@@ -85,6 +83,16 @@ def walk(tree: PyTree, is_leaf: IsLeaf = None) -> Iterator[tuple[Path, Any]]:
                 yield (*prefix, *path), node
 
     return below((), tree)
+
+
+def box_types() -> tuple[type, ...]:
+    """Flax's boxes. None exists before Flax is imported, so there is no need to import it here."""
+    return tuple(getattr(sys.modules[m], cls) for m, cls in _BOXES if m in sys.modules)
+
+
+def key_of(path: Path) -> Key:
+    """Spells out each step of a path."""
+    return tuple(name_of((step,)) for step in path)
 
 
 def name_of(path: Path) -> str:

@@ -87,6 +87,17 @@ def test_matches_torch(case, dtype, route, fused):
 
 
 @both_forms
+@both_routes
+@pytest.mark.parametrize("case", [1, 2, 3, 6])
+def test_matches_torch_with_the_settings_compiled_in(case, route, fused):
+    rule, options = CASES[case]
+    start, grads, expected = references(case, "float32")
+    tx = getattr(fnopt, rule)(1e-3, fused=fused, **options)
+    ours, _ = train(tx, start, grads, jax.jit(route, static_argnums=0))
+    assert distance(ours, expected[0], start) <= 2e-6
+
+
+@both_forms
 @pytest.mark.parametrize("rule", TORCH)
 def test_groups_and_schedules(rule, fused):
     start, grads = normal(0, scale=0.02), sparse_gradients("float32")

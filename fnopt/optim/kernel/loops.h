@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstddef>
+#include <limits>
 
 #include "formats.h"
 
@@ -13,8 +14,8 @@ enum class Rule { kAdamW, kAMSGrad, kAdamax };
 // One row of the table that _coefficients.py builds, field for field.
 template <class T>
 struct Coefficients {
-  T grad_factor, one_minus_beta1, beta2, one_minus_beta2, eps;
-  T weight_decay, decay_factor, step_size, rsqrt_correction2, active;
+  T grad_factor, has_momentum, one_minus_beta1, beta2, one_minus_beta2, eps;
+  T weight_decay, shrinkage, step_size, rsqrt_correction2, active;
 };
 
 // One parameter's buffers. A complex number counts as two elements.
@@ -48,10 +49,10 @@ struct Step {
                                 const Coefficients<double>& c, uint32_t key, size_t begin,
                                 size_t end) {
     const T grad_factor = c.grad_factor, beta2 = c.beta2, one_minus_beta2 = c.one_minus_beta2;
-    const T eps = c.eps, weight_decay = c.weight_decay, decay_factor = c.decay_factor;
+    const T eps = c.eps, weight_decay = c.weight_decay, decay_factor = 1 - c.shrinkage;
     const T step_size = c.step_size, rsqrt_correction2 = c.rsqrt_correction2;
-    const T from_grad = c.one_minus_beta1 < 0.5 ? 0 : 1;
-    const T weight = T(c.one_minus_beta1) - from_grad;
+    const T has_momentum = c.has_momentum, one_minus_beta1 = c.one_minus_beta1;
+    constexpr T kLargest = std::numeric_limits<T>::max();
 
     uint32_t position = key + static_cast<uint32_t>(begin);
     for (size_t i = begin; i < end; ++i, ++position) {
@@ -60,7 +61,7 @@ struct Step {
       T g = Widen(grad[i]) * grad_factor;
 
       if constexpr (kRule == Rule::kAdamax) {
-        g += weight_decay * (weight_decay == 0 ? 0 : p);
+        g += weight_decay * std::clamp(p, -kLargest, kLargest);
         v = denominator = Maximum(beta2 * v, std::abs(g) + eps);
       } else {
         p *= decay_factor;
@@ -71,7 +72,8 @@ struct Step {
         }
         denominator = std::sqrt(scale) * rsqrt_correction2 + eps;
       }
-      m = (from_grad != 0 ? g : m) + weight * (g - m);
+      m *= has_momentum;
+      m += one_minus_beta1 * (g - m);
 
       first[i] = Narrow<M, kStochastic>(m, low);
       second[i] = Narrow<M, kStochastic>(v, low);
