@@ -1,0 +1,171 @@
+"""Compiles the step for an H100 and a TPU v5e that need not be there, and reads the programs.
+
+Run it with `make accelerators`, which sets up the compilers and cuts off the network.
+"""
+
+import argparse
+import math
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import optax
+from jax.experimental import topologies
+
+import fnopt
+from benchmarks.shapes import transformer_layers
+from fnopt.tree._table import Table
+
+STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
+# The optimizer, its parameters' dtype, and the bytes per parameter of a single pass.
+CASES = {
+    "optax": (optax.adamw(1e-3), "float32", None),
+    "adamw": (fnopt.adamw(), "float32", 28),
+    "adamax": (fnopt.adamax(), "float32", 28),
+    "amsgrad": (fnopt.adamw(amsgrad=True), "float32", 36),
+    "bf16-moments": (fnopt.adamw(state_dtype="bfloat16"), "float32", 20),
+    "stochastic": (fnopt.adamw(**STOCHASTIC), "bfloat16", 14),
+    "loss-scale": (fnopt.adamw(), "float32", 28),
+    "clip": (fnopt.adamw(max_grad_norm=1.0), "float32", 32),
+}
+_COLLECTIVE = re.compile(
+    r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?"
+)
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_INSTRUCTION = re.compile(
+    r"^\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)", re.MULTILINE
+)
+
+
+class Report(NamedTuple):
+    kernels: int
+    bytes_per_parameter: float
+    scratch_bytes: int
+    collectives: int
+    compile_seconds: float
+
+
+def devices_of(target):
+    if target == "tpu":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    config = Path(__file__).with_name("h100.txtpb").read_text()
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology="1x1x4"
+    ).devices
+
+
+def measure(case, shapes, devices):
+    """Compiles a donated step, fully sharded over `devices`."""
+    tx, dtype, _ = CASES[case]
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+    plan = fnopt.sharding.plan(params, jax.sharding.Mesh(devices, "x"), min_size=0)
+    params = jax.tree.map(lambda x, s: x.update(sharding=s), params, plan.shardings)
+    state = fnopt.sharding.init_optimizer(tx, params)
+    scalar = jax.ShapeDtypeStruct((), "float32", sharding=jax.NamedSharding(plan.mesh, jax.P()))
+    options = {"grad_scale": scalar, "found_inf": scalar} if case == "loss-scale" else {}
+
+    def step(grads, params, state, options):
+        if case != "optax":
+            return tx.step(grads, params, state, **options)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    start = time.perf_counter()
+    compiled = jax.jit(step, donate_argnums=(1, 2)).lower(params, params, state, options).compile()
+    seconds = time.perf_counter() - start
+    kernels, moved, collectives = read_program(compiled.as_text())
+    per_device = sum(map(math.prod, shapes.values())) / len(devices)
+    scratch = compiled.memory_analysis().temp_size_in_bytes
+    return Report(kernels, moved / per_device, scratch, collectives, seconds)
+
+
+def read_program(text):
+    """Counts the kernels, the bytes that they move in main memory, and the collectives."""
+    types, kernels, moved, collectives = {}, 0, 0, 0
+    for name, result, opcode, arguments in _INSTRUCTION.findall(text[text.index("\nENTRY ") :]):
+        types[name] = result
+        operands = "".join(types[operand] for operand in set(re.findall(r"%[\w.-]+", arguments)))
+        if opcode in _FREE:
+            continue
+        if opcode == "slice-start":  # A TPU prefetches a part of the operand.
+            moved += size_of(result.rsplit("), ", 1)[-1], on_chip=True)
+        elif opcode.endswith("-start"):
+            moved += size_of(operands)
+        elif opcode.endswith("-done"):
+            moved += size_of(result)
+        elif opcode != "custom-call" or size_of(operands + result):
+            kernels += 1
+            moved += size_of(operands + result)
+        collectives += bool(_COLLECTIVE.fullmatch(opcode))
+    return kernels, moved, collectives
+
+
+def size_of(types, on_chip=False):
+    """The bytes of the arrays in some HLO types. A layout with S(n) marks a TPU's own memory."""
+    arrays = re.findall(r"\b[a-z]+(\d+)\[([\d,]*)\](\{[^}]*\})?", types)
+    return sum(
+        int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+        for bits, shape, layout in arrays
+        if ("S(" in layout) == on_chip
+    )
+
+
+def misses(target, case, report, baseline, shapes):
+    """The promises that this program breaks."""
+    largest = max(map(math.prod, shapes.values()))
+    promises = {
+        "a single pass": report.bytes_per_parameter <= CASES[case][2] + 0.1,
+        "no needless collective": report.collectives <= (case == "clip"),
+        "no parameter-sized scratch": target == "tpu" or report.scratch_bytes < largest,
+        "few kernels": case != "adamw"
+        or report.kernels <= baseline.kernels * (1.2 if target == "tpu" else 1 / 8),
+    }
+    return [f"{target}, {case}: {promise}" for promise, kept in promises.items() if not kept]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", default=["h100", "tpu"], choices=["h100", "tpu"])
+    parser.add_argument("--cases", nargs="+", default=["adamw"], choices=list(CASES)[1:])
+    parser.add_argument("--layers", nargs="+", default=[12, 84], type=int, help="of 12 leaves each")
+    parser.add_argument("--devices", default=4, type=int, choices=[1, 4])
+    args = parser.parse_args()
+
+    broken = []
+    for target in args.targets:
+        devices = devices_of(target)[: args.devices]
+        measure("optax", {"warm-up": (8, 8)}, devices)
+        for layers in args.layers:
+            shapes = transformer_layers(layers, 1024)
+            reports = {case: measure(case, shapes, devices) for case in ("optax", *args.cases)}
+            rows = [
+                (
+                    case,
+                    r.kernels,
+                    f"{r.bytes_per_parameter:.2f}",
+                    f"{r.scratch_bytes:,}",
+                    r.collectives,
+                    f"{r.compile_seconds:.1f}",
+                )
+                for case, r in reports.items()
+            ]
+            header = (
+                "step",
+                "kernels",
+                "bytes/parameter",
+                "scratch bytes",
+                "collectives",
+                "compile s",
+            )
+            caption = f"{target} x {len(devices)}, {len(shapes)} leaves, JAX {jax.__version__}"
+            print(Table(caption, header, rows).text(), end="\n\n", flush=True)
+            for case in args.cases:
+                broken += misses(target, case, reports[case], reports["optax"], shapes)
+    if broken:
+        raise SystemExit("Missed: " + "; ".join(broken))
+
+
+if __name__ == "__main__":
+    main()

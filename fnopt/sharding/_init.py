@@ -1,0 +1,124 @@
+"""Makes arrays directly in their shards, so that no device ever holds a whole one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from fnopt.sharding import _model
+from fnopt.sharding._place import put
+from fnopt.sharding._plan import Plan
+from fnopt.tree._names import PyTree, flatten, map_named, unflatten
+
+
+def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTree:
+    """Returns `init_fn(*args)`, computed in shards. The values do not depend on the mesh.
+
+    Make the plan from `jax.eval_shape(init_fn, *args)`. `init_fn` is traced with the
+    arrays in `args`, and may return Linen variables, an NNX or Equinox module, or any tree.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    inputs = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    rebuilders = []
+
+    def build(inputs: Mapping[int, Array]) -> dict[str, Any]:
+        tree = init_fn(
+            *jax.tree.unflatten(structure, [inputs.get(*item) for item in enumerate(leaves)])
+        )
+        arrays = _model.arrays(tree)
+        plan._match(arrays)
+        rebuilders.append(_model.rebuilder(tree))
+        return arrays
+
+    arrays = _compute_in_shards(build, inputs, plan)
+    return rebuilders[0](arrays)
+
+
+def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) -> PyTree:
+    """Returns `tree` on the plan's mesh, with each abstract leaf initialized in its shards.
+
+    Args:
+        tree: Arrays, which keep their values, and `jax.ShapeDtypeStruct`s.
+        param_init_fn: `(name, abstract leaf) -> array`. It is traced. It may also return
+            an existing array, such as a memory map, which is then moved shard by shard.
+        plan: The plan that was made for this tree.
+    """
+    arrays = _model.arrays(tree)
+    placements = plan._match(arrays)
+    existing = {name: x for name, x in arrays.items() if not isinstance(x, jax.ShapeDtypeStruct)}
+
+    def build(_: object) -> dict[str, Any]:
+        traced: dict[str, Any] = {}
+        for name in sorted(arrays.keys() - existing.keys()):
+            wanted, value = arrays[name], param_init_fn(name, arrays[name])
+            found = getattr(value, "shape", None), getattr(value, "dtype", None)
+            if found != (wanted.shape, wanted.dtype):
+                raise ValueError(
+                    f"param_init_fn must return {wanted.dtype}{list(wanted.shape)} for {name!r}, "
+                    f"but it returned a {type(value).__name__} of shape {found[0]} "
+                    f"and dtype {found[1]}."
+                )
+            (traced if isinstance(value, jax.core.Tracer) else existing)[name] = value
+        return traced
+
+    made = _compute_in_shards(build, {}, plan)
+    moved = {name: put(existing[name], placements[name].sharding) for name in sorted(existing)}
+    return _model.rebuilder(tree)(made | moved)
+
+
+def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTree:
+    """Returns `tx.init(params)` for any optax transformation, made in shards.
+
+    What mirrors a parameter is sharded as that parameter is, or as `plan` has it for
+    the optimizer's state. All else, such as a count, is replicated on the same mesh.
+    For abstract `params` the state is abstract too, and fits `checkpoint.load` as `like`.
+    """
+    arrays = _model.arrays(params)
+    if plan is not None:
+        mirrors = {name: p.state_sharding for name, p in plan._match(arrays, whole=False).items()}
+        mesh: Any = plan.mesh
+    else:
+        shardings = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
+        mirrors = {name: s for name, s in shardings.items() if isinstance(s, NamedSharding)}
+        if not mirrors:
+            raise ValueError("No parameter is on a mesh. Pass the result of fully_shard, or plan=.")
+        mesh = next(iter(mirrors.values())).mesh
+
+    state = jax.eval_shape(tx.init, params)
+    keys = _model.keys(state)
+
+    def sharding(name: str, leaf: Any) -> NamedSharding:
+        # A tree that mirrors the parameters has their paths at the end of its own.
+        for start in range(len(keys[name]) + 1):
+            suffix = ".".join(keys[name][start:])
+            if suffix in mirrors and arrays[suffix].shape == leaf.shape:
+                return mirrors[suffix]
+        return NamedSharding(mesh, jax.P())
+
+    targets = {name: sharding(name, leaf) for name, leaf in flatten(state).items()}
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values()):
+        return map_named(lambda name, x: x.update(sharding=targets[name]), state)
+    return unflatten(
+        jax.jit(lambda p: flatten(tx.init(p)), out_shardings=targets)(params), like=state
+    )
+
+
+def _compute_in_shards(
+    build: Callable[[Any], dict[str, Any]], inputs: Mapping[int, Any], plan: Plan
+) -> dict[str, Array]:
+    """Runs `build(inputs)` under jit, with the plan's shardings for the arrays that it returns."""
+    # On Explicit axes each array would be made whole, as its type says, and only then be cut.
+    # On Auto axes the partitioner carries a result's sharding back to where it is made.
+    auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)
+
+    def sharded(inputs: Any) -> dict[str, Array]:
+        arrays = build(inputs)
+        specs = {name: plan._placements[name].sharding.spec for name in arrays}
+        return jax.lax.with_sharding_constraint(arrays, specs)
+
+    inputs = {i: put(x, NamedSharding(auto, jax.P())) for i, x in inputs.items()}
+    with jax.set_mesh(auto):
+        arrays = jax.jit(sharded)(inputs)
+    return {name: jax.device_put(x, plan._placements[name].sharding) for name, x in arrays.items()}

@@ -1,0 +1,71 @@
+"""Reads and rebuilds a model's arrays, whichever library the model is written in."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import tree_util
+
+from fnopt.tree._names import Key, PyTree, box_types, flatten, index, key_of, map_named
+
+
+def arrays(tree: PyTree) -> dict[str, Any]:
+    """The array leaves by name, abstract ones too. A Variable that NNX shares is there once."""
+    leaves = flatten(_split(tree)[0])
+    return {name: x for name, x in leaves.items() if hasattr(x, "shape") and hasattr(x, "dtype")}
+
+
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape, dtype and sharding that `array` has, or would have in JAX."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=getattr(array, "sharding", None))
+
+
+def keys(tree: PyTree) -> dict[str, Key]:
+    """The path of each leaf, by name."""
+    return {name: key_of(path) for name, (path, _) in index(_split(tree)[0]).items()}
+
+
+def rebuilder(tree: PyTree) -> Callable[[Mapping[str, Any]], PyTree]:
+    """Returns a function that gives `tree` other arrays, and keeps its classes and other leaves."""
+    state, merge = _split(tree)
+    return lambda arrays: merge(map_named(arrays.get, state))
+
+
+def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, Any]:
+    """Every node by its path, from the root down to the boxes and leaves."""
+    nodes = {key: tree}
+    if not isinstance(tree, box_types()) and not tree_util.all_leaves([tree]):
+        for step, child in tree_util.flatten_one_level_with_keys(tree)[0]:
+            nodes |= subtrees(child, key + key_of((step,)))
+    return nodes
+
+
+def annotations(tree: PyTree) -> dict[str, jax.P]:
+    """The partition specs that Flax boxes declare, by name."""
+    boxes = {
+        ".".join(k): node for k, node in subtrees(tree).items() if isinstance(node, box_types())
+    }
+    return {name: spec for name, box in boxes.items() if (spec := _annotation(box))}
+
+
+def _annotation(box: Any) -> jax.P | None:
+    from flax import linen
+
+    if isinstance(box, linen.LogicallyPartitioned):
+        return linen.logical_to_mesh_axes(box.names, box.rules)
+    if isinstance(box, linen.meta.AxisMetadata):
+        return box.get_partition_spec() if isinstance(box, linen.Partitioned) else None
+    from flax import nnx
+
+    return nnx.get_partition_spec(box).get_value()
+
+
+def _split(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    # As a pytree, an NNX module would lose the sharing of its Variables.
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(tree, nnx.Pytree):
+        return tree, lambda state: state
+    graph, state = nnx.split(tree, graph=True)
+    return state, lambda state: nnx.merge(graph, state)

@@ -1,0 +1,139 @@
+"""Decides how one array is split over a mesh."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+Axes: TypeAlias = tuple[str, ...]
+Axis: TypeAlias = str | Sequence[str] | None
+
+STRATEGIES = ("full", "hybrid", "replicate", "optimizer_state")
+
+
+class Options(NamedTuple):
+    """How one unit is sharded."""
+
+    strategy: str
+    axes: Axes
+    min_size: int
+
+
+class Placement(NamedTuple):
+    """Where one parameter and its optimizer state go."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: NamedSharding
+    state_sharding: NamedSharding
+    reason: str | None  # Why the parameter is not split over its unit's axes.
+
+
+def options(
+    mesh: Mesh, taken: Collection[str], *, strategy: str, axis: Axis, min_size: int
+) -> Options:
+    """Validates a unit's options. `taken` has the axes over which the model is split already."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"Unknown strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
+    if not isinstance(min_size, int) or min_size < 0:
+        raise ValueError(f"min_size must be a number of elements, but it is {min_size!r}.")
+    if axis is not None:
+        axes = axes_of(axis)
+        if not axes or len(set(axes) & set(mesh.axis_names)) < len(axes):
+            raise ValueError(f"Unknown or repeated axis {axis!r}. The mesh has {mesh.axis_names}.")
+    elif len(mesh.axis_names) == 1:
+        axes = tuple(mesh.axis_names)
+    else:
+        free = tuple(name for name in mesh.axis_names if name not in taken)
+        if not free:
+            raise ValueError(
+                f"The model is split over all of {mesh.axis_names} already. "
+                "Pass axis= to say which of them is not for tensor parallelism."
+            )
+        axes = free[-1:] if strategy == "hybrid" else free
+    if strategy == "hybrid" and len(axes) == len(mesh.axis_names):
+        raise ValueError(
+            "The strategy 'hybrid' shards over some axes and replicates over the others, "
+            f"but {axes} is all that the mesh has."
+        )
+    return Options(strategy, axes, min_size)
+
+
+def existing_specs(
+    arrays: Mapping[str, Any], annotations: Mapping[str, jax.P], mesh: Mesh
+) -> dict[str, list[Axes]]:
+    """Returns the axes of each dimension of each array, from its annotation or its sharding."""
+    specs: dict[str, list[Axes]] = {}
+    meshes: dict[Mesh, str] = {}
+    for name, array in arrays.items():
+        sharding, spec = getattr(array, "sharding", None), jax.P()
+        if isinstance(sharding, NamedSharding):
+            spec = sharding.spec
+            if isinstance(sharding.mesh, Mesh):
+                meshes.setdefault(sharding.mesh, name)
+        entries = [axes_of(entry) for entry in annotations.get(name, spec)]
+        if unknown := {axis for entry in entries for axis in entry} - set(mesh.axis_names):
+            source = (
+                "is annotated with" if name in annotations else "is split, on another mesh, over"
+            )
+            raise ValueError(
+                f"{name!r} {source} the axis {min(unknown)!r}, "
+                f"but the plan's mesh has {mesh.axis_names}."
+            )
+        sizes = [_size(mesh, entry) for entry in entries]
+        if len(sizes) > len(array.shape) or any(map(int.__mod__, array.shape, sizes)):
+            raise ValueError(
+                f"{name!r} has shape {array.shape}, which cannot be split {sizes} ways."
+            )
+        specs[name] = entries + [()] * (len(array.shape) - len(entries))
+    if len(meshes) > 1:
+        (one, first), (other, second), *_ = meshes.items()
+        raise ValueError(
+            f"A plan has one mesh, but {first!r} is on {one} and {second!r} is on {other}."
+        )
+    return specs
+
+
+def place(
+    array: Any, existing: list[Axes], annotated: bool, mesh: Mesh, unit: Options
+) -> Placement:
+    """Adds the unit's axes to the ones that `array` is split over already."""
+    split, reason = _split(array.shape, existing, mesh, unit)
+    whole = existing
+    if not annotated:
+        whole = [tuple(axis for axis in entry if axis not in unit.axes) for entry in existing]
+    state = whole if unit.strategy == "replicate" else split
+    if unit.strategy in ("replicate", "optimizer_state"):
+        split, reason = whole, f"strategy {unit.strategy!r}"
+    shardings = _sharding(mesh, split), _sharding(mesh, state)
+    return Placement(tuple(array.shape), array.dtype, *shardings, reason)
+
+
+def axes_of(entry: Axis) -> Axes:
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def _split(
+    shape: tuple[int, ...], existing: list[Axes], mesh: Mesh, unit: Options
+) -> tuple[list[Axes], str | None]:
+    axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))
+    if not axes:
+        return existing, None
+    if math.prod(shape) < unit.min_size:
+        return existing, f"fewer than {unit.min_size} elements"
+    divisible = [d for d, n in enumerate(shape) if n % _size(mesh, existing[d] + axes) == 0]
+    if not divisible:
+        return existing, f"no dimension is divisible by {_size(mesh, axes)}"
+    # A dimension that tensor parallelism splits is the last resort.
+    best = max(divisible, key=lambda d: (not existing[d], shape[d]))
+    return [entry + axes if d == best else entry for d, entry in enumerate(existing)], None
+
+
+def _size(mesh: Mesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _sharding(mesh: Mesh, entries: list[Axes]) -> NamedSharding:
+    return NamedSharding(mesh, jax.P(*entries) if any(entries) else jax.P())

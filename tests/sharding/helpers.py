@@ -1,0 +1,43 @@
+"""What the sharding tests share."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType
+
+from fnopt.tree import flatten
+
+both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+
+
+def make_mesh(axis_type=AxisType.Auto, **sizes):
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes))
+
+
+def shaped(**shapes):
+    return {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+
+
+def specs(plan):
+    return {name: tuple(sharding.spec) for name, sharding in flatten(plan.shardings).items()}
+
+
+def shard_shapes(tree):
+    return {name: x.sharding.shard_shape(x.shape) for name, x in flatten(tree).items()}
+
+
+def assert_same_shardings(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.sharding.mesh == b.sharding.mesh
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+
+
+class MLP(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(jnp.tanh(nn.Dense(32)(x)))
+
+
+def init_mlp(key):
+    return MLP().init(key, jnp.ones((1, 16)))
