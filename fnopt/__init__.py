@@ -19,6 +19,8 @@ from fnopt.optim import (
 if TYPE_CHECKING:
     from fnopt import checkpoint as checkpoint
     from fnopt import flax as flax
+    from fnopt import interop as interop
+    from fnopt import sharding as sharding
 
 __version__ = "0.1.0"
 
@@ -34,8 +36,8 @@ __all__ = [
     "tree",
 ]
 
-# These load Orbax or Flax, so they are imported on first use.
-_LAZY = ("checkpoint", "flax")
+# Imported on first use, so that `import fnopt` loads neither Orbax nor Flax.
+_LAZY = ("checkpoint", "flax", "interop", "sharding")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,142 @@
+"""Converts between the states of optax's Adam family and fnopt's."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fnopt.optim import AdamaxState, AdamWState, _state
+from fnopt.optim._leaf import compute_dtype
+from fnopt.tree._names import PyTree, flatten, index, listing, map_named, name_difference
+
+
+def from_optax(
+    opt_state: optax.OptState, params: PyTree, *, algorithm: Literal["adamw", "adamax"] = "adamw"
+) -> AdamWState | AdamaxState:
+    """Returns the state with which fnopt continues `optax.adam`, `adamw` or `adamax`.
+
+    A state holds no hyperparameters, so give fnopt the same ones, and mind that the
+    defaults differ. A parameter that optax masks has no moments: freeze it.
+
+    Args:
+        opt_state: Optax's state. It may be within a chain, `inject_hyperparams` or a
+            `partition`, as long as the rest keeps no more than a count.
+        params: The parameters that it belongs to.
+        algorithm: Optax's Adamax and Adam have states of one type, so say which it is.
+
+    Raises:
+        ValueError: If part of the state has no exact counterpart.
+
+    Example:
+        >>> params = {"w": jnp.ones(2)}
+        >>> from_optax(optax.adamw(1e-3).init(params), params).exp_avg
+        {'w': Array([0., 0.], dtype=float32)}
+    """
+    if algorithm not in ("adamw", "adamax"):
+        raise ValueError(f"algorithm must be 'adamw' or 'adamax', but it is {algorithm!r}.")
+    adams, counts = _parts(opt_state)
+    leaves = flatten(params)
+    owner = {name: adam for adam in adams for name in flatten(adam.mu)}
+    if unknown := owner.keys() - leaves.keys():
+        raise ValueError(f"The state has moments for {listing(unknown)}, which `params` lacks.")
+    positions = {int(count) for count in counts.values()} or {max(int(a.count) for a in adams)}
+    if len(positions) > 1:
+        raise ValueError(f"The counts {listing(counts)} differ, and fnopt has one for schedules.")
+
+    def moments(trees: list[PyTree]) -> PyTree:
+        saved = {name: value for tree in trees for name, value in flatten(tree).items()}
+
+        def moment(name: str, param: Any) -> jax.Array | None:
+            if name not in saved:
+                return None
+            return _exact_copy(name, saved[name], jnp.zeros_like(param, compute_dtype(param.dtype)))
+
+        return map_named(moment, params)
+
+    own_counts = np.array([int(owner[name].count) for name in sorted(owner)] or [0], np.int32)
+    count, steps = (
+        _exact_copy("count", value, _state.counter(params, value.shape))
+        for value in (np.int32(positions.pop()), own_counts)
+    )
+    first, second = moments([adam.mu for adam in adams]), moments([adam.nu for adam in adams])
+    if algorithm == "adamax":
+        return AdamaxState(count, steps, first, second)
+    return AdamWState(count, steps, first, second, None)
+
+
+def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.OptState:
+    """Returns `like` with the moments and counts of `state`.
+
+    Args:
+        state: The state of `fnopt.adamw` or `fnopt.adamax`.
+        like: What `init` returns for the optax optimizer with the same algorithm.
+
+    Raises:
+        ValueError: If optax cannot hold the state exactly: AMSGrad, complex parameters,
+            parameters at different steps, or moments that its dtypes would round.
+    """
+    if not isinstance(state, AdamWState | AdamaxState):
+        raise TypeError(f"`state` must be fnopt's, but it is a {type(state).__name__}.")
+    if flatten(getattr(state, "max_exp_avg_sq", None)):
+        raise ValueError("Optax's AMSGrad takes its maximum after bias correction, fnopt's before.")
+    adams, counts = _parts(like)
+    first, second = flatten(state[2]), flatten(state[3])
+    wanted = [name for adam in adams for name in flatten(adam.mu)]
+    if difference := name_difference(expected=wanted, found=first):
+        raise ValueError(f"The state does not have the moments of `like`: {difference}.")
+    step_of = dict(zip(sorted(first), np.asarray(state.steps).tolist(), strict=False))
+
+    def fill(name: str, node: Any) -> Any:
+        if not _is_adam(node):
+            return _exact_copy(name, state.count, node) if name in counts else node
+        steps = {step_of[name] for name in flatten(node.mu)} or {int(state.count)}
+        if len(steps) > 1:
+            raise ValueError(f"The parameters are at steps {sorted(steps)}. Optax has one count.")
+        return optax.ScaleByAdamState(
+            _exact_copy(name, np.int32(steps.pop()), node.count),
+            map_named(lambda name, old: _exact_copy(name, first[name], old), node.mu),
+            map_named(lambda name, old: _exact_copy(name, second[name], old), node.nu),
+        )
+
+    nodes = [fill(name, node) for name, (_, node) in index(like, _is_adam).items()]
+    return jax.tree.unflatten(jax.tree.structure(like, _is_adam), nodes)
+
+
+def _parts(opt_state: optax.OptState) -> tuple[list[Any], dict[str, Any]]:
+    """Sorts an optax state into Adam's states and the counts of schedules. It refuses the rest."""
+    adams, counts, others = [], {}, []
+    for name, (_, node) in index(opt_state, _is_adam).items():
+        if _is_adam(node):
+            adams.append(node)
+        elif name.rpartition(".")[2] == "count":
+            counts[name] = node
+        elif "hyperparams" not in name.split("."):
+            others.append(name)
+    if others or not adams:
+        raise ValueError(
+            "Only the states of optax's adam, adamw and adamax have an exact counterpart, "
+            f"but this one has {listing(others, 4) or 'no moments'}."
+        )
+    names = [name for adam in adams for name in flatten(adam.mu)]
+    if len(set(names)) < len(names):
+        raise ValueError("The optax state has two sets of moments for one parameter.")
+    return adams, counts
+
+
+def _exact_copy(name: str, value: Any, like: Any) -> jax.Array:
+    """`value` in a buffer of its own, with the dtype and placement of `like`."""
+    if jnp.iscomplexobj(value) or jnp.iscomplexobj(like):
+        raise ValueError(f"{name!r} is complex. Optax keeps one second moment for it, fnopt two.")
+    copy = jnp.array(value, like.dtype)
+    if copy.shape != like.shape or not jnp.array_equal(copy.astype(value.dtype), value, True):
+        raise ValueError(
+            f"The state of {name!r} is {value.dtype}{list(value.shape)}, "
+            f"which {like.dtype}{list(like.shape)} cannot hold exactly."
+        )
+    return jax.device_put(copy, like.sharding if getattr(like, "committed", False) else None)
+
+
+def _is_adam(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByAdamState)

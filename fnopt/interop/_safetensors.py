@@ -1,0 +1,83 @@
+"""A safetensors file: the length of a JSON header, the header, and the arrays end to end."""
+
+import json
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from fnopt.interop import _dtypes
+from fnopt.interop._errors import decoding
+from fnopt.interop._files import Span, naturals
+from fnopt.interop._stored import Strided, raw_bytes, row_major, strided
+from fnopt.interop._trees import is_array, named_leaves
+from fnopt.tree._names import listing
+
+MAX_JSON_BYTES = 100_000_000
+
+_NAMES = {code: name for name, code in _dtypes.SAFETENSORS.items()} | {"F4": "float4_e2m1fn_x2"}
+_METADATA = "__metadata__"
+
+
+def load(file: Span) -> dict[str, Strided]:
+    """Returns the arrays by name, still on disk."""
+    length = int.from_bytes(file.part(0, 8).read(), "little")
+    header = load_json(file.part(8, length))
+    data = file.part(8 + length, file.size - 8 - length)
+    arrays = {}
+    for name, entry in header.items():
+        if name != _METADATA:
+            with decoding(repr(name)):
+                arrays[name] = _array(entry, data)
+    end = data.start
+    for span in sorted(array.span for array in arrays.values()):
+        if span.start != end:
+            raise ValueError("It is damaged: its arrays overlap or leave a gap.")
+        end += span.size
+    return arrays
+
+
+def load_json(text: Span) -> Any:
+    """Parses a header or an index that is within the limit of size."""
+    if text.size > MAX_JSON_BYTES:
+        raise ValueError(f"Its JSON has {text.size:,} bytes, past the limit of 100 MB.")
+    return json.loads(text.read())
+
+
+def dump(tree: Any, file: BinaryIO) -> None:
+    """Writes a tree of arrays under their dotted names, one at a time."""
+    leaves = named_leaves(tree)
+    if unfit := [name for name, leaf in leaves.items() if not _fits(name, leaf)]:
+        raise ValueError(
+            f"safetensors cannot hold {listing(unfit)}: it takes only arrays, and no complex128. "
+            "Select the weights, or choose another format."
+        )
+    # With the widest dtypes first, every array is aligned.
+    arrays = sorted(leaves.items(), key=lambda item: -item[1].dtype.itemsize)
+    header: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    end = 0
+    for name, array in arrays:
+        start, end = end, end + math.prod(array.shape) * array.dtype.itemsize
+        code = _dtypes.SAFETENSORS[array.dtype.name]
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, array in arrays:
+        file.write(raw_bytes(array))
+
+
+def _array(entry: dict[str, Any], data: Span) -> Strided:
+    if entry["dtype"] not in _NAMES:
+        raise ValueError(f"The dtype {entry['dtype']!r} is not supported.")
+    dtype: np.dtype = _dtypes.from_torch(f"torch.{_NAMES[entry['dtype']]}")
+    shape, (start, stop) = naturals(entry["shape"]), naturals(entry["data_offsets"])
+    if entry["dtype"] == "F4":  # The header counts half bytes.
+        shape = (*shape[:-1], shape[-1] // 2)
+    if stop - start != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"It is damaged: {dtype}{list(shape)} is not {stop - start:,} bytes.")
+    return strided(data.part(start, stop - start), dtype, 0, shape, row_major(shape))
+
+
+def _fits(name: str, leaf: Any) -> bool:
+    return name != _METADATA and is_array(leaf) and leaf.dtype.name in _dtypes.SAFETENSORS

@@ -1,0 +1,300 @@
+"""Reading and writing where torch is not needed: selection, bad input and atomicity."""
+
+import errno
+import json
+import pickle
+import random
+import zipfile
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fnopt
+from fnopt import interop
+from fnopt.interop import _dcp_load, _pickle, _stored, _torch_file
+from fnopt.interop._pickle import PERSISTENT_ID, Placeholder
+from tests.interop import fuzz
+from tests.interop.helpers import assert_same, sample
+
+FORMATS = ["torch", "dcp", "safetensors"]
+ONES = {"w": np.ones(2, np.float32)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "checkpoint"
+
+
+def write_zip(path, pickled):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", pickled)
+        archive.writestr("archive/data/0", bytes(16))
+
+
+def write_safetensors(path, **entries):
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
+
+
+def random_tree(rng, depth=0):
+    kind = rng.randrange(4) if 0 < depth < 4 else depth // 2
+    if kind == 0:
+        return {
+            f"k{i}": random_tree(rng, depth + 1) for i in rng.sample(range(9), rng.randint(1, 4))
+        }
+    if kind == 1:
+        return [random_tree(rng, depth + 1) for _ in range(rng.randrange(3))]
+    if kind == 2:
+        shape = [rng.randrange(4) for _ in range(rng.randrange(4))]
+        dtype = rng.choice(["bool", "int64", "uint32", "bfloat16", "complex64"])
+        return np.arange(np.prod(shape)).reshape(shape).astype(dtype).T
+    return rng.choice([None, True, -(2**40), 0.1, "a b", b"\0", (1, ("x",)), ()])
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_random_trees_round_trip(path, format, monkeypatch):
+    monkeypatch.setattr(_stored, "_BLOCK_BYTES", 16)
+    for seed in range(30):
+        tree = random_tree(random.Random(seed))
+        interop.write(path, tree, format, overwrite=True)
+        assert_same(interop.read(path), tree)
+
+
+def test_any_pytree_is_written_by_its_names(path):
+    class Pair(NamedTuple):
+        first: object
+        second: object
+
+    boxed = nn.Partitioned(jnp.ones(2), ("x",))
+    interop.write(path, Pair({"w": boxed}, np.float32(0.5)))
+    assert_same(interop.read(path), {"first": ONES, "second": 0.5})
+    interop.write(path, Pair([boxed], None), "safetensors", overwrite=True)
+    assert_same(interop.read(path), {"first.0": ONES["w"]})
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_arrays_are_aligned_and_private(path, format):
+    tree = {"odd": np.ones(3, np.int8), "w": np.arange(2, dtype=">f8")}
+    interop.write(path, tree, format)
+    found = interop.read(path)["w"]
+    assert found.flags.aligned
+    found += 1
+    assert interop.read(path)["w"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ("model.fc", ["model.fc.bias", "model.fc.weight"]),
+        (["*.bias", "settings.betas"], ["model.fc.bias", "settings.betas.0", "settings.betas.1"]),
+        ("history.1", ["history.1.loss"]),
+        (lambda name, leaf: getattr(leaf, "shape", ()) == (3, 4), ["model.fc.weight"]),
+    ],
+)
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_keys_select(path, format, keys, names):
+    interop.write(path, sample(), format)
+    assert list(fnopt.tree.flatten(interop.read(path, keys=keys))) == names
+
+
+def test_a_key_that_matches_nothing(path):
+    interop.write(path, sample())
+    with pytest.raises(ValueError, match=r"matches the keys \['mod'\]. It has 'history', 'model'"):
+        interop.read(path, keys=["model", "mod"])
+
+
+def test_a_folder_of_safetensors(tmp_path):
+    interop.write(tmp_path / "blobs" / "0", ONES, "safetensors")
+    (tmp_path / "model.safetensors").symlink_to("blobs/0")
+    (tmp_path / "._model.safetensors").write_bytes(b"from macOS")
+    assert_same(interop.read(tmp_path), ONES)
+    interop.write(tmp_path / "ema.safetensors", ONES, "safetensors")
+    with pytest.raises(ValueError, match="'ema.safetensors', 'model.safetensors'. Name one"):
+        interop.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "It is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (b"<html>Not found</html>", "neither from torch.save nor safetensors"),
+        (b"\xff" * 7 + b"\x7f{}", "truncated"),
+    ],
+)
+def test_files_that_are_no_checkpoint(path, content, cause):
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=f"Cannot read {path}: .*{cause}"):
+        interop.read(path)
+
+
+def test_paths_that_are_no_checkpoint(path, tmp_path):
+    with pytest.raises(FileNotFoundError, match=f"Cannot read {path}: No such file"):
+        interop.read(path)
+    with pytest.raises(ValueError, match="no .metadata"):
+        interop.read(tmp_path)
+    interop.write(path, ONES, "dcp")
+    with pytest.raises(ValueError, match="Name its folder"):
+        interop.read(path / "__0_0.distcp")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_truncation_is_refused(path, format):
+    interop.write(path, ONES, format)
+    for file in list(path.glob("*")) or [path]:
+        data = file.read_bytes()
+        for size in range(len(data) - 1, 0, -3):
+            file.write_bytes(data[:size])
+            with pytest.raises(ValueError, match=str(path)):
+                interop.read(path)
+        file.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["../w", "/w", r"..\w", r"C:\w", "a/../../w"])
+def test_a_path_that_leaves_the_folder(path, name):
+    interop.write(path, ONES, "dcp")
+    metadata = path / ".metadata"
+    old, new = (pickle.dumps(text, 2)[2:-1] for text in ("__0_0.distcp", name))
+    metadata.write_bytes(metadata.read_bytes().replace(old, new))
+    (path / "index.json").write_text(json.dumps({"weight_map": {"w": name}}))
+    for entry in (path, path / "index.json"):
+        with pytest.raises(ValueError, match="leaves the checkpoint's folder"):
+            interop.read(entry)
+
+
+@pytest.mark.parametrize(
+    ("offset", "shape", "strides", "cause"),
+    [
+        (1, (4,), (1,), "bytes 4 to 20 are needed, and there are 16"),
+        (0, (2, 2), (3, 1), "bytes 0 to 20 are needed"),
+        (3, (2,), (-1,), "not a whole number in range"),
+        (0, (2**40,), (0,), "past the 1 GiB limit"),
+        (0, (0, 2**62), (1, 1), "no array has the shape"),
+    ],
+)
+def test_a_view_beyond_its_storage(path, offset, shape, strides, cause):
+    storage = Placeholder(PERSISTENT_ID, ("storage", Placeholder("torch.FloatStorage"), "0"))
+    tensor = Placeholder("torch._utils._rebuild_tensor_v2", (storage, offset, shape, strides))
+    write_zip(path, _pickle.dumps(tensor))
+    with pytest.raises(ValueError, match=cause):
+        interop.read(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"data_offsets": [12, 20]}, "'b': It is truncated"),
+        ({"data_offsets": [4, 12]}, "overlap"),
+        ({"shape": [3]}, r"float32\[3\] is not 8 bytes"),
+        ({"dtype": "F6_E2M3"}, "'F6_E2M3' is not supported"),
+    ],
+)
+def test_a_wrong_safetensors_header(path, change, cause):
+    a = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    write_safetensors(path, a=a, b=a | {"data_offsets": [8, 16]} | change)
+    with pytest.raises(ValueError, match=cause):
+        interop.read(path)
+
+
+def test_only_true_tilings_cover_a_dcp_tensor():
+    rng = random.Random(0)
+    verdicts = set()
+    for _ in range(3000):
+        depth, chunks = np.zeros((5, 5), int), []
+        for _ in range(rng.randint(1, 3)):
+            (i, j), (m, n) = rng.choices([0, 1], k=2), rng.choices([1, 2], k=2)
+            depth[i : i + m, j : j + n] += 1
+            chunks.append(_dcp_load._Chunk((i, j), (m, n), None))
+        expected = bool((depth[:2, :2] == 1).all() and depth.sum() == 4)
+        assert _dcp_load._cover_once(chunks, (2, 2)) == expected
+        verdicts.add(expected)
+    assert verdicts == {True, False}
+
+
+def test_pickles_past_the_limits(path, monkeypatch):
+    doubled, layers = (), [[]]
+    for _ in range(60):
+        doubled = doubled, doubled
+    for _ in range(120):
+        layers.append([layers[-1]])
+    for value, cause in ((doubled, "repeats values"), (layers[-1], "nested"), (layers, "nested")):
+        write_zip(path, pickle.dumps(value, 2))
+        with pytest.raises(ValueError, match=f"{cause} past the limit"):
+            interop.read(path)
+    write_zip(path, pickle.dumps(list(range(200)), 2))
+    monkeypatch.setattr(_pickle, "MAX_INSTRUCTIONS", 100)
+    with pytest.raises(ValueError, match="limit of 100 instructions"):
+        interop.read(path)
+    monkeypatch.setattr(_torch_file, "MAX_PICKLE_BYTES", 100)
+    with pytest.raises(ValueError, match="bytes, past the limit"):
+        interop.read(path)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_mutated_files(path, format):
+    interop.write(path, sample()["model"] if format == "safetensors" else sample(), format)
+    fuzz.check_mutations(path, 200)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_nothing_is_replaced_unless_asked(path, format):
+    interop.write(path, ONES, format)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        interop.write(path, {"v": ONES["w"]}, format)
+    assert_same(interop.read(path), ONES)
+    interop.write(path, {"v": ONES["w"]}, format, overwrite=True)
+    assert list(interop.read(path)) == ["v"]
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_another_folder_is_never_replaced(tmp_path, format):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="Choose another path"):
+        interop.write(tmp_path, ONES, format, overwrite=True)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_failed_write_keeps_the_old_checkpoint(path, format):
+    class Failing:
+        shape, dtype = (2,), np.dtype("float32")
+
+        def __array__(self, dtype=None, copy=None):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    interop.write(path, ONES, format)
+    with pytest.raises(OSError, match=f"Cannot write {path}: No space"):
+        interop.write(path, {"a": np.ones(9), "b": Failing()}, format, overwrite=True)
+    assert_same(interop.read(path), ONES)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("tree", "format", "cause"),
+    [
+        (ONES, "onnx", "must be one of"),
+        ({"a": {"f": len}}, "torch", "'a.f' is a builtin_function"),
+        ({"key": jax.random.key(0)}, "torch", "key_data"),
+        ({"q": np.zeros(2, "int4")}, "torch", "'q' is int4, which PyTorch lacks"),
+        ({"step": 3}, "safetensors", "cannot hold 'step'"),
+        ({"a.w": ONES["w"], "a": ONES}, "safetensors", "Two leaves have the name 'a.w'"),
+        ({"a.w": ONES["w"], "a": ONES}, "dcp", "Two leaves have the name 'a.w'"),
+        ([ONES], "dcp", "DCP holds a dict"),
+    ],
+)
+def test_what_a_format_cannot_hold(path, tree, format, cause):
+    with pytest.raises(ValueError, match=cause):
+        interop.write(path, tree, format)
+    assert not any(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_an_optimizer_in_fnopts_order_is_refused(path, format):
+    tx = fnopt.adamw()
+    with pytest.raises(ValueError, match="by position.*optimizer_to_torch"):
+        interop.write(path, {"optimizers": [tx.state_dict(tx.init(ONES))]}, format)

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from fnopt import interop
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+torch = pytest.importorskip("torch")
+
+
+def test_a_convolutional_model_computes_the_same(tmp_path):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 3, 3), torch.nn.LayerNorm(3), torch.nn.Linear(3, 3)
+    torch.save(torch.nn.Sequential(*layers).state_dict(), tmp_path / "model.pt")
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Conv(3, 3, (3, 3), padding="VALID", rngs=rngs),
+        nnx.LayerNorm(3, epsilon=1e-5, rngs=rngs),
+        nnx.Linear(3, 3, rngs=rngs),
+    )
+    weights, params = interop.read(tmp_path / "model.pt"), nnx.state(model, nnx.Param)
+    layouts = {"0.weight": "conv", "2.weight": "linear"}
+    mapping = interop.ParamMap(weights, params, rename={"*": "layers.*"}, layouts=layouts)
+    nnx.update(model, mapping.params_from_torch(weights, params))
+
+    x = torch.randn(1, 3, 5, 5)
+    expected = layers[2](layers[1](layers[0](x).permute(0, 2, 3, 1))).detach()
+    np.testing.assert_allclose(model(x.permute(0, 2, 3, 1).numpy()), expected, atol=1e-5)
+
+    interop.write(tmp_path / "state.pt", nnx.state(model))
+    kernel = torch.load(tmp_path / "state.pt")["layers"][2]["kernel"]
+    assert torch.equal(kernel, layers[2].weight.T)

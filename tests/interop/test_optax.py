@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fnopt
+from fnopt import interop
+
+PARAMS = {"w": jnp.linspace(-1, 1, 6).reshape(2, 3), "b": jnp.ones(3)}
+SCHEDULE = optax.linear_schedule(0.1, 0.0, 30)
+PAIRS = {
+    "adam": (optax.adam(0.1), fnopt.adamw(0.1, weight_decay=0.0)),
+    "adamax": (optax.adamax(0.1), fnopt.adamax(0.1)),
+    "masked decay": (
+        optax.adamw(SCHEDULE, weight_decay=0.1, mask={"w": True, "b": False}),
+        fnopt.adamw(SCHEDULE, weight_decay=0.1, groups=[fnopt.Group("b", weight_decay=0.0)]),
+    ),
+    "clipped and injected": (
+        optax.chain(optax.clip(0.5), optax.inject_hyperparams(optax.adamw)(SCHEDULE)),
+        fnopt.adamw(SCHEDULE, weight_decay=1e-4),
+    ),
+    "frozen": (
+        optax.partition({0: optax.adam(0.1), 1: optax.set_to_zero()}, {"w": 0, "b": 1}),
+        fnopt.adamw(0.1, weight_decay=0.0, groups=[fnopt.Group("b", frozen=True)]),
+    ),
+    "two rates": (
+        optax.partition({0: optax.adam(0.1), 1: optax.adam(0.01)}, {"w": 0, "b": 1}),
+        fnopt.adamw(0.1, weight_decay=0.0, groups=[fnopt.Group("b", lr=0.01)]),
+    ),
+}
+
+
+def train(tx, params, state, steps):
+    @jax.jit
+    def step(params, state, t):
+        grads = jax.tree.map(lambda p: 0.5 * jnp.sin(3 * p + t), params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    for t in steps:
+        params, state = step(params, state, t)
+    return params, state
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_a_run_continues_there_and_back(pair):
+    theirs, ours = PAIRS[pair]
+    params, saved = train(theirs, PARAMS, theirs.init(PARAMS), range(5))
+    expected, _ = train(theirs, params, saved, range(5, 15))
+
+    state = interop.from_optax(saved, params, algorithm="adamax" if pair == "adamax" else "adamw")
+    assert jax.tree.structure(state) == jax.tree.structure(ours.init(params))
+    params, state = train(ours, params, state, range(5, 10))
+    params, _ = train(theirs, params, interop.to_optax(state, theirs.init(params)), range(10, 15))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), params, expected)
+
+
+def test_the_result_is_safe_to_donate_and_keeps_its_sharding():
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
+    params = {"w": jax.device_put(jnp.ones(8), sharding)}
+    saved = optax.adam(0.1).init(params)
+    state = interop.from_optax(saved, params)
+    back = interop.to_optax(state, saved)
+    shardings = [jax.tree.map(lambda x: x.sharding, s) for s in (state, fnopt.adamw().init(params))]
+    assert shardings[0] == shardings[1]
+    jax.tree.map(lambda x: x.delete(), state)
+    assert saved[0].mu["w"].tolist() == back[0].mu["w"].tolist() == [0] * 8
+    assert back[0].mu["w"].sharding == sharding
+
+
+def test_narrow_moments_are_widened_and_never_rounded():
+    tx = optax.adam(0.1, mu_dtype="bfloat16")
+    params, saved = train(tx, PARAMS, tx.init(PARAMS), range(2))
+    state = interop.from_optax(saved, params)
+    assert state.exp_avg["w"].dtype == "float32"
+    jax.tree.map(np.testing.assert_array_equal, interop.to_optax(state, saved), saved)
+    _, state = train(fnopt.adamw(), params, state, [2])
+    with pytest.raises(ValueError, match="bfloat16.* cannot hold exactly"):
+        interop.to_optax(state, saved)
+
+
+@pytest.mark.parametrize(
+    ("tx", "cause"),
+    [
+        (optax.amsgrad(0.1), "exact counterpart"),
+        (optax.sgd(0.1), "no moments"),
+        (optax.lion(0.1), "exact counterpart"),
+        (optax.MultiSteps(optax.adam(0.1), 2), "acc_grads"),
+        (optax.chain(optax.adam(0.1), optax.ema(0.9)), "ema"),
+        (optax.chain(optax.scale_by_adam(), optax.adam(0.1)), "two sets of moments"),
+    ],
+)
+def test_other_optax_states_are_refused(tx, cause):
+    with pytest.raises(ValueError, match=cause):
+        interop.from_optax(tx.init(PARAMS), PARAMS)
+    with pytest.raises(ValueError, match=cause):
+        interop.to_optax(fnopt.adamw().init(PARAMS), tx.init(PARAMS))
+
+
+def test_what_optax_cannot_hold():
+    tx, like = fnopt.adamw(), optax.adam(0.1).init(PARAMS)
+    _, uneven = tx.step(PARAMS | {"b": None}, PARAMS, tx.init(PARAMS))
+    for state, cause in [
+        (uneven, r"at steps \[0, 1\]"),
+        (fnopt.adamw(amsgrad=True).init(PARAMS), "AMSGrad"),
+        (fnopt.adamw(groups=[fnopt.Group("b", frozen=True)]).init(PARAMS), "missing 'b'"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            interop.to_optax(state, like)
+
+
+def test_complex_parameters_and_other_parameters_are_refused():
+    params = {"z": jnp.ones(2, "complex64")}
+    saved = optax.adam(0.1).init(params)
+    with pytest.raises(ValueError, match="'z' is complex"):
+        interop.from_optax(saved, params)
+    with pytest.raises(ValueError, match="'z', which `params` lacks"):
+        interop.from_optax(saved, PARAMS)
