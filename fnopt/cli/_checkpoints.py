@@ -1,4 +1,4 @@
-"""What the commands that read checkpoints share: opening, progress and safe printing."""
+"""What the commands that read checkpoints share: opening, progress and counts."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,10 +8,13 @@ from rich.console import Console
 
 from fnopt.checkpoint._errors import naming
 from fnopt.checkpoint._source import Source, open_source
+from fnopt.interop._bridge import ForeignSource, is_foreign
 
 
 def open_path(path: str) -> Source:
-    """Opens what `inspect` and `diff` are given. Another format needs only a `Source`."""
+    """Opens what `inspect` and `diff` are given, in fnopt's format or one of PyTorch's."""
+    if is_foreign(path):
+        return ForeignSource(path)
     with naming(f"Cannot read {path}"):
         return open_source(path)
 
@@ -26,11 +29,6 @@ def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done: bar.advance(task, done)
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def count(number: int, noun: str) -> str:

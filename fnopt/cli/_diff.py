@@ -12,7 +12,8 @@ from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, essence, 
 from fnopt.checkpoint._errors import naming
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source
-from fnopt.cli._checkpoints import byte_progress, count, open_path, printable
+from fnopt.cli._checkpoints import byte_progress, count, open_path
+from fnopt.tree._table import printable
 
 _BLOCK_ELEMENTS = 2**21
 
@@ -25,7 +26,7 @@ def register(subparsers: Any) -> None:
         description="Compare two checkpoints by name, bit for bit, however they are sharded.",
         epilog="Exit code: 0 if they are equal, 1 if they differ, 2 if one cannot be read.",
     )
-    parser.add_argument("first", help="a checkpoint's folder")
+    parser.add_argument("first", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
     parser.add_argument("second", help="the checkpoint to compare it with")
     parser.set_defaults(run=run)
 

@@ -10,7 +10,8 @@ from rich import filesize
 from rich.cells import cell_len
 
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, summary
-from fnopt.cli._checkpoints import count, open_path, printable
+from fnopt.cli._checkpoints import count, open_path
+from fnopt.tree._table import printable
 
 # Entries with what remains of their paths.
 _Branch = list[tuple[tuple[Any, ...], Entry]]
@@ -20,7 +21,7 @@ def register(subparsers: Any) -> None:
     """Adds the command."""
     text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."
     parser = subparsers.add_parser("inspect", help="list a checkpoint", description=text)
-    parser.add_argument("path", help="a checkpoint's folder")
+    parser.add_argument("path", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
     parser.add_argument("--json", action="store_true", help="print JSON, with a record per name")
     parser.set_defaults(run=run)
 

@@ -9,7 +9,8 @@ from fnopt.checkpoint._entries import arrays_of
 from fnopt.checkpoint._errors import DamageError, naming
 from fnopt.checkpoint._source import FnoptSource, open_source
 from fnopt.checkpoint._verify import find_damage
-from fnopt.cli._checkpoints import byte_progress, count, printable
+from fnopt.cli._checkpoints import byte_progress, count
+from fnopt.tree._table import printable
 
 
 def register(subparsers: Any) -> None:

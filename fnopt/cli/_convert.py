@@ -1,0 +1,100 @@
+"""`fnopt convert`: rewrites a checkpoint in another format, one array at a time."""
+
+import argparse
+import errno
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import filesize
+
+from fnopt import checkpoint, interop
+from fnopt.checkpoint._errors import naming
+from fnopt.cli._checkpoints import byte_progress, count, open_path
+from fnopt.interop._bridge import Deferred, is_foreign, sortable, tree_of
+from fnopt.interop._formats import open_tree
+from fnopt.interop._pickle import Placeholder
+from fnopt.interop._stored import Stored
+from fnopt.interop._trees import map_leaves, plain, select
+from fnopt.interop._write import FORMATS
+from fnopt.tree._names import listing
+from fnopt.tree._table import printable
+
+_SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
+
+
+def register(subparsers: Any) -> None:
+    """Adds the command."""
+    parser = subparsers.add_parser(
+        "convert",
+        help="convert between fnopt's and PyTorch's formats",
+        description="Rewrite a checkpoint in another format. Names and values stay as they are.",
+    )
+    parser.add_argument("source", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
+    parser.add_argument("destination", help="where to write")
+    parser.add_argument(
+        "--format",
+        choices=("fnopt", *FORMATS),
+        help=f"by default, the one that {', '.join(_SUFFIXES)} stands for, or else fnopt",
+    )
+    parser.add_argument("--keys", nargs="+", metavar="KEY", help="names, prefixes or patterns")
+    parser.add_argument("--overwrite", action="store_true", help="replace the destination")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Writes the destination, whole or not at all, and prints what it holds."""
+    destination = Path(args.destination).expanduser()
+    format: Any = args.format or _SUFFIXES.get(destination.suffix.lower(), "fnopt")
+    if not args.overwrite and (destination.is_file() or any(destination.glob("*"))):
+        raise OSError(errno.EEXIST, f"{args.destination} exists. --overwrite replaces it.")
+    tree = _open(args.source, format)
+    if args.keys:
+        with naming(f"Cannot read {args.source}"):
+            tree = select(tree, args.keys)
+    if unknown := {leaf.name for leaf in _leaves(tree, Placeholder)}:
+        print(
+            f"fnopt: objects of {listing(unknown)} become dicts of their fields.", file=sys.stderr
+        )
+    tree = plain(tree)
+
+    arrays = _leaves(tree, Stored | Deferred)
+    total = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    with byte_progress("Converting", total) as advance:
+        # Views that are equal become one object, which the writers store once.
+        counted = {array: _counted(array, advance) for array in arrays}
+        tree = map_leaves(lambda _, x: counted[x] if isinstance(x, Stored | Deferred) else x, tree)
+        if format == "fnopt":
+            checkpoint.save(destination, sortable(tree), overwrite=args.overwrite)
+        else:
+            interop.write(destination, tree, format, overwrite=args.overwrite)
+    sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
+    print(printable(f"Wrote {args.destination} as {format} ({sizes})."))
+    return 0
+
+
+def _open(path: str, format: str) -> Any:
+    if is_foreign(path):
+        return open_tree(path)
+    source = open_path(path)
+    if format == "fnopt":
+        raise ValueError(f"fnopt loads {path} as it is. To leave for PyTorch, pass --format.")
+    return tree_of(source, f"Cannot read {path}")
+
+
+def _leaves(tree: Any, kind: Any) -> set[Any]:
+    found: set[Any] = set()
+    map_leaves(lambda _, leaf: found.add(leaf) if isinstance(leaf, kind) else None, tree)
+    return found
+
+
+def _counted(array: Any, advance: Callable[[int], None]) -> Deferred:
+    def load() -> np.ndarray:
+        values = np.asarray(array)
+        advance(values.nbytes)
+        return values
+
+    return Deferred(array.shape, array.dtype, load)

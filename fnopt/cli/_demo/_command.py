@@ -1,0 +1,103 @@
+"""The demo's arguments and its training loop."""
+
+import argparse
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+import fnopt
+from fnopt import checkpoint, sharding
+from fnopt.cli._demo import _model, _text
+from fnopt.flax import TrainState
+from fnopt.tree._table import printable
+
+_REPORT_EVERY = 100
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "demo",
+        help="train a small language model",
+        description="Trains a byte-level transformer, and prints a sample. A rerun resumes.",
+    )
+    parser.add_argument(
+        "text",
+        nargs="?",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="UTF-8 text, 1 kB to 1 GiB (default: Python's language reference)",
+    )
+    parser.add_argument(
+        "--steps", type=int, default=1000, metavar="N", help="train up to step N (default: 1000)"
+    )
+    parser.add_argument(
+        "--dir", type=Path, metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.steps < 1:
+        raise ValueError(f"--steps must be at least 1, but it is {args.steps}.")
+    data = _text.read(args.text)
+    digest = hashlib.sha256(data.data).hexdigest()
+    directory = args.dir or Path("fnopt-demo", digest[:8])
+    directory.mkdir(parents=True, exist_ok=True)
+    manager = checkpoint.Manager(directory)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "devices")
+    state = _fresh_state(mesh)
+    if manager.latest_step() is not None:
+        if manager.load(keys=["text"], allow_partial=True) != {"text": digest}:
+            raise ValueError(f"{directory} holds a run on another text. Choose another --dir.")
+        state = manager.load({"state": state})["state"]
+        print(f"Resuming from step {int(state.step)}.")
+
+    train, held_out = _text.split(data)
+    rows = math.ceil(_model.BATCH / mesh.size) * mesh.size
+    split_rows = jax.NamedSharding(mesh, jax.P("devices"))
+
+    def batch(data: np.ndarray, count: int, seed: int) -> jax.Array:
+        return jax.device_put(_text.windows(data, count, seed), split_rows)
+
+    size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    program = _model.train_step.lower(state, batch(train, rows, 0)).as_text()
+    print(
+        f"{size:,} parameters, {len(data):,} bytes of text, {mesh.size} x {jax.default_backend()}. "
+        f"The optimizer steps in {'the C++ kernel' if 'fnopt_step' in program else 'XLA'}."
+    )
+
+    test_batch, losses = batch(held_out, 4 * rows, 0), []
+    steps = range(int(state.step) + 1, args.steps + 1)
+    console = Console(soft_wrap=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        for step in progress.track(steps, description="Training"):
+            state, loss = _model.train_step(state, batch(train, rows, step))
+            losses.append(float(loss))
+            if step in (1, args.steps) or step % _REPORT_EVERY == 0:
+                manager.save(step, {"state": state, "text": digest})
+                test_loss = _model.loss(state.params, test_batch)
+                print(
+                    f"step {step:5}  loss {np.mean(losses):.3f}  held out {test_loss:.3f}",
+                    flush=True,
+                )
+                losses.clear()
+
+    print(f"Step {int(state.step)} is saved in {printable(str(directory))}. A sample:\n")
+    text = _model.sample(jax.device_get(state.params), held_out, length=300)
+    print("\n".join(printable(line.expandtabs()) for line in text.split("\n")))
+    return 0
+
+
+def _fresh_state(mesh: jax.sharding.Mesh) -> TrainState:
+    key = jax.random.key(0)
+    plan = sharding.plan(jax.eval_shape(_model.init, key), mesh)
+    params = sharding.materialize(_model.init, key, plan=plan)
+    tx = fnopt.adamw(_model.schedule, weight_decay=0.1, groups=[_model.NO_DECAY], max_grad_norm=1.0)
+    return TrainState.create(apply_fn=_model.Transformer().apply, params=params, tx=tx)
