@@ -1,0 +1,158 @@
+"""The optimizer step beside optax's and PyTorch's, on the device that JAX finds.
+
+python -m benchmarks.step [SECTION ...] [--rounds 15] [--model billion]
+"""
+
+import argparse
+import math
+import statistics
+import time
+
+import jax
+import optax
+
+import fnopt
+from benchmarks import shapes
+from benchmarks.contenders import (
+    bare,
+    named,
+    pytorch,
+    random_tree,
+    through_step,
+    through_update,
+    train_state,
+    transform,
+)
+from fnopt.tree._table import Table
+
+MODELS = {"distilgpt2": shapes.DISTILGPT2, "billion": shapes.BILLION}
+STEPS_PER_TURN = 5
+
+
+def race(caption, ours, peers, rounds):
+    """Prints each contender's median time, and the median of its speed over each peer's.
+
+    They take turns, so a ratio is of two times that are seconds apart.
+    """
+    peers = {name: run for name, run in peers.items() if run is not None}
+    contenders = ours | peers
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run(2)  # Compiles, and lets the threads of the one before fall asleep.
+            start = time.perf_counter()
+            run(STEPS_PER_TURN)
+            times[name].append((time.perf_counter() - start) / STEPS_PER_TURN)
+
+    def speedup(name, peer):
+        return statistics.median(b / a for a, b in zip(times[name], times[peer], strict=True))
+
+    rows = [
+        (name, f"{1e3 * statistics.median(own):.1f}", *(f"{speedup(name, p):.2f}" for p in peers))
+        for name, own in times.items()
+    ]
+    print(Table(caption, ("", "ms", *(f"x {peer}" for peer in peers)), rows).text(), end="\n\n")
+
+
+def adamw(model, rounds):
+    grads, tx = random_tree(model), fnopt.adamw()
+    ours = {
+        "tx.step": transform(through_step, tx, grads),
+        "TrainState": train_state(tx, grads),
+        "tx.update": transform(through_update, tx, grads),
+    }
+    peers = {
+        "optax": transform(through_update, optax.adamw(1e-3), grads),
+        "PyTorch fused": pytorch("AdamW", grads, fused=True),
+        "bare loop": bare(model),
+    }
+    race("AdamW", ours, peers, rounds)
+
+
+def adamax(model, rounds):
+    grads = random_tree(model)
+    peers = {
+        "optax": transform(through_update, optax.adamax(1e-3), grads),
+        "PyTorch": pytorch("Adamax", grads),
+    }
+    race("Adamax", {"tx.step": transform(through_step, fnopt.adamax(), grads)}, peers, rounds)
+
+
+def bfloat16(model, rounds):
+    wide, narrow = random_tree(model), random_tree(model, "bfloat16")
+    tx = fnopt.adamw(state_dtype="bfloat16", rounding="stochastic")
+    peers = {
+        "PyTorch fused float32": pytorch("AdamW", wide, fused=True),
+        "PyTorch fused bfloat16": pytorch("AdamW", narrow, fused=True),
+    }
+    held = sum(x.nbytes for x in jax.tree.leaves((narrow, narrow, tx.init(narrow))))
+    size = sum(x.size for x in narrow.values())
+    caption = f"bfloat16, rounded stochastically. It holds {held / size:.1f} bytes per parameter"
+    race(caption, {"tx.step": transform(through_step, tx, narrow)}, peers, rounds)
+
+
+def clipping(model, rounds):
+    grads = random_tree(model)
+    chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    peers = {
+        "optax": transform(through_update, chain, grads),
+        "PyTorch fused": pytorch("AdamW", grads, clip=True, fused=True),
+    }
+    ours = {"tx.step": transform(through_step, fnopt.adamw(max_grad_norm=1.0), grads)}
+    race("AdamW with clipping", ours, peers, rounds)
+
+
+def small(_, rounds):
+    grads = random_tree(shapes.SMALL_LEAVES)
+    ours = {"tx.step": transform(through_step, fnopt.adamw(), grads), "Named": named(grads)}
+    peers = {
+        "optax": transform(through_update, optax.adamw(1e-3), grads),
+        "PyTorch fused": pytorch("AdamW", grads, fused=True),
+    }
+    race("AdamW on 1,000 leaves of 32x32", ours, peers, 4 * rounds)
+
+
+def compiling(model, _):
+    routes = {
+        "tx.step": (through_step, fnopt.adamw()),
+        "optax": (through_update, optax.adamw(1e-3)),
+    }
+    rows = []
+    for leaves in (model, shapes.SMALL_LEAVES):
+        params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in leaves.items()}
+        times, scratch = {name: [] for name in routes}, {}
+        for name, (route, tx) in 3 * list(routes.items()):
+            carry = params, jax.eval_shape(tx.init, params)
+            jax.clear_caches()
+            start = time.perf_counter()
+            compiled = jax.jit(route(tx), donate_argnums=1).lower(params, carry).compile()
+            times[name].append(time.perf_counter() - start)
+            memory = compiled.memory_analysis()
+            new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            scratch[name] = f"{memory.temp_size_in_bytes + new_outputs:,}"
+        rows += [(len(leaves), n, f"{statistics.median(times[n]):.2f}", scratch[n]) for n in routes]
+    header = "leaves", "", "seconds", "bytes allocated per step"
+    print(Table("Tracing and compiling a donated step", header, rows).text(), end="\n\n")
+
+
+def main():
+    sections = {f.__name__: f for f in (adamw, adamax, bfloat16, clipping, small, compiling)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("--rounds", type=int, default=15, help="turns behind each median")
+    parser.add_argument("--model", choices=MODELS, default="distilgpt2")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    model = MODELS[args.model]
+    size = sum(map(math.prod, model.values()))
+    device = jax.devices()[0].device_kind
+    print(
+        f"{size / 1e6:,.0f}M parameters in {len(model)} leaves, {device}, JAX {jax.__version__}\n"
+    )
+    for name in args.sections or sections:
+        sections[name](model, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

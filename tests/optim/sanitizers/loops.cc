@@ -1,0 +1,61 @@
+// Runs every loop on buffers that start off any vector boundary and end with their allocation.
+#include "loops.h"
+
+#include <cstdio>
+#include <memory>
+
+namespace fnopt {
+namespace {
+
+template <class T>
+struct Buffer {
+  Buffer(size_t offset, size_t size) : all(new T[offset + size]), data(all.get() + offset) {
+    std::fill_n(all.get(), offset + size, Narrow<T, false>(decltype(Widen(T{})){1}, 0));
+  }
+  std::unique_ptr<T[]> all;
+  T* data;
+};
+
+// Returns how many elements were written that should not have been, or the reverse.
+template <class Isa, Rule kRule, class P, class G, class M, bool kStochastic>
+int Faults() {
+  int faults = 0;
+  for (size_t size : {0, 1, 7, 15, 17, 31, 33, 63, 65, 255, 1029, 4099}) {
+    for (size_t offset = 1; offset < 8; ++offset) {
+      Buffer<P> param(offset, size);
+      Buffer<G> grad(offset + 1, size);
+      Buffer<M> first(offset + 2, size), second(offset + 3, size), peak(offset + 5, size);
+      const Coefficients<double> c{1, 1, 0.1, 0.9, 0.1, 1e-8, 0.1, 0.05, 0.5, 1, 1};
+      const Leaf leaf{param.data, grad.data, {first.data, second.data, peak.data}, c, ~0u - 9};
+      Isa::template Run<Step<kRule, P, G, M, kStochastic, true>, const Leaf&>(leaf, size_t{0}, size);
+      for (size_t i = 0; i < offset + size; ++i) faults += (Widen(param.all[i]) == 1) != (i < offset);
+      faults += Isa::template Run<SumOfSquares<G>>(grad.data, 1.0, size_t{0}, size) != size;
+    }
+  }
+  return faults;
+}
+
+template <class Isa, Rule kRule>
+int FaultsOfRule() {
+  return Faults<Isa, kRule, double, double, double, false>() +
+         Faults<Isa, kRule, float, float, float, false>() +
+         Faults<Isa, kRule, float, float, BFloat16, true>() +
+         Faults<Isa, kRule, Float16, Float16, float, false>() +
+         Faults<Isa, kRule, BFloat16, float, BFloat16, false>() +
+         Faults<Isa, kRule, BFloat16, BFloat16, BFloat16, true>();
+}
+
+}  // namespace
+}  // namespace fnopt
+
+int main() {
+  using namespace fnopt;
+  int faults = 0;
+  ForEachSupported([&](auto isa) {
+    using Isa = decltype(isa);
+    faults += FaultsOfRule<Isa, Rule::kAdamW>() + FaultsOfRule<Isa, Rule::kAMSGrad>() +
+              FaultsOfRule<Isa, Rule::kAdamax>();
+    std::printf("%s: %d faults so far\n", Isa::kName, faults);
+  });
+  return faults != 0;
+}

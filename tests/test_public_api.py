@@ -1,0 +1,135 @@
+"""Holds the public API to its record, public_api.txt. A line there may only grow."""
+
+import argparse
+import ast
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import fnopt
+from fnopt.cli._main import make_parser
+
+HERE = Path(__file__).parent
+RECORD = (HERE / "public_api.txt").read_text().splitlines()
+MODULES = ["", ".tree", ".flax", ".sharding", ".checkpoint", ".interop"]
+
+
+def signature(function):
+    """Such as `(a, *, b=1)`."""
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if p.name not in ("self", "cls")
+    ]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
+
+
+def members(prefix, cls, instance=None):
+    """What fnopt's own class declares, and the attributes of an instance."""
+    for name in sorted({*vars(cls), *getattr(instance, "__dict__", ())}):
+        if not name.startswith("_"):
+            member = getattr(cls, name, None)
+            yield f"{prefix}.{name}{signature(member) if inspect.isroutine(member) else ''}"
+
+
+def python_api():
+    for suffix in MODULES:
+        module = importlib.import_module(f"fnopt{suffix}")
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if callable(value):
+                yield path + signature(value)
+            if inspect.isclass(value):
+                yield from members(path, value)
+    params, tx = {"w": jax.numpy.ones(1)}, fnopt.adamw()
+    plan = fnopt.sharding.plan(params, jax.sharding.Mesh(jax.devices(), "x"))
+    mapping = fnopt.interop.ParamMap(params, params)
+    for prefix, x in {"tx": tx, "chain": fnopt.chain(tx), "plan": plan, "unit": plan.units[0]}.items():
+        yield from members(prefix, type(x), x)
+    yield from members("fnopt.NamedOptimizer", object, fnopt.NamedOptimizer(params))
+    yield from members("fnopt.interop.ParamMap", object, mapping)
+
+
+def command_line(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from command_line(command)
+        elif action.dest != "help":
+            for choice in action.choices or [""]:
+                yield " ".join((parser.prog, *(action.option_strings or [action.dest.upper()]), choice)).strip()
+
+
+@pytest.fixture(scope="module")
+def current():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return [*python_api(), *command_line(make_parser())]
+
+
+def accepts(new, old):
+    """Whether every call that fits the line `old` means the same under `new`."""
+    if "(" not in old or "(" not in new:
+        return old == new
+
+    def parse(line):
+        args = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+        positional = args.posonlyargs + args.args
+        defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults
+        pairs = zip(positional + args.kwonlyargs, defaults + args.kw_defaults, strict=True)
+        stars = {kind for kind in ("vararg", "kwarg") if getattr(args, kind)}
+        return [a.arg for a in positional], {a.arg: d and ast.unparse(d) for a, d in pairs}, stars
+
+    (order, defaults, stars), (new_order, new_defaults, new_stars) = parse(old), parse(new)
+    return (
+        new_order[: len(order)] == order
+        and stars <= new_stars
+        and defaults.keys() <= new_defaults.keys()
+        and all(value == defaults.get(name, value or "?") for name, value in new_defaults.items())
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict"),
+    [
+        ("f(a, b=1, *, c=2, d=3)", True),
+        ("f(a, b=1, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=5, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(a, b=1)", False),
+        ("f", False),
+    ],
+)
+def test_what_counts_as_a_break(new, verdict):
+    assert accepts(new, "f(a, b=1, *, c=2)") == verdict
+
+
+def test_nothing_released_is_broken(current):
+    by_name = {line.partition("(")[0]: line for line in current}
+    assert not [old for old in RECORD if not accepts(by_name.get(old.partition("(")[0], ""), old)]
+
+
+def test_everything_public_is_recorded(current):
+    assert sorted(current) == sorted(RECORD)
+
+
+def test_the_reference_has_every_signature():
+    reference = (HERE.parent / "docs/api.md").read_text("utf-8")
+    calls = [line for line in RECORD if "(" in line]
+    assert not [line for line in calls if re.search(r"\w+\(.*", line)[0] not in reference]
+
+
+def test_importing_fnopt_loads_nothing_heavy():
+    code = "import sys, fnopt; print(*{'flax', 'orbax', 'torch'} & sys.modules.keys())"
+    assert not subprocess.check_output([sys.executable, "-c", code]).strip()
+
+
+def test_no_module_reaches_into_another_librarys_internals():
+    sources = Path(fnopt.__file__).parent.rglob("*.py")
+    assert not [path for path in sources if "._src" in path.read_text("utf-8")]
