@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.12
 KERNEL := setup.py $(wildcard fnopt/optim/kernel/*)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -q
 
-.PHONY: demo test lint test-newest test-packaging benchmark accelerators
+.PHONY: demo test lint test-newest test-packaging test-sanitizers accelerators benchmark
 
 demo: .venv/base
 	.venv/bin/fnopt demo
@@ -23,6 +23,25 @@ lint: .venv/dev
 test-newest: .venv-newest/test
 	.venv-newest/bin/python $(PYTEST)
 
+test-packaging: .venv/dev
+	.venv/bin/python $(PYTEST) tests/installs.py
+
+test-sanitizers:
+	mkdir -p build
+	$(CXX) -std=c++17 -O3 -g1 -fno-math-errno -fno-trapping-math -fsanitize=address,undefined \
+		-fno-sanitize-recover=all -Ifnopt/optim/kernel tests/optim/sanitizers/loops.cc -o build/loops
+	build/loops
+
+# Left to itself, libtpu asks a cloud's metadata server which TPU it has. So it gets no network.
+accelerators: .venv-accelerators/compilers
+	PATH="$$(echo $(CURDIR)/.venv-accelerators/lib/*/site-packages/nvidia/cu13/bin):$$PATH" \
+		JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
+		TPU_WORKER_HOSTNAMES=localhost \
+		unshare -n .venv-accelerators/bin/python -m benchmarks.accelerators $(ARGS)
+
+benchmark: .venv/dev
+	.venv/bin/python -m benchmarks.step $(ARGS)
+
 .venv/base: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --editable .
@@ -38,4 +57,10 @@ test-newest: .venv-newest/test
 .venv-newest/test: pyproject.toml $(KERNEL)
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable '.[test]'
+	touch $@
+
+.venv-accelerators/compilers:
+	$(NEWEST_PYTHON) -m venv .venv-accelerators
+	.venv-accelerators/bin/pip install --quiet jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 \
+		jax-cuda13-pjrt==0.12.1 libtpu nvidia-cuda-nvcc optax rich
 	touch $@

@@ -25,6 +25,17 @@ def gpt2(layers, width):
     return transformer_layers(layers, width) | ends
 
 
+def llama(layers):
+    """Llama 2's shapes, which come to 70B parameters at 80 layers."""
+    width, hidden, vocabulary = 8192, 28672, 32000
+    block = dict.fromkeys(("query", "out"), (width, width))
+    block |= dict.fromkeys(("key", "value"), (width, width // 8))
+    block |= dict.fromkeys(("gate", "up"), (width, hidden)) | {"down": (hidden, width)}
+    block |= dict.fromkeys(("attention_norm", "mlp_norm"), (width,))
+    ends = {"embed": (vocabulary, width), "norm": (width,), "head": (width, vocabulary)}
+    return {f"layers.{i}.{n}": shape for i in range(layers) for n, shape in block.items()} | ends
+
+
 DISTILGPT2 = gpt2(6, 768)  # 82M parameters in 76 leaves
 BILLION = gpt2(18, 2048)
 SMALL_LEAVES = {f"w{i}": (32, 32) for i in range(1000)}

@@ -22,6 +22,8 @@ MODULES = ["", ".tree", ".flax", ".sharding", ".checkpoint", ".interop"]
 
 def signature(function):
     """Such as `(a, *, b=1)`."""
+    if inspect.isclass(function):
+        function = vars(function).get("__init__", function)  # NNX's metaclass hides it.
     parameters = [
         p.replace(annotation=p.empty)
         for p in inspect.signature(function).parameters.values()
@@ -50,8 +52,14 @@ def python_api():
     params, tx = {"w": jax.numpy.ones(1)}, fnopt.adamw()
     plan = fnopt.sharding.plan(params, jax.sharding.Mesh(jax.devices(), "x"))
     mapping = fnopt.interop.ParamMap(params, params)
-    for prefix, x in {"tx": tx, "chain": fnopt.chain(tx), "plan": plan, "unit": plan.units[0]}.items():
+    for prefix, x in {
+        "tx": tx,
+        "chain": fnopt.chain(tx),
+        "plan": plan,
+        "unit": plan.units[0],
+    }.items():
         yield from members(prefix, type(x), x)
+    yield from (f"tx.{name}{signature(getattr(tx, name))}" for name in ("init", "update"))
     yield from members("fnopt.NamedOptimizer", object, fnopt.NamedOptimizer(params))
     yield from members("fnopt.interop.ParamMap", object, mapping)
 
@@ -63,7 +71,9 @@ def command_line(parser):
                 yield from command_line(command)
         elif action.dest != "help":
             for choice in action.choices or [""]:
-                yield " ".join((parser.prog, *(action.option_strings or [action.dest.upper()]), choice)).strip()
+                yield " ".join(
+                    (parser.prog, *(action.option_strings or [action.dest.upper()]), choice)
+                ).strip()
 
 
 @pytest.fixture(scope="module")

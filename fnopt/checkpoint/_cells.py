@@ -84,5 +84,4 @@ def decode(stored: bytes, dtype: np.dtype, cell: Shape, box: Chunk) -> np.ndarra
 
 
 def _prefix(name: str) -> str:
-
     return f"{name}/" if name else ""  # A tree that is one leaf has the empty name.

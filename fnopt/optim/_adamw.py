@@ -11,7 +11,7 @@ from fnopt.optim._groups import Group
 from fnopt.optim._hyperparameters import Scalar, ScalarOrSchedule
 from fnopt.optim._rule import Coefficients, Moments, Rule, finite, first_moment, sqrt
 from fnopt.optim._settings import Settings
-from fnopt.optim._transform import Transform
+from fnopt.optim._transform import Transform, transform
 from fnopt.tree._names import PyTree
 
 
@@ -100,6 +100,6 @@ def adamw(
     defaults = zip(
         ADAMW.hyperparameters, (lr, betas, eps, weight_decay, amsgrad, maximize), strict=True
     )
-    return Transform.of(
+    return transform(
         Settings.checked(ADAMW, dict(defaults), groups, fused, state_dtype, rounding, max_grad_norm)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import optax
 from jax import Array
@@ -55,10 +55,6 @@ class Transform(optax.GradientTransformationExtraArgs):
     """
 
     __slots__ = ()
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        return cls(_Init(settings), _Update(settings))
 
     @property
     def _settings(self) -> Settings:
@@ -131,6 +127,10 @@ class Transform(optax.GradientTransformationExtraArgs):
 
     def _repr_html_(self) -> str:
         return _display.table(self._settings).html()
+
+
+def transform(settings: Settings) -> Transform:
+    return Transform(_Init(settings), _Update(settings))
 
 
 def known(options: dict[str, Any]) -> dict[str, Any]:

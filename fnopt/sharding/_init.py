@@ -105,20 +105,24 @@ def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTr
     )
 
 
-def _compute_in_shards(
-    build: Callable[[Any], dict[str, Any]], inputs: Mapping[int, Any], plan: Plan
-) -> dict[str, Array]:
-    """Runs `build(inputs)` under jit, with the plan's shardings for the arrays that it returns."""
-    # On Explicit axes each array would be made whole, as its type says, and only then be cut.
-    # On Auto axes the partitioner carries a result's sharding back to where it is made.
-    auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)
+def sharded_program(build: Callable[[Any], dict[str, Any]], plan: Plan) -> Any:
+    """Jits `build`, with the plan's specs for the arrays that it returns. It needs Auto axes."""
 
     def sharded(inputs: Any) -> dict[str, Array]:
         arrays = build(inputs)
         specs = {name: plan._placements[name].sharding.spec for name in arrays}
         return jax.lax.with_sharding_constraint(arrays, specs)
 
+    return jax.jit(sharded)
+
+
+def _compute_in_shards(
+    build: Callable[[Any], dict[str, Any]], inputs: Mapping[int, Any], plan: Plan
+) -> dict[str, Array]:
+    # On Explicit axes each array would be made whole, as its type says, and only then be cut.
+    # On Auto axes the partitioner carries a result's sharding back to where it is made.
+    auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)
     inputs = {i: put(x, NamedSharding(auto, jax.P())) for i, x in inputs.items()}
     with jax.set_mesh(auto):
-        arrays = jax.jit(sharded)(inputs)
+        arrays = sharded_program(build, plan)(inputs)
     return {name: jax.device_put(x, plan._placements[name].sharding) for name, x in arrays.items()}

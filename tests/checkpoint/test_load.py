@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,7 +173,7 @@ def test_metadata_is_a_read_only_table_that_needs_no_data(path, requests):
     metadata = checkpoint.metadata(path)
     assert (metadata["<b>"].shape, metadata["<b>"].dtype) == ((2, 3), np.int8)
     assert metadata["note"].value == "<i>"
-    assert "<td>&lt;b&gt;</td><td>int8[2, 3]</td>" in metadata._repr_html_()
+    assert re.search(r">&lt;b&gt;</td><td[^>]*>int8\[2, 3\]</td>", metadata._repr_html_())
     assert "<i>" not in metadata._repr_html_()
     with pytest.raises(TypeError):
         metadata["new"] = None

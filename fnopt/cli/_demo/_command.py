@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     mesh = jax.sharding.Mesh(np.array(jax.devices()), "devices")
     state = _fresh_state(mesh)
     if manager.latest_step() is not None:
-        if manager.load(keys=["text"], allow_partial=True) != {"text": digest}:
+        if manager.load({"text": None}, allow_partial=True)["text"] != digest:
             raise ValueError(f"{directory} holds a run on another text. Choose another --dir.")
         state = manager.load({"state": state})["state"]
         print(f"Resuming from step {int(state.step)}.")

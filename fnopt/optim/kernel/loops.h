@@ -108,6 +108,7 @@ struct SumOfSquares {
 
 // The instruction sets. `Run<Loop>` is that loop, compiled for one of them.
 struct Portable {
+  static constexpr const char* kName = "portable";
   template <class Loop, class... Args>
   static auto Run(Args... args) {
     return Loop::Run(args...);
@@ -116,11 +117,33 @@ struct Portable {
 
 #ifdef __x86_64__
 struct Avx2 {
+  static constexpr const char* kName = "avx2";
   template <class Loop, class... Args>
   __attribute__((target("avx2"))) static auto Run(Args... args) {
     return Loop::Run(args...);
   }
 };
+
+struct Avx512 {
+  static constexpr const char* kName = "avx512";
+  template <class Loop, class... Args>
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))) static auto Run(Args... args) {
+    return Loop::Run(args...);
+  }
+};
 #endif
+
+// Calls `visit` with each instruction set that this CPU runs, fastest first.
+template <class Visit>
+void ForEachSupported(Visit visit) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    visit(Avx512{});
+  }
+  if (__builtin_cpu_supports("avx2")) visit(Avx2{});
+#endif
+  visit(Portable{});
+}
 
 }  // namespace fnopt

@@ -36,22 +36,21 @@ XLA_FFI_Error* SquaresHandler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-template <class Isa>
-PyObject* Capsules() {
-  const auto capsule = [](XLA_FFI_Handler* handler) {
-    return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
-  };
-  return Py_BuildValue("{sNsN}", "step", capsule(StepHandler<Isa>), "squares",
-                       capsule(SquaresHandler<Isa>));
+PyObject* Capsule(XLA_FFI_Handler* handler) {
+  return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
 }
 
 PyObject* Handlers(PyObject*, PyObject*) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
-    return Py_BuildValue("{sNsN}", "avx2", Capsules<Avx2>(), "portable", Capsules<Portable>());
-  }
-#endif
-  return Py_BuildValue("{sN}", "portable", Capsules<Portable>());
+  PyObject* handlers = PyDict_New();
+  ForEachSupported([&](auto isa) {
+    using Isa = decltype(isa);
+    if (!handlers) return;
+    PyObject* calls = Py_BuildValue("{sNsN}", "step", Capsule(StepHandler<Isa>), "squares",
+                                    Capsule(SquaresHandler<Isa>));
+    if (!calls || PyDict_SetItemString(handlers, Isa::kName, calls) < 0) Py_CLEAR(handlers);
+    Py_XDECREF(calls);
+  });
+  return handlers;
 }
 
 PyMethodDef methods[] = {

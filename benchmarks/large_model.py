@@ -1,0 +1,63 @@
+"""Plans and compiles the init and the step of a 70B-parameter model, without allocating it.
+
+python -m benchmarks.large_model [--devices 64] [--layers 80]
+"""
+
+import argparse
+import re
+import time
+
+import jax
+from rich.filesize import decimal
+
+import fnopt
+from benchmarks import shapes
+from fnopt import sharding
+from fnopt.sharding._init import sharded_program
+from fnopt.tree._table import Table
+
+
+def measure(name, lower):
+    start = time.perf_counter()
+    compiled = lower().compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+    collectives = re.findall(r" (all-\w+|reduce-scatter|collective-permute)\(", compiled.as_text())
+    return name, *map(decimal, sizes), len(collectives), f"{seconds:.0f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--devices", type=int, default=64, help="simulated on the CPU")
+    parser.add_argument("--layers", type=int, default=80)
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", args.devices)
+    model, key, tx = shapes.llama(args.layers), jax.random.key(0), fnopt.adamw()
+
+    def init(key):
+        keys = jax.random.split(key, len(model))
+        return {
+            name: 0.02 * jax.random.normal(keys[i], shape)
+            for i, (name, shape) in enumerate(model.items())
+        }
+
+    abstract = jax.eval_shape(init, key)
+    plan = sharding.plan(abstract, jax.sharding.Mesh(jax.devices(), "data"))
+    params = jax.tree.map(lambda x, s: x.update(sharding=s), abstract, plan.shardings)
+    state = sharding.init_optimizer(tx, params)
+    size = sum(x.size for x in abstract.values())
+    print(f"{size / 1e9:.1f}B float32 parameters in {len(model)} leaves\n{plan}\n")
+
+    step = jax.jit(tx.step, donate_argnums=(1, 2))
+    with jax.set_mesh(plan.mesh):
+        rows = [
+            measure("init", lambda: sharded_program(init, plan).lower(key)),
+            measure("step", lambda: step.lower(params, params, state)),
+        ]
+    header = "program", "arguments", "results", "scratch", "collectives", "compile s"
+    print(Table("Bytes per device, as compiled", header, rows).text())
+
+
+if __name__ == "__main__":
+    main()
