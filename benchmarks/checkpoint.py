@@ -104,8 +104,10 @@ def raw_peer(tree):
 PEERS = {"fnopt": fnopt_peer, "Orbax": orbax_peer, "DCP": dcp_peer, "raw file": raw_peer}
 
 
-def timed(function, *args):
+def timed(function, *args, touch=0):
     gc.collect()
+    # A virtual machine's host takes idle memory back. Whoever touched it first would pay.
+    np.ones(touch, np.uint8)
     start = time.perf_counter()
     result = jax.block_until_ready(function(*args))
     return time.perf_counter() - start, result
@@ -115,10 +117,11 @@ def race(tree, names, folder, repeats):
     """Each peer's median seconds to save and to load. They take turns, and the cache is warm."""
     peers = {name: PEERS[name](tree) for name in names}
     seconds = {name: [] for name in names}
+    touch = 2 * sum(x.nbytes for x in tree.values())
     for _ in range(repeats):
         for name, (save, load) in peers.items():
-            saving, _ = timed(save, folder / "race")
-            loading, loaded = timed(load, folder / "race")
+            saving, _ = timed(save, folder / "race", touch=touch)
+            loading, loaded = timed(load, folder / "race", touch=touch)
             assert all(np.array_equal(loaded[key], tree[key]) for key in tree), name
             del loaded
             shutil.rmtree(folder / "race")

@@ -15,7 +15,7 @@ import tensorstore as ts
 from fnopt.checkpoint._errors import from_tensorstore, wait
 
 INDEX = "manifest.ocdbt"
-BATCH_BYTES = 32 * 2**20
+BATCH_BYTES = 64 * 2**20
 
 _WRITE_OPTIONS = {
     "assume_config": True,

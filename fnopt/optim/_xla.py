@@ -42,22 +42,29 @@ def step(
     # The keys travel as two exact halves, so that a leaf's scalars all have one dtype.
     halves = (keys >> 16, keys & 0xFFFF) if mode.stochastic else ()
     columns = [*table, *(half.astype(table.eps.dtype) for half in halves)]
-    size = _BUCKET_SIZE if platform in ("cuda", "rocm") else len(leaves)
+    readers = [lambda k, i: columns[k][i]]
+    size = len(leaves)
+    if platform in ("cuda", "rocm"):
+        readers, size = _isolated(columns), _BUCKET_SIZE
     scalars = []
-    for start in range(0, len(leaves), size):
-        bucket = slice(start, start + size)
-        own = [column[bucket] for column in columns]
-        read = _isolated(own) if platform in ("cuda", "rocm") else lambda k, i, own=own: own[k][i]
-        scalars += _scalars(mode, groups[bucket], functools.cache(read))
+    for start, read in zip(range(0, len(leaves), size), readers, strict=True):
+        scalars += _scalars(mode, groups[start : start + size], functools.cache(read))
     stepped = (step_leaf(mode, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
     return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
 
 
-def _isolated(columns: list[Any]) -> Reader:
-    """Joins the traced columns into an operand that only this bucket's leaves share."""
+def _isolated(columns: list[Any]) -> list[Reader]:
+    """Gives each bucket its rows of the traced columns, as an operand that no other shares."""
     traced = [k for k, column in enumerate(columns) if isinstance(column, Array)]
-    joined = lax.optimization_barrier(jnp.stack([columns[k] for k in traced], axis=1))
-    return lambda k, i: joined[i, traced.index(k)] if k in traced else columns[k][i]
+    # XLA gives every bare slice a kernel, but merges slices that feed some arithmetic.
+    # So the table is negated before it is cut, and each part is negated back.
+    negated = lax.optimization_barrier(-jnp.stack([columns[k] for k in traced], axis=1))
+
+    def reader(start: int) -> Reader:
+        own = lax.optimization_barrier(-negated[start : start + _BUCKET_SIZE])
+        return lambda k, i: own[i, traced.index(k)] if k in traced else columns[k][start + i]
+
+    return [reader(start) for start in range(0, len(negated), _BUCKET_SIZE)]
 
 
 def _scalars(
