@@ -4,14 +4,10 @@ python -m benchmarks.checkpoint [SECTION ...] [--scale 0.1] [--repeats 5] [--dir
 """
 
 import argparse
-import gc
-import multiprocessing
 import os
-import re
 import shutil
 import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -19,28 +15,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint._save_plan import global_plan
 from tests.checkpoint import faults
 from tests.checkpoint.helpers import simulated_plans
-
-
-def large_shapes(scale):
-    """A transformer's 19 layers and its embeddings: 230 arrays and about 1 GB."""
-    width = 1024
-    layer = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
-    embeddings = [(max(1, round(9000 * scale)), width), (1024, width)]
-    return embeddings + layer * max(1, round(19 * scale))
-
-
-def small_shapes(scale):
-    return [(1024,)] * max(1, round(5000 * scale))
-
-
-def single_shape(scale):
-    return [(max(1, round(10**9 * scale)),)]
 
 
 def random_tree(shapes):
@@ -104,20 +85,11 @@ def raw_peer(tree):
 PEERS = {"fnopt": fnopt_peer, "Orbax": orbax_peer, "DCP": dcp_peer, "raw file": raw_peer}
 
 
-def timed(function, *args, touch=0):
-    gc.collect()
-    # A virtual machine's host takes idle memory back. Whoever touched it first would pay.
-    np.ones(touch, np.uint8)
-    start = time.perf_counter()
-    result = jax.block_until_ready(function(*args))
-    return time.perf_counter() - start, result
-
-
 def race(tree, names, folder, repeats):
     """Each peer's median seconds to save and to load. They take turns, and the cache is warm."""
     peers = {name: PEERS[name](tree) for name in names}
     seconds = {name: [] for name in names}
-    touch = 2 * sum(x.nbytes for x in tree.values())
+    touch = min(2 * sum(x.nbytes for x in tree.values()), 10**10)
     for _ in range(repeats):
         for name, (save, load) in peers.items():
             saving, _ = timed(save, folder / "race", touch=touch)
@@ -128,10 +100,6 @@ def race(tree, names, folder, repeats):
             os.sync()
             seconds[name].append((saving, loading))
     return {name: np.median(pairs, axis=0) for name, pairs in seconds.items()}
-
-
-def describe(shapes):
-    return f"{len(shapes):,} arrays, {4 * sum(map(np.prod, shapes)) / 1e6:,.0f} MB"
 
 
 def compare(shapes, folder, args):
@@ -161,28 +129,20 @@ def scaling(folder, args):
 
 
 def memory(folder, args):
-    """Reads Linux's high-water mark, in a new process for each figure."""
     print("Peak MiB beyond the tree itself, to save and to load")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for shapes_at in (large_shapes, small_shapes, single_shape):
-            shapes, path = shapes_at(args.scale), folder / "memory"
-            save, load = (pool.apply(extra_mib, (shapes, path, saving)) for saving in (True, False))
-            shutil.rmtree(path)
-            print(f"  {describe(shapes):28}{save:8.0f}{load:8.0f}")
+    for shapes_at in (large_shapes, small_shapes, single_shape):
+        shapes, path = shapes_at(args.scale), folder / "memory"
+        save, load = (in_new_process(extra_mib, shapes, path, saving) for saving in (True, False))
+        shutil.rmtree(path)
+        print(f"  {describe(shapes):28}{save:8.0f}{load:8.0f}")
 
 
 def extra_mib(shapes, path, saving):
-    def status(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     make = jax.numpy.ones if saving else jax.ShapeDtypeStruct
     tree = jax.block_until_ready([make(shape, "float32") for shape in shapes])
     jax.devices()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's own mark.
-    before = status("VmRSS")
-    loaded = checkpoint.save(path, tree) if saving else checkpoint.load(path, tree)
-    size = sum(x.nbytes for x in jax.block_until_ready(loaded or []))
-    return status("VmHWM") - before - size / 2**20
+    peak, loaded = peak_mib(checkpoint.save if saving else checkpoint.load, path, tree)
+    return peak - sum(x.nbytes for x in loaded or []) / 2**20
 
 
 def planning(_, args):

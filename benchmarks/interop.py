@@ -6,34 +6,20 @@ python -m benchmarks.interop [--only read|convert] [--scale 0.1] [--repeats 5] [
 import argparse
 import contextlib
 import io
-import multiprocessing
-import re
 import shutil
 import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.shapes import describe, float32_bytes, large_shapes, small_shapes
 from fnopt import checkpoint, interop
 from fnopt.cli import main as fnopt_main
 
 FORMATS = ("torch", "dcp", "safetensors")
-
-
-def transformer(scale):
-    """About 1 GB at scale 1, in 230 arrays."""
-    width = 1024
-    layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
-    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
-    embeddings = [(max(1, round(9000 * scale)), width), (1024, width)]
-    return embeddings + layer * round(19 * scale)
-
-
-def small_arrays(scale):
-    return [(1024,)] * max(1, round(5000 * scale))
 
 
 def save_with_pytorch(shapes, folder):
@@ -70,23 +56,20 @@ def loaders(shapes):
     return {format: {"interop.read": interop.read, **peers[format]} for format in FORMATS}
 
 
-def timed(load, path):
-    """Seconds to load and then visit every element, since a map reads nothing until touched."""
-    start = time.perf_counter()
-    arrays = load(path)
-    digest = sum(
-        int(np.bitwise_xor.reduce(np.asarray(x).view("u4"), None)) for x in arrays.values()
-    )
-    return time.perf_counter() - start, digest
+def digest_of(load, path):
+    """Loads, and then visits every element, since a map reads nothing until it is touched."""
+    words = (np.asarray(x).view("u4") for x in load(path).values())
+    return sum(int(np.bitwise_xor.reduce(x, None)) for x in words)
 
 
 def read_speed(shapes, folder, repeats):
     print(f"  Seconds to read and touch, from the page cache: median of {repeats}, and its ratio")
+    touch = 2 * float32_bytes(shapes)
     for format, peers in loaders(shapes).items():
         times, digests = {name: [] for name in peers}, set()
         for _ in range(1 + repeats):  # The first round warms the cache.
             for name, load in peers.items():
-                seconds, digest = timed(load, folder / format)
+                seconds, digest = timed(digest_of, load, folder / format, touch=touch)
                 times[name].append(seconds)
                 digests.add(digest)
         assert len(digests) == 1, "The readers disagree."
@@ -95,29 +78,21 @@ def read_speed(shapes, folder, repeats):
             print(f"    {format:13}{name:30}{median:8.3f}{median / medians['interop.read']:8.2f}x")
 
 
-def status_mib(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def conversion_mib(source, destination, format):
-    """Linux's high-water mark, which counts mapped pages too, above that of the imports."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status_mib("VmRSS")
     with contextlib.redirect_stdout(io.StringIO()):
-        code = fnopt_main(["convert", str(source), str(destination), "--format", format])
+        peak, code = peak_mib(fnopt_main, ["convert", source, destination, "--format", format])
     assert code == 0
-    return before, status_mib("VmHWM") - before
+    return peak
 
 
 def conversion_memory(shapes, folder):
     largest = max(map(np.prod, shapes)) * 4 / 2**20
-    print(f"  MiB after imports, and the peak above that. The largest array is {largest:.0f} MiB")
+    print(f"  Peak MiB above that of the imports. The largest array is {largest:.0f} MiB")
     routes = [(f, "fnopt") for f in FORMATS] + [("fnopt", f) for f in FORMATS] + [("dcp", "torch")]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for source, target in routes:
-            base, peak = pool.apply(conversion_mib, (folder / source, folder / "out/new", target))
-            shutil.rmtree(folder / "out")
-            print(f"    {source + ' to ' + target:43}{base:8.0f}{peak:8.0f}")
+    for source, target in routes:
+        peak = in_new_process(conversion_mib, f"{folder}/{source}", f"{folder}/out/new", target)
+        shutil.rmtree(folder / "out")
+        print(f"    {source + ' to ' + target:43}{peak:8.0f}")
 
 
 def main():
@@ -127,8 +102,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--dir", help="a folder on the disk to use")
     args = parser.parse_args()
-    for shapes in (transformer(args.scale), small_arrays(args.scale)):
-        print(f"{len(shapes):,} arrays, {sum(map(np.prod, shapes)) * 4 / 1e6:,.0f} MB")
+    for shapes in (large_shapes(args.scale), small_shapes(args.scale)):
+        print(describe(shapes))
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             save_with_pytorch(shapes, Path(folder))
             if args.only != "convert":

@@ -1,4 +1,6 @@
-"""The parameter shapes that the optimizer benchmarks use."""
+"""The shapes of the arrays that the benchmarks use."""
+
+import math
 
 
 def transformer_layers(layers, width):
@@ -34,6 +36,31 @@ def llama(layers):
     block |= dict.fromkeys(("attention_norm", "mlp_norm"), (width,))
     ends = {"embed": (vocabulary, width), "norm": (width,), "head": (width, vocabulary)}
     return {f"layers.{i}.{n}": shape for i in range(layers) for n, shape in block.items()} | ends
+
+
+def large_shapes(scale):
+    """A transformer's 19 layers and its embeddings: 230 arrays and about 1 GB."""
+    width = 1024
+    layer = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layer += [(3 * width,), (4 * width,), *[(width,)] * 6]
+    embeddings = [(max(1, round(9000 * scale)), width), (1024, width)]
+    return embeddings + layer * max(1, round(19 * scale))
+
+
+def small_shapes(scale):
+    return [(1024,)] * max(1, round(5000 * scale))
+
+
+def single_shape(scale):
+    return [(max(1, round(10**9 * scale)),)]
+
+
+def float32_bytes(shapes):
+    return 4 * sum(map(math.prod, shapes))
+
+
+def describe(shapes):
+    return f"{len(shapes):,} arrays, {float32_bytes(shapes) / 1e6:,.0f} MB"
 
 
 DISTILGPT2 = gpt2(6, 768)  # 82M parameters in 76 leaves
