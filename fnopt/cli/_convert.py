@@ -52,14 +52,14 @@ def run(args: argparse.Namespace) -> int:
     if not args.overwrite and (destination.is_file() or any(destination.glob("*"))):
         raise OSError(errno.EEXIST, f"{args.destination} exists. --overwrite replaces it.")
     tree = _open(args.source, format)
-    if args.keys:
-        with naming(f"Cannot read {args.source}"):
-            tree = select(tree, args.keys)
-    if unknown := {leaf.name for leaf in _leaves(tree, Placeholder)}:
+    with naming(f"Cannot read {args.source}"):
+        tree = select(tree, args.keys) if args.keys else tree
+        unknown = {leaf.name for leaf in _leaves(tree, Placeholder)}
+        tree = plain(tree)
+    if unknown:
         print(
             f"fnopt: objects of {listing(unknown)} become dicts of their fields.", file=sys.stderr
         )
-    tree = plain(tree)
 
     arrays = _leaves(tree, Stored | Deferred)
     total = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

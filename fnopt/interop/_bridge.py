@@ -37,9 +37,9 @@ class ForeignSource:
     """A checkpoint of PyTorch as a source in which each array is one cell."""
 
     def __init__(self, path: str) -> None:
-        tree = sortable(plain(open_tree(path)))
+        tree = open_tree(path)
         with naming(f"Cannot read {path}"):
-            self._leaves = _paths.flatten(tree)
+            self._leaves = _paths.flatten(sortable(plain(tree)))
         self.entries = {name: _entry(*item) for name, item in self._leaves.items()}
         arrays = arrays_of(self.entries).items()
         self.cells = {name: tuple(max(n, 1) for n in array.shape) for name, array in arrays}

@@ -3,10 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
+from fnopt.interop import _flattened
 from fnopt.interop._objects import MAX_DEPTH
-from fnopt.interop._trees import is_array
 
 # DCP saves nothing of an empty dict, so a list may lack some positions.
 _MAX_GAPS = 1000
@@ -36,9 +34,8 @@ def _nest(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
 
 def _as_optimizer(node: dict[str, Any]) -> dict[str, Any]:
     """Gives an optimizer's state dict its usual form. Any other dict is returned as it is."""
-    sections = {key.partition(".")[:2] for key in node}
-    if {("param_groups", ".")} <= sections <= {("param_groups", "."), ("state", ".")}:
-        return _unflatten(node)
+    if _flattened.is_flattened(node):
+        return _flattened.nest(node)
     groups = node.get("param_groups")
     if node.keys() <= {"state", "param_groups"} and isinstance(groups, list):
         listed = (group.get("params", ()) for group in groups if isinstance(group, dict))
@@ -46,17 +43,3 @@ def _as_optimizer(node: dict[str, Any]) -> dict[str, Any]:
         state = {keys.get(key, key): entry for key, entry in node.get("state", {}).items()}
         return {"state": state, "param_groups": groups}
     return node
-
-
-def _unflatten(flat: dict[str, Any]) -> dict[str, Any]:
-    """Reverses `flatten_optimizer_state_dict`. Parameters with equal settings form a group."""
-    sections: dict[str, Any] = {"state": {}, "param_groups": {}}
-    for key, value in flat.items():
-        section, _, rest = key.partition(".")
-        name, _, field = rest.rpartition(".")
-        sections[section].setdefault(name, {})[field] = value
-    groups: dict[str, dict[str, Any]] = {}
-    for name, settings in sections["param_groups"].items():
-        values = {k: np.asarray(v).tolist() if is_array(v) else v for k, v in settings.items()}
-        groups.setdefault(repr(values), {**settings, "params": []})["params"].append(name)
-    return {"state": sections["state"], "param_groups": list(groups.values())}

@@ -60,9 +60,12 @@ def inside(folder: Path, name: str) -> Span:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """Maps a file privately: a write to the memory never reaches the disk."""
+    """Maps a file so that a write to the memory never reaches the disk."""
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        try:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:  # Linux refuses a writable map that is larger than its memory.
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def naturals(values: tuple[int, ...] | list[int]) -> tuple[int, ...]:

@@ -9,7 +9,13 @@ from fnopt.interop._files import PathLike, Span, inside, whole
 from fnopt.tree._names import listing
 
 # What stands for a folder, in order of preference.
-_ENTRY_POINTS = (_dcp_load.METADATA, "*.safetensors.index.json", "*.safetensors", "*.index.json")
+_ENTRY_POINTS = (
+    _dcp_load.METADATA,
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "*.index.json",
+    "pytorch_model.bin",
+)
 
 
 def open_tree(path: PathLike) -> Any:
@@ -20,7 +26,8 @@ def open_tree(path: PathLike) -> Any:
             return _open_file(whole(location))
         if not (found := entry_points(location)):
             raise ValueError(
-                "The folder has no .metadata, which DCP writes last, and no safetensors file."
+                "The folder has no .metadata, which DCP writes last, and no safetensors file. "
+                "For torch.save, name the file."
             )
         if found[0].name == _dcp_load.METADATA:
             return _dcp_load.load(location)

@@ -96,9 +96,13 @@ def _bytes(call: Any) -> bytes:
 
 
 def _numpy_dtype(call: Any) -> Any:
-    if not re.fullmatch(r"[biufcSU]\d{1,6}", call.args[0]):
+    kind = call.args[0]
+    if isinstance(kind, Placeholder):  # A dtype from outside NumPy is given by its class.
+        name = kind.name.removeprefix("ml_dtypes.")
+        return np.dtype(name) if name in _dtypes.SHARED else call
+    if not re.fullmatch(r"[biufcSU]\d{1,6}", kind):
         return call
-    return np.dtype(call.args[0]).newbyteorder(call.state[1])
+    return np.dtype(kind).newbyteorder(call.state[1])
 
 
 def _numpy_array(call: Any, data: Any, dtype: Any, shape: Any, order: Any) -> Any:

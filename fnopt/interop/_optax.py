@@ -95,7 +95,8 @@ def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.Opt
         if len(steps) > 1:
             raise ValueError(f"The parameters are at steps {sorted(steps)}. Optax has one count.")
         return optax.ScaleByAdamState(
-            _exact_copy(name, np.int32(steps.pop()), node.count),
+            # NNX keeps even a count in a box.
+            jax.tree.map(lambda old: _exact_copy(name, np.int32(min(steps)), old), node.count),
             map_named(lambda name, old: _exact_copy(name, first[name], old), node.mu),
             map_named(lambda name, old: _exact_copy(name, second[name], old), node.nu),
         )
@@ -117,7 +118,8 @@ def _parts(opt_state: optax.OptState) -> tuple[list[Any], dict[str, Any]]:
     if others or not adams:
         raise ValueError(
             "Only the states of optax's adam, adamw and adamax have an exact counterpart, "
-            f"but this one has {listing(others, 4) or 'no moments'}."
+            f"but this one has {listing(others, 4) or 'no moments'}. If it is theirs and came "
+            "from a checkpoint, load it with the result of `init` as the template."
         )
     names = [name for adam in adams for name in flatten(adam.mu)]
     if len(set(names)) < len(names):

@@ -32,9 +32,12 @@ def links_by_key(
     return by_key
 
 
-def from_torch(saved: Mapping[str, Any], links: Mapping[Any, Link]) -> dict[str, Any]:
+def from_torch(
+    saved: Mapping[str, Any], links: Mapping[Any, Link], names: _saved.Names
+) -> dict[str, Any]:
     """Returns `saved` in JAX's names and layouts."""
-    if dropped := saved["state"].keys() - links.keys():
+    name_of = _saved.names_by_key(saved, names)
+    if dropped := [name_of[key] for key in saved["state"] if key not in links]:
         warnings.warn(f"The state of the ignored {listing(dropped)} is dropped.", stacklevel=3)
     state = {
         links[key].name: _moved(links[key].name, entry, links[key].from_torch)
@@ -58,7 +61,6 @@ def to_torch(
         raise ValueError(f"The PyTorch optimizer has no place for the state of {listing(lost)}.")
     state = {
         key: _moved(link.name, entries[link.name], link.to_torch)
-        # DCP loads only a tensor into a tensor.
         | {"step": np.array(entries[link.name]["step"], np.float32)}
         for key, link in links.items()
         if link.name in entries
@@ -93,7 +95,7 @@ def _group(like: dict[str, Any], members: dict[str, dict[str, Any]]) -> dict[str
             f"{first!r} and {listing(others)} are in one group in PyTorch, "
             "but have different settings here."
         )
-    marks = ("betas", "amsgrad", "decoupled_weight_decay")
+    marks = ("betas", "weight_decay", "amsgrad", "decoupled_weight_decay")
     # Before it marked decoupled decay, PyTorch told AdamW from Adamax by amsgrad alone.
     expected = {"decoupled_weight_decay": True} if "amsgrad" in like else {}
     if settings.keys() & marks != (like | expected).keys() & marks:

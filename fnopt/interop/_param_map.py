@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnopt.interop import _optimizer
-from fnopt.interop._links import Layout, Link, bare, counterpart, link, renamed
+from fnopt.interop import _flattened, _optimizer
+from fnopt.interop._links import Layout, Link, Shape, bare, counterpart, link, renamed
 from fnopt.optim._saved import Names
 from fnopt.tree._names import PyTree, flatten, listing, map_named, name_difference
 from fnopt.tree._patterns import matches, select
@@ -71,7 +71,7 @@ class ParamMap:
         links = {}
         for tensor, wanted in renamed([n for n in tensors if n not in tied], rename or {}).items():
             if found := counterpart(wanted, spelled):
-                shape, name = tuple(np.shape(tensors[tensor])), spelled[found]
+                shape, name = _shape(tensor, tensors[tensor]), spelled[found]
                 links[tensor] = link(tensor, shape, name, np.shape(leaves[name]), layouts or {})
         uses = Counter(x.name for x in links.values())
         if shared := [tensor for tensor, x in links.items() if uses[x.name] > 1]:
@@ -86,7 +86,7 @@ class ParamMap:
     def params_from_torch(self, weights: Mapping[str, Any], like: PyTree) -> PyTree:
         """Returns `like` with the values of `weights`, in its own dtypes and shardings.
 
-        Unmatched parameters stay as they are. A cast that could lose bits is refused.
+        Unmatched parameters stay as they are. A cast that changes a value is refused.
         """
         tensors = _by_bare_name(weights)
         expected = map(bare, self._names)
@@ -120,7 +120,9 @@ class ParamMap:
             names: PyTorch's names for integer keys, if it has no `param_names`: a
                 mapping, or a list in the order of its groups.
         """
-        return _optimizer.from_torch(saved, self._links_of(saved, names))
+        if _flattened.is_flattened(saved):
+            saved = _flattened.nest(saved)
+        return _optimizer.from_torch(saved, self._links_of(saved, names), names)
 
     def optimizer_to_torch(
         self, state_dict: Mapping[str, Any], like: Mapping[str, Any], *, names: Names = None
@@ -130,9 +132,13 @@ class ParamMap:
         Args:
             state_dict: What `tx.state_dict(state)` returned.
             like: Any state dict of that optimizer, even a fresh one. PyTorch pairs saved
-                state with parameters by position, and only this shows the positions.
+                state with parameters by position, and only this shows the positions. If it
+                is flattened, so is the result.
             names: As in `optimizer_from_torch`, for `like`.
         """
+        if _flattened.is_flattened(like):
+            nested = self.optimizer_to_torch(state_dict, _flattened.nest(like), names=names)
+            return _flattened.flatten(nested)
         return _optimizer.to_torch(state_dict, like, self._links_of(like, names))
 
     def __repr__(self) -> str:
@@ -163,8 +169,13 @@ class ParamMap:
 
 
 def _by_bare_name(weights: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(weights, Mapping):
+        raise ValueError(f"Expected a model's state dict, but this is a {type(weights).__name__}.")
+    # Only a module's extra state may be a dict.
     if nested := [
-        n for n, x in weights.items() if isinstance(x, Mapping) or not isinstance(n, str)
+        n
+        for n, x in weights.items()
+        if not isinstance(n, str) or (isinstance(x, Mapping) and not n.endswith("_extra_state"))
     ]:
         raise ValueError(f"Expected a model's state dict, but {listing(nested)} are not tensors.")
     tensors = {bare(name): value for name, value in weights.items()}
@@ -174,15 +185,25 @@ def _by_bare_name(weights: Mapping[str, Any]) -> dict[str, Any]:
     return tensors
 
 
+def _shape(name: str, tensor: Any) -> Shape:
+    if not hasattr(tensor, "shape"):
+        raise ValueError(f"{name!r} is {tensor!r:.200}, not a dense tensor.")
+    return tuple(tensor.shape)
+
+
 def _placed(name: str, value: np.ndarray, like: Any) -> jax.Array:
     """A copy, so that the file behind `value` may change and the result may be donated."""
-    if value.shape != like.shape or not np.can_cast(value.dtype, like.dtype):
+    dtype = jax.dtypes.canonicalize_dtype(like.dtype)
+    with np.errstate(all="ignore"):
+        copy = np.array(value, dtype, order="C")
+    exact = value.dtype == dtype or np.array_equal(copy.astype(value.dtype), value, equal_nan=True)
+    if value.shape != like.shape or not exact:
         raise ValueError(
-            f"{name!r} is {like.dtype}{list(like.shape)}, which cannot hold the saved "
+            f"{name!r} is {dtype}{list(like.shape)}, which cannot hold the saved "
             f"{value.dtype}{list(value.shape)}. Cast one of them first."
         )
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
-    return jax.device_put(np.array(value, like.dtype, order="C"), sharding)
+    return jax.device_put(copy, sharding)
 
 
 def _warn_of_ties(values: Mapping[str, np.ndarray]) -> None:

@@ -5,6 +5,7 @@ Unlike `jax.tree`, this keeps the order of a dict, whose keys may be of mixed ty
 
 import argparse
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -83,7 +84,10 @@ def plain(tree: Any) -> Any:
     """Reduces any pytree, or what `read` returns, to dicts, lists and tuples around leaves."""
     match tree:
         case Mapping():
-            return {_plain_key(key): plain(child) for key, child in tree.items()}
+            keys = [_plain_key(key) for key in tree]
+            if twice := [key for key, times in Counter(keys).items() if times > 1]:
+                raise ValueError(f"Several keys of one dict would be spelled {listing(twice)}.")
+            return dict(zip(keys, map(plain, tree.values()), strict=True))
         case list() | tuple() if not hasattr(tree, "_fields"):
             return (list if isinstance(tree, list) else tuple)(map(plain, tree))
         case set() | frozenset():
@@ -109,7 +113,7 @@ def plain(tree: Any) -> Any:
 
 def _plain_key(key: Any) -> Any:
     key = key.item() if isinstance(key, np.generic) else key
-    return key if type(key) in (str, int, float, bool, type(None)) else str(key)
+    return key if type(key) in (str, int, float, bool, type(None)) else str(plain(key))
 
 
 def _selects(pattern: Pattern, name: str, node: Any) -> bool:

@@ -4,6 +4,7 @@ import json
 import pickle
 import tracemalloc
 import zipfile
+from http import HTTPStatus
 from pathlib import Path
 
 import jax
@@ -81,6 +82,16 @@ def test_objects_become_dicts(fnopt):
     config = {"class": f"{__name__}.Config", "state": {"width": 8}}
     assert checkpoint.load("b") == {"args": {"lr": 0.1}, "config": config, "t": "float32"}
     assert fnopt("diff", "a.pt", "b")[0] == 0
+
+
+def test_objects_as_keys_stay_apart(fnopt):
+    tree = {"enum": dict.fromkeys([HTTPStatus.OK, HTTPStatus.GONE], 1), "same": {Config(): 1}}
+    tree["same"][Config()] = 2
+    with zipfile.ZipFile("a.pt", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps(tree, 2))
+    assert "a.pt: Several keys of one dict" in fnopt("convert", "a.pt", "b.pt")[2]
+    assert fnopt("convert", "a.pt", "b.pt", "--keys", "enum")[0] == 0
+    assert len(interop.read("b.pt")["enum"]) == 2
 
 
 def test_keys_of_mixed_types(fnopt):

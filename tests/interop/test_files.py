@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import pickle
 import random
 import zipfile
@@ -107,7 +108,21 @@ def test_a_key_that_matches_nothing(path):
         interop.read(path, keys=["model", "mod"])
 
 
-def test_a_folder_of_safetensors(tmp_path):
+def test_a_file_larger_than_memory(path):
+    size = 2**39  # A hole, which takes no room on disk.
+    write_safetensors(
+        path,
+        w={"dtype": "F32", "shape": [4], "data_offsets": [0, 16]},
+        rest={"dtype": "U8", "shape": [size], "data_offsets": [16, 16 + size]},
+    )
+    os.truncate(path, path.stat().st_size + size)
+    assert interop.read(path, keys="w")["w"].tolist() == [0] * 4
+    path.unlink()
+
+
+def test_a_folder_from_a_model_hub(tmp_path):
+    interop.write(tmp_path / "pytorch_model.bin", {"older": 1})
+    assert interop.read(tmp_path) == {"older": 1}
     interop.write(tmp_path / "blobs" / "0", ONES, "safetensors")
     (tmp_path / "model.safetensors").symlink_to("blobs/0")
     (tmp_path / "._model.safetensors").write_bytes(b"from macOS")

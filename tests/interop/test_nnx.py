@@ -1,13 +1,23 @@
+import jax
 import numpy as np
+import optax
 import pytest
 
 from fnopt import interop
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-torch = pytest.importorskip("torch")
+
+
+def test_the_state_of_an_nnx_optimizer_keeps_its_boxes():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer, params = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), nnx.state(model)
+    optimizer.update(model, params)
+    back = interop.to_optax(interop.from_optax(optimizer.opt_state, params), optimizer.opt_state)
+    jax.tree.map(np.testing.assert_array_equal, back, optimizer.opt_state)
 
 
 def test_a_convolutional_model_computes_the_same(tmp_path):
+    torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(3, 3, 3), torch.nn.LayerNorm(3), torch.nn.Linear(3, 3)
     torch.save(torch.nn.Sequential(*layers).state_dict(), tmp_path / "model.pt")

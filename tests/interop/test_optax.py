@@ -98,6 +98,11 @@ def test_other_optax_states_are_refused(tx, cause):
         interop.to_optax(fnopt.adamw().init(PARAMS), tx.init(PARAMS))
 
 
+def test_a_state_that_was_loaded_without_a_template():
+    with pytest.raises(ValueError, match="as the template"):
+        interop.from_optax([optax.adam(0.1).init(PARAMS)[0]._asdict()], PARAMS)
+
+
 def test_what_optax_cannot_hold():
     tx, like = fnopt.adamw(), optax.adam(0.1).init(PARAMS)
     _, uneven = tx.step(PARAMS | {"b": None}, PARAMS, tx.init(PARAMS))

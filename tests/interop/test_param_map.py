@@ -5,6 +5,7 @@ import pytest
 
 import fnopt
 from fnopt.interop import ParamMap
+from fnopt.interop._pickle import Placeholder
 from tests.interop.helpers import assert_same
 
 LAYOUTS = {"fc.weight": "linear"}
@@ -135,7 +136,28 @@ def test_params_take_the_dtype_and_sharding_of_like():
     w = mapping.params_from_torch(weights, like)["w"]
     assert (w.dtype, w.sharding) == ("float32", sharding)
     with pytest.raises(ValueError, match="cannot hold the saved float32"):
-        mapping.params_from_torch({"w": ramp(8)}, weights)
+        mapping.params_from_torch({"w": ramp(8) / 3}, weights)
+
+
+def test_a_cast_is_judged_by_the_values():
+    weights = {"num_batches_tracked": np.array(7, np.int64)}
+    mapping = ParamMap(weights, weights)
+    assert mapping.params_from_torch(weights, weights) == weights
+    for value in (np.array(2**40), np.array(1 + 1e-12), np.array(1e300)):
+        weights = {"num_batches_tracked": value}
+        with pytest.raises(ValueError, match=r"32\[\], which cannot hold the saved"):
+            mapping.params_from_torch(weights, weights)
+
+
+def test_what_is_no_tensor():
+    sparse = Placeholder("torch._utils._rebuild_sparse_tensor")
+    with pytest.raises(ValueError, match="state dict, but this is a Placeholder"):
+        ParamMap(Placeholder("torch.nn.Linear"), PARAMS)
+    with pytest.raises(ValueError, match="'fc.bias' is .*sparse.*, not a dense tensor"):
+        ParamMap(WEIGHTS | {"fc.bias": sparse}, PARAMS, layouts=LAYOUTS)
+    weights = WEIGHTS | {"fc._extra_state": {"version": 1}}
+    mapping = ParamMap(weights, PARAMS, layouts=LAYOUTS, ignore="*._extra_state")
+    assert_same(mapping.params_to_torch(mapping.params_from_torch(weights, PARAMS)), WEIGHTS)
 
 
 def test_moments_follow_their_weights():
@@ -187,6 +209,6 @@ def test_numbered_parameters_need_the_right_names():
 def test_the_state_of_an_ignored_weight_is_dropped_aloud():
     params = {"fc": PARAMS["fc"]}
     mapping = ParamMap(WEIGHTS, params, layouts=LAYOUTS, ignore="norm.*")
-    with pytest.warns(UserWarning, match="is dropped"):
+    with pytest.warns(UserWarning, match="'norm.weight' is dropped"):
         saved = mapping.optimizer_from_torch(optimizer(list(WEIGHTS)))
     assert list(saved["state"]) == saved["param_groups"][0]["params"] == ["fc.kernel", "fc.bias"]

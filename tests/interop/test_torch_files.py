@@ -17,6 +17,7 @@ torch = pytest.importorskip("torch")
 
 import safetensors.torch as safetensors  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
+from torch.distributed.checkpoint import state_dict as dsd  # noqa: E402
 
 import fnopt  # noqa: E402
 from fnopt import interop  # noqa: E402
@@ -134,6 +135,7 @@ def test_a_checkpoint_as_users_save_it(path, protocol):
         "scheduler": scheduler.state_dict(),
         "rng": [torch.get_rng_state(), np.random.get_state(), random.getstate()],
         "numpy": [np.float64(0.5), np.int32(3), np.bool_(True), np.str_("a"), np.eye(2, 3).T],
+        "ml_dtypes": np.ones(2, "bfloat16"),
         "args": argparse.Namespace(lr=0.1, tags={"a"}, sizes=frozenset([1])),
         "parameter": torch.nn.Parameter(torch.ones(2)),
         "marked": marked,
@@ -203,6 +205,31 @@ def test_an_optimizer_resumes_directly_where_names_agree(path, format, named):
     tx, state = fnopt.from_state_dict(saved["optimizer"], saved["model"], names=names)
     assert tx == fnopt.adamax(0.1)
     np.testing.assert_array_equal(state.exp_inf["weight"], optimizer.state[model.weight]["exp_inf"])
+
+
+def test_a_flattened_optimizer_goes_back_flattened(path):
+    model, options = torch.nn.Linear(2, 3), dsd.StateDictOptions(flatten_optimizer_state_dict=True)
+    groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.5}]
+    optimizer = torch.optim.AdamW(groups)
+    weights, like = dsd.get_state_dict(model, optimizer, options=options)
+    params = as_numpy(weights)
+    mapping = interop.ParamMap(weights, params)
+    tx, state = fnopt.from_state_dict(mapping.optimizer_from_torch(like), params, eps=0.25)
+    _, state = tx.step(params, params, state)
+    interop.write(path, {"optim": mapping.optimizer_to_torch(tx.state_dict(state), like)}, "dcp")
+
+    dcp.load(loaded := {"optim": like}, checkpoint_id=path)
+    dsd.set_optimizer_state_dict(model, optimizer, loaded["optim"], options=options)
+    assert [(g["lr"], g["eps"]) for g in optimizer.param_groups] == [(1e-3, 0.25), (0.5, 0.25)]
+    np.testing.assert_array_equal(optimizer.state[model.bias]["exp_avg"], state.exp_avg["bias"])
+
+
+def test_sparse_adam_does_not_take_adamax_state():
+    model = torch.nn.Linear(2, 3)
+    params, tx = as_numpy(model.state_dict()), fnopt.adamax()
+    like = torch.optim.SparseAdam(model.named_parameters()).state_dict()
+    with pytest.raises(ValueError, match="another algorithm"):
+        interop.ParamMap(params, params).optimizer_to_torch(tx.state_dict(tx.init(params)), like)
 
 
 def test_live_torch_state_dicts_map_too():

@@ -1,0 +1,2 @@
+# It needs torch, and --doctest-modules would import it.
+collect_ignore = ["runs.py"]
