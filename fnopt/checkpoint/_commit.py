@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import logging
 import os
 import re
 import secrets
@@ -21,25 +22,26 @@ PathLike: TypeAlias = str | os.PathLike[str]
 # By Orbax's suffix, its own tools also take such a folder for unfinished.
 _MARK = f"{ocp.step.TMP_DIR_SUFFIX}-"
 _SCRATCH = re.compile(rf"(.+){re.escape(_MARK)}[0-9a-f]{{16}}", re.DOTALL)
+# A file of the user's may have one of these names, so its first bytes count too.
+_SIGNS = {_manifest.FILE: b'"crc32c":', _orbax_tree.TREE: b'"tree_metadata"', _orbax_tree.STEP: b""}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def local_path(path: PathLike) -> Path:
     """Resolves `path` at once, so that a later change of directory cannot move it."""
-    if re.match(r"[a-z][a-z0-9]+://", os.fspath(path)):
+    if re.match(r"[a-z][a-z0-9]+:/", os.fspath(path)):  # `Path` drops the second slash.
         raise ValueError(f"{path} is a URL. Checkpoints need a local or mounted file system.")
     return Path(os.path.realpath(Path(path).expanduser()))
 
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether fnopt or Orbax wrote `folder`."""
-    marks = (_manifest.FILE, _orbax_tree.TREE, _orbax_tree.STEP)
-    return any((folder / mark).is_file() for mark in marks)
+    return any(_shows(folder / name, sign) for name, sign in _SIGNS.items())
 
 
 def current(target: Path) -> Path:
     """Where the checkpoint of `target` lies: aside, if an overwrite died between two renames."""
-    return _aside(target) if not target.exists() and _aside(target).exists() else target
+    return _aside(target) if _aside(target).exists() and not _has_content(target) else target
 
 
 def scratch(target: Path, token: str) -> Path:
@@ -51,7 +53,7 @@ def scratch(target: Path, token: str) -> Path:
 def staging(target: Path, *, overwrite: bool) -> Iterator[str]:
     """Makes a scratch folder and yields its token. Whatever it holds at the end is deleted."""
     if current(target) != target:
-        _aside(target).rename(target)
+        _move(_aside(target), target)
     _check_target(target, overwrite=overwrite)
     _delete(_aside(target))
     _make_folders(target.parent)
@@ -63,9 +65,7 @@ def staging(target: Path, *, overwrite: bool) -> Iterator[str]:
         with _locked(folder):
             yield token
     finally:
-        # The outcome is settled by now, and the next save clears what cannot go yet.
-        with contextlib.suppress(OSError):
-            _delete(folder)
+        _delete_scratch(folder)
 
 
 def publish(folder: Path, target: Path, *, overwrite: bool) -> None:
@@ -73,9 +73,8 @@ def publish(folder: Path, target: Path, *, overwrite: bool) -> None:
     for path in (*folder.rglob("*"), folder):
         _sync(path)
     _check_target(target, overwrite=overwrite)  # Again, as writing may have taken minutes.
-    if not _has_content(target):
-        (target / ".DS_Store").unlink(missing_ok=True)
-        folder.rename(target)
+    if not (overwrite and _has_content(target)):
+        _move(folder, target)
     elif not _exchange(folder, target):
         target.rename(_aside(target))
         folder.rename(target)
@@ -88,7 +87,7 @@ def discard(checkpoint: Path) -> None:
     """Deletes a checkpoint such that a kill never leaves half of it under its name."""
     doomed = checkpoint.rename(scratch(checkpoint, secrets.token_hex(8)))
     _sync(checkpoint.parent)
-    _delete(doomed)
+    _delete_scratch(doomed)
 
 
 def clear_leftovers(parent: Path, names: str) -> None:
@@ -96,8 +95,8 @@ def clear_leftovers(parent: Path, names: str) -> None:
     for path in parent.iterdir():
         if (found := _SCRATCH.fullmatch(path.name)) and re.fullmatch(names, found[1]):
             # A save that is alive holds its lock, and may finish at any moment.
-            with contextlib.suppress(BlockingIOError, FileNotFoundError), _locked(path):
-                _delete(path)
+            with contextlib.suppress(OSError), _locked(path):
+                _delete_scratch(path)
 
 
 def _check_target(target: Path, *, overwrite: bool) -> None:
@@ -111,6 +110,20 @@ def _check_target(target: Path, *, overwrite: bool) -> None:
 
 def _has_content(path: Path) -> bool:
     return any(p.name != ".DS_Store" for p in path.iterdir()) if path.is_dir() else path.exists()
+
+
+def _shows(path: Path, sign: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            return sign in file.read(64)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return False
+
+
+def _move(folder: Path, target: Path) -> None:
+    """Renames a folder, which the system refuses if `target` has any content."""
+    (target / ".DS_Store").unlink(missing_ok=True)
+    folder.rename(target)
 
 
 def _exchange(a: Path, b: Path) -> bool:
@@ -129,6 +142,14 @@ def _make_folders(folder: Path) -> None:
         _make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync(folder.parent)
+
+
+def _delete_scratch(folder: Path) -> None:
+    """Never fails a save: NFS keeps files that are open, and a later save tries again."""
+    try:
+        _delete(folder)
+    except OSError as error:
+        logging.getLogger("fnopt.checkpoint").warning("Cannot delete %s: %s", folder, error)
 
 
 def _delete(folder: Path) -> None:

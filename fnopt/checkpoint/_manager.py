@@ -2,6 +2,8 @@
 
 import errno
 import operator
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from fnopt.checkpoint import _commit
 from fnopt.checkpoint._load import load
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save import save
-from fnopt.tree._names import PyTree
+from fnopt.tree._names import PyTree, listing
 
 _STEP_NAMES = ocp.step.standard_name_format()
 
@@ -49,7 +51,15 @@ class Manager:
 
     def latest_step(self) -> int | None:
         """The highest step that is saved whole, or `None` if there is none."""
-        return max(self._steps(), default=None)
+        step = max(self._steps(), default=None)
+        if step is None and (others := self._steps_named_otherwise()):
+            # The caller is about to start the run afresh.
+            warnings.warn(
+                f"{self._directory} has checkpoints that do not count as steps: {listing(others)}. "
+                "To resume from one, rename its folder to the plain step number.",
+                stacklevel=2,
+            )
+        return step
 
     def load(self, like: PyTree = None, **options: Any) -> PyTree:
         """Loads the latest step, with the options of `checkpoint.load`."""
@@ -64,3 +74,8 @@ class Manager:
     def _steps(self) -> list[int]:
         found = _STEP_NAMES.find_all(self._directory)
         return sorted(step.step for step in found if _commit.is_checkpoint(Path(step.path)))
+
+    def _steps_named_otherwise(self) -> list[str]:
+        """Orbax can give the names of steps a prefix, or pad them with zeros."""
+        named = (p for p in self._directory.glob("*") if re.fullmatch(r".+_\d+|0\d+", p.name))
+        return sorted(path.name for path in named if _commit.is_checkpoint(path))

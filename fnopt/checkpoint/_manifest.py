@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +65,12 @@ def read(folder: Path) -> Manifest:
         raise ValueError(f"{FILE} is malformed: {error!r}.") from error
     validate(manifest.entries)
     return manifest
+
+
+def file_checksum(path: Path) -> int:
+    """The checksum by which the manifest knows one of Orbax's files."""
+    # Not CRC-32C: an index ends in its own, which gives every index the same one.
+    return zlib.crc32(path.read_bytes())
 
 
 def check_values(values: Iterable[ValueMetadata]) -> None:

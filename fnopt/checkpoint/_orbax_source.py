@@ -15,6 +15,8 @@ from fnopt.checkpoint._errors import DamageError, naming, wait
 from fnopt.tree._names import listing
 from fnopt.tree._vectors import vector_names
 
+_EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
+
 
 class OrbaxSource:
     """An Orbax pytree, in Zarr version 2 or 3, with or without OCDBT. It has no checksums."""
@@ -56,7 +58,7 @@ class OrbaxSource:
         for path, future in opening.items():
             with naming(repr(_paths.name_of(path))):
                 arrays[path] = wait(future)
-        vectors, prngs = vector_names(_paths.nest(arrays.items())), _prng_names(folder)
+        vectors, prngs = _vector_names(arrays), _prng_names(folder)
 
         for path, leaf in leaves.items():
             name, kind = _paths.name_of(path), leaf["value_type"]
@@ -64,8 +66,12 @@ class OrbaxSource:
                 raise ValueError(f"Two leaves have the name {name!r}, and Orbax kept only one.")
             if kind == "string":
                 self.entries[name] = ValueMetadata(strings[name], path)
+            elif kind in _EMPTY_TYPES:
+                self.entries[name] = ValueMetadata(_EMPTY_TYPES[kind](), path)
             elif path not in arrays:
-                self.entries[name] = ValueMetadata(_orbax_tree.EMPTY_TYPES.get(kind, tuple)(), path)
+                raise ValueError(
+                    f"{name!r} is in Orbax's old msgpack format. Save it anew with Orbax."
+                )
             elif kind == "scalar":
                 self.entries[name] = ValueMetadata(wait(arrays[path].read()).item(), path)
             else:
@@ -87,11 +93,10 @@ def _find_tree(folder: Path) -> Path:
     """Orbax keeps a tree in the checkpoint's folder, or in a folder per item."""
     if (folder / _orbax_tree.TREE).is_file():
         return folder
-    inner = sorted(path for path in folder.iterdir() if _commit.is_checkpoint(path))
-    trees = [path for path in inner if (path / _orbax_tree.TREE).is_file()]
+    trees = [path for path in folder.iterdir() if (path / _orbax_tree.TREE).is_file()]
     if _commit.is_checkpoint(folder) and len(trees) == 1:
         return trees[0]
-    if inner:
+    if inner := sorted(filter(_commit.is_checkpoint, folder.iterdir())):
         names = listing(path.name for path in inner)
         raise ValueError(f"It is no single checkpoint. Name one of its folders: {names}.")
     raise ValueError(
@@ -109,6 +114,15 @@ def _open_array(folder: Path, name: str, tree: dict[str, Any], context: ts.Conte
         "fill_missing_data_reads": not tree.get("store_array_data_equal_to_fill_value"),
     }
     return ts.open(spec, read=True, context=context)
+
+
+def _vector_names(arrays: dict[_paths.Path, ts.TensorStore]) -> dict[str, tuple[str, ...]]:
+    """Also finds the vectors among NNX variables, to whose paths Orbax adds `value`."""
+    variables = [(path[:-1], x) for path, x in arrays.items() if path[-1:] == (("dict", "value"),)]
+    return vector_names(_paths.nest(arrays.items())) | {
+        f"{name}.value": tuple(f"{element}.value" for element in elements)
+        for name, elements in vector_names(_paths.nest(variables)).items()
+    }
 
 
 def _prng_names(folder: Path) -> dict[str, str]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
-import google_crc32c
 import numpy as np
 
 from fnopt.checkpoint import _cells, _commit, _manifest, _store
@@ -57,9 +56,17 @@ class FnoptSource:
             path = self._folder / Path(name).name
             if not path.is_file():
                 problems.append(f"{name} is missing.")
-            elif google_crc32c.value(path.read_bytes()) != self._files[name]:
+            elif _manifest.file_checksum(path) != self._files[name]:
                 problems.append(f"{name} is damaged: it does not match its checksum.")
         return problems
+
+    def damaged_index(self) -> list[str]:
+        """Checks all of the index, of which some parts serve only Orbax."""
+        try:
+            wait(self._store.list())
+        except (OSError, ValueError) as error:
+            return [f"The index cannot be read: {error}"]
+        return []
 
 
 def open_source(path: _commit.PathLike) -> FnoptSource | OrbaxSource:

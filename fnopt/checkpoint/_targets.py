@@ -1,5 +1,6 @@
 """The form in which a leaf is wanted: checks it against what is saved, and builds it."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -132,6 +133,7 @@ def _on_host(target: Target, values: np.ndarray) -> Any:
 
 
 def _in_range(number: Any, dtype: np.dtype) -> bool:
-    if not jnp.issubdtype(dtype, jnp.integer) or isinstance(number, complex):
-        return True
-    return jnp.iinfo(dtype).min <= number <= jnp.iinfo(dtype).max
+    if jnp.issubdtype(dtype, jnp.inexact):
+        largest = float(jnp.finfo(dtype).max)
+        return not any(largest < abs(part) < math.inf for part in (number.real, number.imag))
+    return dtype.kind == "b" or jnp.iinfo(dtype).min <= number.real <= jnp.iinfo(dtype).max

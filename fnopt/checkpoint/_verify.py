@@ -45,5 +45,6 @@ def find_damage(source: Source, advance: Callable[[int], None]) -> list[str]:
             advance(result().nbytes)
         except (OSError, ValueError) as error:
             damage.setdefault(name, f"{name!r} cannot be read: {error}")
-    files = source.damaged_files() if isinstance(source, FnoptSource) else []
-    return [*damage.values(), *files]
+    if not isinstance(source, FnoptSource):
+        return [*damage.values()]
+    return [*(damage.values() or source.damaged_index()), *source.damaged_files()]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import google_crc32c
 import jax
 import numpy as np
 
@@ -122,4 +121,4 @@ def _links(orders: list[Order], local: LocalPlan) -> Iterator[tuple[str, str]]:
 
 def _checksums(folder: Path) -> dict[str, int]:
     files = sorted(path for path in folder.iterdir() if path.is_file())
-    return {path.name: google_crc32c.value(path.read_bytes()) for path in files}
+    return {path.name: _manifest.file_checksum(path) for path in files}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fnopt.checkpoint._chunks import tile_shape, tiles, whole
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, essence, summary
+from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, essence, is_hollow, summary
 from fnopt.checkpoint._errors import naming
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source
@@ -54,9 +54,10 @@ def run(args: argparse.Namespace) -> int:
 def _compare_entries(a: Entry | None, b: Entry | None) -> str:
     if a is None or b is None:
         return f"only in the {'second' if a is None else 'first'}"
-    return (
-        "" if essence(a) == essence(b) else f"{summary(a)} in the first, {summary(b)} in the second"
-    )
+    # Formats differ on what holds nothing: Orbax saves an empty named tuple as `None`.
+    if essence(a) == essence(b) or (is_hollow(a) and is_hollow(b)):
+        return ""
+    return f"{summary(a)} in the first, {summary(b)} in the second"
 
 
 def _blocks(name: str, array: ArrayMetadata, a: Source, b: Source) -> Iterator[Read]:

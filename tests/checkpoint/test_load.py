@@ -70,6 +70,7 @@ def test_keys_and_key_data_are_not_mixed_up(path):
         (np.float32(0.5), 0.0, 0.5),
         (7, np.int32(0), np.int32(7)),
         (7, jax.ShapeDtypeStruct((), "int32"), np.int32(7)),
+        (-np.inf, np.float16(0), np.float16(-np.inf)),
         (0.25, None, 0.25),
         (None, 0.25, None),
         (np.ones(2), None, None),
@@ -87,6 +88,8 @@ def test_python_numbers_and_scalars_stand_in_for_each_other(path, saved, like, e
         (np.ones(2, int), 0),
         (2**40, np.int32(0)),
         (0.5, np.int32(0)),
+        (1e5, np.float16(0)),
+        (1e300j, np.complex64(0)),
         (np.ones(1), ""),
     ],
 )

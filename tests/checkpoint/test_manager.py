@@ -1,3 +1,6 @@
+import errno
+import shutil
+
 import jax.numpy as jnp
 import pytest
 
@@ -55,6 +58,27 @@ def test_clears_dead_saves_and_nothing_else(path):
             "99",
             "logs",
         ]
+
+
+def test_what_cannot_be_deleted_yet_stops_no_save(path, monkeypatch, caplog):
+    def busy(folder):
+        raise OSError(errno.EBUSY, "Busy")
+
+    manager = checkpoint.Manager(path, keep=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", busy)
+        for step in range(3):
+            manager.save(step, "text")
+    assert "Cannot delete" in caplog.text
+    manager.save(3, "text")
+    assert names(path) == ["3"]
+
+
+@pytest.mark.parametrize("name", ["checkpoint_5", "0005"])
+def test_steps_under_other_names_are_pointed_out(path, name):
+    checkpoint.save(path / name, 1)
+    with pytest.warns(UserWarning, match=f"do not count as steps: '{name}'"):
+        assert checkpoint.Manager(path).latest_step() is None
 
 
 def test_bad_numbers(path):

@@ -36,3 +36,17 @@ def test_a_state_that_plain_orbax_saved(path):
     ocp.v1.save(path, state)
     like = nnx.state(model_of(1, seed=1))
     assert_same(checkpoint.load(path, like, rename=lambda n: n.removesuffix(".value")), state)
+
+
+def test_counts_follow_a_rename_from_plain_orbax(path):
+    def state_of(*names):
+        model = nnx.Dict({name: nnx.Param(jnp.ones(2)) for name in names})
+        return nnx.state(nnx.Optimizer(model, fnopt.adamw(), wrt=nnx.Param))["opt_state"]
+
+    state = state_of("a", "m")
+    state["steps"][...] = jnp.array([5, 1])
+    ocp.v1.save(path, state)
+    loaded = checkpoint.load(
+        path, state_of("m", "z"), rename=lambda n: n.removesuffix(".value").replace(".a", ".z")
+    )
+    assert loaded["steps"][...].tolist() == [1, 5]

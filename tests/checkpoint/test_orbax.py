@@ -83,6 +83,14 @@ def test_lost_data_of_orbax_is_never_filled_in(path, tree):
         checkpoint.load(path)
 
 
+def test_an_array_in_the_old_msgpack_file_is_not_taken_for_empty(path):
+    with_standard_checkpointer(path, {"w": np.ones(2)})
+    text = (path / "_METADATA").read_text()
+    (path / "_METADATA").write_text(text.replace('deserialize": false', 'deserialize": true'))
+    with pytest.raises(ValueError, match="'w' is in Orbax's old msgpack format"):
+        checkpoint.load(path)
+
+
 def test_managers_take_over_from_each_other(path, tree):
     with ocp.CheckpointManager(path) as theirs:
         theirs.save(5, args=ocp.args.StandardSave(tree))

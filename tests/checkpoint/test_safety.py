@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -58,6 +59,20 @@ def test_what_is_no_checkpoint_is_never_replaced(saved, target):
     assert (saved.parent / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["fnopt.json", "_METADATA"])
+def test_a_file_name_alone_makes_no_checkpoint(tmp_path, name):
+    (tmp_path / name).write_text('{"version":1,"lr":0.1}')
+    with pytest.raises(FileExistsError, match="is no checkpoint"):
+        checkpoint.save(tmp_path, 1, overwrite=True)
+
+
+def test_a_rival_save_is_not_replaced_without_consent(saved, monkeypatch):
+    monkeypatch.setattr(_commit, "_check_target", lambda target, overwrite: None)
+    with pytest.raises(OSError, match="Cannot save"):
+        checkpoint.save(saved, 2)
+    assert_only(saved, 1)
+
+
 def test_an_empty_folder_is_filled(path):
     path.mkdir()
     (path / ".DS_Store").touch()
@@ -82,6 +97,15 @@ def test_overwriting_where_folders_cannot_be_swapped(saved, monkeypatch, renames
     assert_same(checkpoint.load(saved), generation(1 if renames < 2 else 2))
     checkpoint.save(saved, generation(3), overwrite=True)
     assert_only(saved, 3)
+
+
+def test_an_empty_folder_does_not_hide_the_checkpoint_set_aside(saved):
+    saved.rename(_commit._aside(saved))
+    saved.mkdir()
+    assert_same(checkpoint.load(saved), generation(1))
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        checkpoint.save(saved, 2)
+    assert_only(saved, 1)
 
 
 def test_all_is_synced_before_the_rename_and_the_parent_after(path, monkeypatch):
@@ -148,6 +172,22 @@ def test_a_reader_never_mixes_two_checkpoints(saved):
         next(read(source, [Read("arrays.3", tuple(array.chunks), array.dtype)]))
 
 
+def test_the_index_of_another_checkpoint_is_refused(saved, tmp_path):
+    checkpoint.save(tmp_path / "newer", generation(2))
+    not_yet_copied = shutil.ignore_patterns("fnopt.json", "_*")
+    shutil.copytree(tmp_path / "newer", saved, ignore=not_yet_copied, dirs_exist_ok=True)
+    for function in (checkpoint.load, checkpoint.verify):
+        with pytest.raises(ValueError, match="manifest.ocdbt is damaged"):
+            function(saved)
+
+
+def test_verify_reads_the_index_that_only_orbax_needs(path):
+    checkpoint.save(path, {"step": 1})
+    flip(next(path.glob("d/*")), 200)
+    with pytest.raises(ValueError, match="The index cannot be read"):
+        checkpoint.verify(path)
+
+
 def test_damage_names_the_entry_and_spares_the_others(saved):
     flip(data_files(saved)[0], 8 * 100_000)
     for function in (checkpoint.load, checkpoint.verify):
@@ -175,8 +215,9 @@ def test_paths_that_are_no_checkpoint(saved):
         checkpoint.load(saved / "d")
     with pytest.raises(ValueError, match="Name one of its folders: 'checkpoint'"):
         checkpoint.load(saved.parent)
-    with pytest.raises(ValueError, match="is a URL"):
-        checkpoint.save(saved.as_uri(), 1)
+    for url in (saved.as_uri(), Path(saved.as_uri())):
+        with pytest.raises(ValueError, match="is a URL"):
+            checkpoint.save(url, 1)
 
 
 def test_a_newer_format_is_refused_by_name(saved):

@@ -2,6 +2,7 @@ import json
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
@@ -87,9 +88,10 @@ def test_progress_goes_to_a_terminal(fnopt, monkeypatch):
 
 def test_diff_ignores_sharding_and_format(fnopt, tmp_path):
     tree = {"w": W, "nan": np.float32([np.nan]), "loss": float("nan"), "z": np.array(1j)}
+    tree["opt"] = optax.EmptyState()
     checkpoint.save("a", {**tree, "w": jax.device_put(W, sharding((4, 2), "x", "y"))})
     ocp.v1.save(tmp_path / "b", tree)
-    assert fnopt("diff", "a", "b") == (0, "Equal in 4 names.\n", "")
+    assert fnopt("diff", "a", "b") == (0, "Equal in 5 names.\n", "")
 
 
 def test_diff(fnopt, monkeypatch):
