@@ -14,7 +14,7 @@ from fnopt.optim._coefficients import coefficient_table, group_numbers
 from fnopt.optim._hyperparameters import Scalar
 from fnopt.optim._leaf import Mode, compute_dtype
 from fnopt.optim._rounding import noise_keys
-from fnopt.optim._rule import Coefficients
+from fnopt.optim._rule import Coefficients, sqrt
 from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
 from fnopt.tree._names import PyTree
@@ -64,7 +64,7 @@ def advance(
     """
     count, finite = progress.count + 1, None
     if controls.found_inf is not None:
-        finite = _scalar("found_inf", controls.found_inf) == 0
+        finite = scalar("found_inf", controls.found_inf) == 0
         count = jnp.where(finite, count, progress.count)
     if not grads:
         return {}, progress._replace(count=count)
@@ -147,18 +147,18 @@ def _grad_factor(
     """The one factor that both unscales and clips the gradients."""
     factor: Any = np.ones((), dtype)
     if controls.grad_scale is not None:
-        factor = 1 / _scalar("grad_scale", controls.grad_scale).astype(dtype)
+        factor = 1 / scalar("grad_scale", controls.grad_scale).astype(dtype)
     if controls.max_grad_norm is None:
         return factor
     forms = _dispatch.Forms(_xla.squares, _kernel.squares, layout.fused)
     types = jax.typeof(jnp.zeros(len(grads), dtype))
     squares = _dispatch.run(forms, factor, list(grads.values()), types=types)
-    norm = jnp.sqrt(jnp.sum(jnp.where(active, squares, 0)))
+    norm = sqrt(jnp.sum(jnp.where(active, squares, 0)))
     return factor * jnp.minimum(1, jnp.asarray(controls.max_grad_norm, dtype) / (norm + 1e-6))
 
 
-def _scalar(what: str, value: Any) -> Array:
-    # PyTorch's GradScaler keeps these in tensors of shape (1,).
+def scalar(what: str, value: Any) -> Array:
+    """Returns `grad_scale` or `found_inf` without the shape (1,) that PyTorch gives them."""
     if jnp.size(value) != 1:
         raise ValueError(f"{what} must be one number, but it has shape {jnp.shape(value)}.")
     return jnp.reshape(value, ())

@@ -1,11 +1,15 @@
 """`optax.chain` that keeps the one-pass step of its last member."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
-from fnopt.optim._advance import OPTIONS
+from fnopt.optim._advance import OPTIONS, scalar
+from fnopt.optim._leaf import compute_dtype
 from fnopt.optim._transform import Transform
 from fnopt.tree._names import PyTree
 
@@ -23,7 +27,45 @@ class _Update:
     members: tuple[Any, ...]
 
     def __call__(self, updates: PyTree, state: Any, params: PyTree = None, **options: Any) -> Any:
-        return optax.chain(*self.members).update(updates, state, params, **options)
+        *front, last = self.members
+        _check_state(state, self.members, "update(grads, state, params)")
+        grads, front_state, options = _run_front(front, updates, state[:-1], params, options)
+        updates, last_state = last.update(grads, state[-1], params, **options)
+        return updates, (*front_state, last_state)
+
+
+def _check_state(state: Any, members: Sequence[Any], call: str) -> None:
+    if type(state) is not tuple or len(state) != len(members):
+        raise TypeError(
+            f"The state must be the tuple of {len(members)} that `init` returns, but it is a "
+            f"{type(state).__name__}. Mind the order of the arguments: {call}."
+        )
+
+
+def _run_front(
+    front: Sequence[Any], grads: PyTree, state: Any, params: PyTree, options: dict[str, Any]
+) -> tuple[PyTree, Any, dict[str, Any]]:
+    """Returns what the members before the last make of the gradients, and the options left.
+
+    They know nothing of loss scaling: they would clip scaled gradients, and remember an overflow.
+    """
+    if not front:
+        return grads, (), options
+    options = dict(options)
+    if (scale := options.pop("grad_scale", None)) is not None:
+        scale = scalar("grad_scale", scale)
+        grads = jax.tree.map(lambda grad: _unscaled(grad, scale), grads)
+    grads, new_state = optax.chain(*front).update(grads, state, params, **options)
+    if (found_inf := options.get("found_inf")) is not None:
+        new_state = optax.tree.where(scalar("found_inf", found_inf) == 0, new_state, state)
+    return grads, new_state, options
+
+
+def _unscaled(grad: Any, scale: jax.Array) -> Any:
+    if not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
+        return grad
+    dtype = compute_dtype(jnp.result_type(grad))  # In float16 the quotient would underflow.
+    return jnp.astype(grad, dtype) / scale.astype(dtype)
 
 
 class Chain(optax.GradientTransformationExtraArgs):
@@ -34,15 +76,8 @@ class Chain(optax.GradientTransformationExtraArgs):
     def step(self, grads: PyTree, params: PyTree, state: Any, **options: Any) -> tuple[PyTree, Any]:
         """Transforms the gradients, and gives them to the `step` of the last member."""
         *front, last = self.update.members
-        if type(state) is not tuple or len(state) != len(front) + 1:
-            raise TypeError(
-                "The state must be the tuple that `init` returns, but it is a "
-                f"{type(state).__name__}. "
-                "Mind the order of the arguments: step(grads, params, state)."
-            )
-        front_state: Any = ()
-        if front:
-            grads, front_state = optax.chain(*front).update(grads, state[:-1], params, **options)
+        _check_state(state, self.update.members, "step(grads, params, state)")
+        grads, front_state, options = _run_front(front, grads, state[:-1], params, options)
         if any(isinstance(member, optax.GradientTransformationExtraArgs) for member in front):
             # The other keywords may have been meant for that member.
             options = {key: value for key, value in options.items() if key in OPTIONS}
@@ -60,6 +95,9 @@ class Chain(optax.GradientTransformationExtraArgs):
 
 def chain(*transforms: optax.GradientTransformation) -> Chain:
     """Like `optax.chain`, for a chain that ends in an fnopt optimizer. The result has `step`.
+
+    `grad_scale` and `found_inf` hold for the whole chain: the first member gets unscaled
+    gradients, and an overflow changes no member's state.
 
     Example:
         >>> import fnopt

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from fnopt.tree._names import Path, PyTree, index, listing, name_difference, name_of
+from fnopt.tree._names import Path, PyTree, flatten, index, listing, name_difference, name_of, walk
 
 _ABSENT = object()
 
@@ -43,20 +44,24 @@ def checked_grad(name: str, grad: Array, param: Array) -> Array:
     return grad if jnp.finfo(grad.dtype).bits >= 16 else grad.astype(jnp.float32)
 
 
-def match_active(active: PyTree, paths: Mapping[str, Path], *, whole: bool) -> dict[str, Array]:
+def match_active(active: PyTree, params: PyTree) -> dict[str, Array]:
     """Returns the flags in `active` by parameter. One flag can stand for a whole subtree."""
-    given = {name: flag for name, (_, flag) in index(active).items()}
+    given = flatten(active)
+    if not given:
+        return {}
     for name, flag in given.items():
         if jnp.shape(flag) != () or jnp.result_type(flag) != jnp.bool:
             raise ValueError(
                 f"active= takes one boolean for each name, but for {name!r} it has "
                 f"{jnp.result_type(flag)}{list(jnp.shape(flag))}."
             )
-    if given and whole:
-        known = {name_of(path[:depth]) for path in paths.values() for depth in range(len(path) + 1)}
-        if unknown := given.keys() - known - {""}:
-            raise ValueError(f"active= has names that match no parameter: {listing(unknown)}.")
-    flags = {name: _lookup(given, path) for name, path in paths.items()}
+    nodes = list(walk(params, lambda node: node is None or isinstance(node, optax.MaskedNode)))
+    known = {name_of(path[:depth]) for path, _ in nodes for depth in range(len(path) + 1)}
+    # optax.masked and optax.partition hide part of the model, but pass on all its flags.
+    whole = not any(isinstance(node, optax.MaskedNode) for _, node in nodes)
+    if whole and (unknown := given.keys() - known - {""}):
+        raise ValueError(f"active= has names that match no parameter: {listing(unknown)}.")
+    flags = {name_of(path): _lookup(given, path) for path, _ in nodes}
     return {name: flag for name, flag in flags.items() if flag is not _ABSENT}
 
 

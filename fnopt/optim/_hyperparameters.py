@@ -15,6 +15,8 @@ SCHEDULED = ("lr", "weight_decay")
 
 def checked(values: Mapping[str, Any], allowed: Collection[str], owner: str) -> dict[str, Any]:
     """Returns `values` as Python floats and bools. Tracers and schedules pass as they are."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{owner} must be a dict such as {{'lr': 0.1}}, but it is {values!r}.")
     for key in values:
         if key not in allowed:
             raise ValueError(f"{owner} cannot set {key!r}. It can set {', '.join(allowed)}.")

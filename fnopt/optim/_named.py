@@ -83,7 +83,7 @@ class NamedOptimizer:
         _param_groups.check_names(groups, flat)
         _state.trained(_param_groups.to_settings(groups, base, flat).layout(), flat)
 
-        self._params = jax.tree.map(jnp.array, params)
+        self._params = jax.tree.map(jnp.array, _steps.as_arrays(params))
         self._names = dict.fromkeys(flat)
         self._become(groups, base, Saved({}, [], 0))
         self.param_groups = groups
@@ -119,9 +119,11 @@ class NamedOptimizer:
         ):
             raise TypeError("Call either step(grads) or step(closure=f).")
         loss, grads = (None, grads) if closure is None else closure(self.params)
-        self._params, self._progress = _step(
-            *self._prepare(options), self._unaliased(grads), self._params, self._progress
-        )
+        layout, controls = self._prepare(options)
+        controls, grads = self._unaliased((controls, grads))
+        params, progress = _step(layout, controls, grads, self._params, self._progress)
+        _refuse_tracers([progress.count])
+        self._params, self._progress = params, progress
         return loss
 
     def step_param(self, name: str, grad: Array | None, **options: Any) -> None:
@@ -131,6 +133,9 @@ class NamedOptimizer:
             raise ValueError(
                 f"No parameter is named {name!r}. The names are {listing(self._names)}."
             )
+        controls, grad = self._unaliased(
+            (_steps.for_one(controls, name, self._params), _steps.unboxed(name, grad))
+        )
         if grad is None or name not in self._group_of:
             return
         count, steps, moments = self._progress
@@ -141,10 +146,11 @@ class NamedOptimizer:
             name,
             self._group_of[name],
             list(self._group_of).index(name),
-            self._unaliased(grad),
+            grad,
             flatten(self._params)[name],
             Progress(count, steps, {members: moments[members]}),
         )
+        _refuse_tracers([param])
         self._params = map_named(lambda key, old: param if key == name else old, self._params)
         self._progress = own._replace(moments=moments | own.moments)
 
@@ -174,7 +180,7 @@ class NamedOptimizer:
         saved = _saved.read(state_dict, self._names, names)
         _saved.check_algorithm(saved, self._base.rule)
         self._follow(self.param_groups)
-        adopted = _param_groups.adopt(self.param_groups, saved)
+        adopted = _param_groups.adopt(self.param_groups, saved, self._base.rule)
         groups = [part for parts in adopted for part in parts]
         self._become(groups, self._base.sharing(saved.shared()), saved)
         # Callers may hold the dicts and the list, as PyTorch's schedulers do.
@@ -226,15 +232,20 @@ class NamedOptimizer:
             progress = _packing.pack(progress, flat)
         self._base, self._layout, self._group_of, self._progress = base, layout, group_of, progress
 
-    def _unaliased(self, grads: PyTree) -> PyTree:
-        """Copies any gradient that is one of the buffers which the step is about to donate."""
-        leaves = jax.tree.leaves(grads)
-        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
-            raise TypeError("NamedOptimizer has state, so it cannot step under jit. Use tx.step.")
+    def _unaliased(self, inputs: PyTree) -> PyTree:
+        """Copies any input that is one of the buffers which the step is about to donate."""
+        leaves = jax.tree.leaves(inputs)
+        _refuse_tracers(leaves)
         own = set(map(id, jax.tree.leaves((self._params, self._progress))))
         if own.isdisjoint(map(id, leaves)):
-            return grads
-        return jax.tree.map(lambda grad: jnp.copy(grad) if id(grad) in own else grad, grads)
+            return inputs
+        return jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in own else leaf, inputs)
+
+
+def _refuse_tracers(leaves: list[Any]) -> None:
+    """Checks a step's inputs, and a result too: under jit that is traced even if no input is."""
+    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
+        raise TypeError("NamedOptimizer has state, so it cannot step under jit. Use tx.step.")
 
 
 _step = jax.jit(

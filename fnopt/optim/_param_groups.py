@@ -1,5 +1,6 @@
 """PyTorch's editable `param_groups` dicts, and the `Settings` that they stand for."""
 
+import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Any, TypeAlias
 
 from fnopt.optim._groups import Exactly, Group, assign
 from fnopt.optim._hyperparameters import HYPERPARAMETERS, SCHEDULED
+from fnopt.optim._rule import Rule
 from fnopt.optim._saved import SHARED, Saved, check_group
 from fnopt.optim._settings import Settings
 from fnopt.tree._names import listing
@@ -75,9 +77,10 @@ def to_settings(
     return dataclasses.replace(base, groups=(*converted, Group(Exactly(unlisted), frozen=True)))
 
 
-def adopt(groups: Sequence[ParamGroup], saved: Saved) -> list[list[ParamGroup]]:
+def adopt(groups: Sequence[ParamGroup], saved: Saved, rule: Rule) -> list[list[ParamGroup]]:
     """Returns what becomes of each group: a part for each saved group that it overlaps."""
     source = {name: i for i, group in enumerate(saved.groups) for name in group["params"]}
+    hyperparameters = saved.hyperparameters(rule)
     adopted: list[list[ParamGroup]] = []
     for group in groups:
         parts: dict[int | None, list[str]] = {}
@@ -87,10 +90,7 @@ def adopt(groups: Sequence[ParamGroup], saved: Saved) -> list[list[ParamGroup]]:
         kept = _BOOKKEEPING | {key for key in SCHEDULED if callable(group.get(key))}
         adopted.append([])
         for i, names in (parts or {None: []}).items():
-            values = (
-                {} if i is None else {k: v for k, v in saved.groups[i].items() if k not in kept}
-            )
-            if "betas" in values:
-                values["betas"] = tuple(values["betas"])
-            adopted[-1].append(group | values | {"params": names})
+            offered = {} if i is None else saved.groups[i] | hyperparameters[i]
+            values = {key: value for key, value in offered.items() if key not in kept}
+            adopted[-1].append(group | copy.deepcopy(values) | {"params": names})
     return adopted

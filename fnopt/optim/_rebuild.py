@@ -8,7 +8,6 @@ from fnopt.optim import _saved, _state_dict
 from fnopt.optim._adamax import ADAMAX, adamax
 from fnopt.optim._adamw import ADAMW, adamw
 from fnopt.optim._groups import Exactly, Group
-from fnopt.optim._hyperparameters import checked
 from fnopt.optim._rule import Rule
 from fnopt.optim._saved import Names, Saved
 from fnopt.optim._transform import Transform
@@ -43,14 +42,7 @@ def from_state_dict(
     flat = flatten(params)
     parsed = _saved.read(saved, flat, names)
     rule = _identify(parsed, overrides)
-    values = [
-        checked(
-            {key: group[key] for key in rule.hyperparameters if key in group},
-            rule.hyperparameters,
-            "the state dict",
-        )
-        for group in parsed.groups
-    ]
+    values = parsed.hyperparameters(rule)
     if "groups" not in overrides:
         for key in overrides.keys() & values[0].keys():
             if len({group.get(key) for group in values}) > 1:

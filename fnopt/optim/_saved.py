@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from fnopt.optim._hyperparameters import checked
 from fnopt.optim._rule import Rule
 from fnopt.tree._names import listing
 
@@ -22,6 +23,14 @@ class Saved(NamedTuple):
     def shared(self) -> dict[str, Any]:
         """The saved settings that hold for all groups."""
         return {key: group[key] for group in self.groups for key in SHARED if key in group}
+
+    def hyperparameters(self, rule: Rule) -> list[dict[str, Any]]:
+        """Each group's hyperparameters, validated and as plain Python values."""
+        keys = rule.hyperparameters
+        return [
+            checked({key: group[key] for key in keys if key in group}, keys, "the state dict")
+            for group in self.groups
+        ]
 
 
 def read(saved: Any, params: Collection[str], names: Names) -> Saved:
@@ -56,6 +65,9 @@ def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
         raise ValueError(
             f"A state dict has the keys 'state' and 'param_groups', but this one {found}."
         )
+    state = saved["state"]
+    if not isinstance(state, Mapping) or not all(isinstance(e, Mapping) for e in state.values()):
+        raise ValueError("A state dict's 'state' must map each parameter to a dict of its state.")
     groups = [check_group(group) for group in saved["param_groups"]]
     listed = [key for group in groups for key in group["params"]]
     if names is None:
@@ -70,7 +82,7 @@ def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
         if len(names) != len(listed):
             raise ValueError(f"names= has {len(names)} names, but the groups list {len(listed)}.")
         names = dict(zip(listed, names, strict=True))
-    name_of = {key: names.get(key, key) for key in (*listed, *saved["state"])}
+    name_of = {key: names.get(key, key) for key in (*listed, *state)}
     if numbered := [key for key, name in name_of.items() if not isinstance(name, str)]:
         raise ValueError(
             f"The state dict numbers its parameters ({listing(numbered)}) and has no "
@@ -81,7 +93,7 @@ def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
 
 
 def check_group(group: Any) -> dict[str, Any]:
-    """Returns `group` if it is a dict with a list of `params`."""
+    """Returns `group` if it is a dict with the key `params`."""
     if not isinstance(group, dict):
         raise TypeError(f"A param group must be a dict, but this one is a {type(group).__name__}.")
     if "params" not in group:
@@ -125,7 +137,7 @@ def check_algorithm(saved: Saved, rule: Rule) -> None:
 
 
 def _count(what: str, value: Any) -> int:
-    if not 0 <= float(value) < 2**31 or float(value) % 1:
+    if not hasattr(value, "__float__") or not 0 <= float(value) < 2**31 or float(value) % 1:
         raise ValueError(
             f"The saved {what} must be a whole number in [0, 2**31), but it is {value}."
         )

@@ -1,5 +1,6 @@
 """An optimizer's settings, and their split into what is compiled and what is data."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,17 +57,9 @@ class Settings:
         for group in groups:
             checked(dict(group.overrides), rule.hyperparameters, f"A Group of {rule.name}")
         if fused is not None:
-            flag("fused", fused)
+            fused = flag("fused", fused)
         if rounding not in ("nearest", "stochastic"):
             raise ValueError(f"rounding must be 'nearest' or 'stochastic', but it is {rounding!r}.")
-        if state_dtype is not None:
-            state_dtype = (
-                state_dtype if isinstance(state_dtype, str) else jnp.dtype(state_dtype).name
-            )
-            if state_dtype not in ("bfloat16", "float32"):
-                raise ValueError(
-                    f"state_dtype must be 'bfloat16', 'float32' or None, but it is {state_dtype!r}."
-                )
         if max_grad_norm is not None:
             max_grad_norm = number("max_grad_norm", max_grad_norm)
         return cls(
@@ -74,7 +67,7 @@ class Settings:
             tuple(defaults.items()),
             tuple(groups),
             fused,
-            state_dtype,
+            None if state_dtype is None else _dtype_name(state_dtype),
             rounding,
             max_grad_norm,
         )
@@ -82,7 +75,9 @@ class Settings:
     def resolve(self, hyperparams: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Returns each group's hyperparameters in full, and then the defaults."""
         changeable = [key for key in self.rule.hyperparameters if key != "amsgrad"]
-        defaults = dict(self.defaults) | checked(hyperparams or {}, changeable, "hyperparams")
+        defaults = dict(self.defaults)
+        if hyperparams is not None:
+            defaults |= checked(hyperparams, changeable, "hyperparams")
         return [*(defaults | dict(group.overrides) for group in self.groups), defaults]
 
     def layout(self, hyperparams: Mapping[str, Any] | None = None) -> Layout:
@@ -91,9 +86,7 @@ class Settings:
             self.rule,
             tuple(Group(*group.patterns, frozen=group.frozen) for group in self.groups),
             tuple(values.get("amsgrad", False) for values in resolved),
-            tuple(
-                tuple(v[key] if callable(v[key]) else None for key in SCHEDULED) for v in resolved
-            ),
+            tuple(tuple(_schedule(values[key]) for key in SCHEDULED) for values in resolved),
             self.fused,
             self.state_dtype,
             self.rounding == "stochastic",
@@ -112,3 +105,23 @@ class Settings:
             "max_grad_norm": self.max_grad_norm,
         }
         return {key: value for key, value in values.items() if value is not None}
+
+
+def _dtype_name(state_dtype: DTypeLike) -> str:
+    with contextlib.suppress(TypeError):
+        if (name := jnp.dtype(state_dtype).name) in ("bfloat16", "float32"):
+            return name
+    raise ValueError(
+        f"state_dtype must be 'bfloat16', 'float32' or None, but it is {state_dtype!r}."
+    )
+
+
+def _schedule(value: Any) -> Any:
+    """A schedule in a form that jit can hash, or None for a number."""
+    if not callable(value):
+        return None
+    try:
+        hash(value)
+    except TypeError:
+        return value.__call__  # A dataclass, say. Its bound method hashes by identity.
+    return value

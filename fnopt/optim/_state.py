@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fnopt.optim._groups import assign
@@ -72,14 +73,21 @@ def moment_names(layout: Layout, group: int) -> tuple[str, ...]:
     return layout.rule.moment_names(amsgrad=layout.amsgrad[group])
 
 
+def dtype_of(name: str, leaf: Any) -> jnp.dtype:
+    """The dtype that JAX gives a leaf. Raises if it is no array or number."""
+    known = isinstance(leaf, Array | jax.ShapeDtypeStruct | int | float | complex)
+    if not known and not isinstance(getattr(leaf, "dtype", None), np.dtype):
+        raise TypeError(
+            f"{name!r} is a {type(leaf).__name__}, not a JAX or NumPy array. Convert it, filter "
+            "it out (with Equinox, eqx.filter(model, eqx.is_array)), or register its class as a "
+            "pytree (see jax.tree_util.register_dataclass)."
+        )
+    return jnp.result_type(leaf)
+
+
 def moment_dtype(layout: Layout, name: str, param: Any) -> jnp.dtype:
     """The dtype of a parameter's moments. Raises if these settings cannot train it."""
-    if not hasattr(param, "dtype") and not isinstance(param, int | float | complex):
-        raise TypeError(
-            f"Parameter {name!r} is a {type(param).__name__}, not an array. Filter it out, "
-            "or register its class as a pytree (see jax.tree_util.register_dataclass)."
-        )
-    dtype = jnp.result_type(param)
+    dtype = dtype_of(name, param)
     if dtype.name not in ("bfloat16", "float16", "float32", "float64", "complex64", "complex128"):
         raise ValueError(
             f"Parameter {name!r} has dtype {dtype}, but only real or complex floats of 16 bits "

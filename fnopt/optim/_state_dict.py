@@ -64,10 +64,11 @@ def load(settings: Settings, state_dict: Mapping[str, Any], params: PyTree, name
 
     group_of, resolved = assign(settings.groups, flat, whole=True), settings.resolve()
     differences: dict[str, str] = {}
-    for group in saved.groups:
+    shared = {key: getattr(settings, key) for key in _saved.SHARED}
+    for listed, values in zip(saved.groups, saved.hyperparameters(settings.rule), strict=True):
+        group = listed | values
         for name in filter(group_of.__contains__, group["params"]):
-            ours = dict.fromkeys(_saved.SHARED) | settings.shared() | resolved[group_of[name]]
-            for key, value in ours.items():
+            for key, value in (shared | resolved[group_of[name]]).items():
                 if key in group and not callable(value) and not _same(value, group[key]):
                     differences.setdefault(f"{key} is {value}, but was saved as {group[key]}", name)
     if differences:

@@ -12,7 +12,7 @@ from fnopt.optim._gradients import checked_grad, match_active, match_grads
 from fnopt.optim._leaf import no_update
 from fnopt.optim._settings import Layout
 from fnopt.optim._state import Progress
-from fnopt.tree._names import PyTree, flatten, index, unflatten
+from fnopt.tree._names import PyTree, flatten, map_named, unflatten
 
 
 def advance_tree(
@@ -27,8 +27,7 @@ def advance_tree(
     """Returns the new parameters, or their updates, in the structure of `params`."""
     flat = flatten(params)
     group_of = _state.trained(layout, flat)
-    paths = {name: path for name, (path, _) in index(params).items()}
-    controls = controls._replace(active=match_active(controls.active, paths, whole=True))
+    controls = controls._replace(active=match_active(controls.active, params))
     matched = match_grads(grads, params, group_of)
     results, progress = advance(
         layout, controls, group_of, matched, flat, progress, emits_updates=emits_updates
@@ -55,17 +54,25 @@ def step(
     emits_updates: bool,
 ) -> tuple[PyTree, Any]:
     """Returns the new parameters, or their updates, and the new state."""
-    if not isinstance(state.count, jax.core.Tracer):
+    if isinstance(state.count, jax.core.Tracer):
+        # The caller compiles, and XLA does that much faster with the numbers as constants.
+        return _step(layout, controls, grads, params, state, emits_updates)
+    try:
         # One cached dispatch for any numbers, with the names checked only while tracing.
         return _compiled_step(layout, controls, grads, params, state, emits_updates)
-    # The caller compiles, and XLA does that much faster with the numbers as constants.
-    grads, params, state = jax.tree.map(_as_array, (grads, params, state))
-    return _step(layout, controls, grads, params, state, emits_updates)
+    except TypeError:
+        as_arrays(params)  # For a leaf that is no array, jit would advise static_argnums.
+        raise
 
 
-def _as_array(leaf: Any) -> Any:
-    # A frozen integer parameter has a gradient of dtype float0, which JAX cannot hold.
-    return leaf if getattr(leaf, "dtype", None) == jax.dtypes.float0 else jnp.asarray(leaf)
+def as_arrays(tree: PyTree) -> PyTree:
+    """Converts Python's and NumPy's numbers, and refuses any other leaf by name."""
+
+    def as_array(name: str, leaf: Any) -> Any:
+        # A frozen integer parameter has a gradient of dtype float0, which JAX cannot hold.
+        return leaf if _state.dtype_of(name, leaf) == jax.dtypes.float0 else jnp.asarray(leaf)
+
+    return map_named(as_array, tree)
 
 
 def _step(
@@ -76,6 +83,7 @@ def _step(
     state: Any,
     emits_updates: bool,
 ) -> tuple[PyTree, Any]:
+    grads, params, state = map(as_arrays, (grads, params, state))
     flat = flatten(params)
     progress = _state.to_progress(layout, state, _state.trained(layout, flat), flat)
     results, progress = advance_tree(
@@ -85,6 +93,20 @@ def _step(
 
 
 _compiled_step = jax.jit(_step, static_argnames=("layout", "emits_updates"))
+
+
+def unboxed(name: str, value: Any) -> Any:
+    """Returns one parameter or gradient without its Flax box."""
+    flat = flatten({name: value})
+    if flat.keys() - {name}:
+        raise TypeError(f"step_param takes one array for {name!r}, not a {type(value).__name__}.")
+    return flat.get(name)
+
+
+def for_one(controls: Controls, name: str, params: PyTree) -> Controls:
+    """Keeps only this parameter's `active` flag, which may be that of a subtree of `params`."""
+    flags = match_active(controls.active, params)
+    return controls._replace(active={name: flags[name]} if name in flags else {})
 
 
 def advance_one(
@@ -99,12 +121,11 @@ def advance_one(
 ) -> tuple[Array, Progress]:
     """Steps one parameter, whose count is at `row` and serves as the schedules' count too.
 
-    `progress` has only the buffers that hold its moments.
+    `progress` has only the buffers that hold its moments, and `controls` is from `for_one`.
     """
     if controls.max_grad_norm is not None:
         raise ValueError("step_param cannot clip: max_grad_norm needs all the gradients at once.")
-    path = (jax.tree_util.DictKey(name),)
-    controls = controls._replace(active=match_active(controls.active, {name: path}, whole=False))
+    grad, param = jnp.asarray(grad), jnp.asarray(param)
     ((members, moments),) = progress.moments.items()
     at = members.index(name) if len(members) > 1 else ...
     steps = progress.steps[row : row + 1]

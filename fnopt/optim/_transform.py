@@ -12,7 +12,7 @@ from fnopt.optim._advance import OPTIONS, prepare
 from fnopt.optim._groups import assign
 from fnopt.optim._saved import Names
 from fnopt.optim._settings import Settings
-from fnopt.tree._names import PyTree, listing
+from fnopt.tree._names import PyTree, listing, map_named
 
 
 # `init` and `update` are the two fields of optax's NamedTuple. As dataclasses, they
@@ -81,17 +81,19 @@ class Transform(optax.GradientTransformationExtraArgs):
         _state.check_type(self._settings.rule, state, "step_param(name, grad, param, state)")
         layout, controls = prepare(self._settings, **known(options))
         found = _state.moments_by_name(state)
-        group = assign(layout.groups, {name: param}, whole=False).get(name)
+        controls = _steps.for_one(controls, name, state.exp_avg)
+        grad, array = _steps.unboxed(name, grad), _steps.unboxed(name, param)
+        group = assign(layout.groups, {name: array}, whole=False).get(name)
         if group is not None and name not in found:
             raise ValueError(f"No parameter is named {name!r}. The state has {listing(found)}.")
         if group is None or grad is None:
             return param, state
-        moments = _state.checked_moments(layout, group, name, param, found[name])
+        moments = _state.checked_moments(layout, group, name, array, found[name])
         # Only this parameter's moments enter the compiled call, which would copy the others.
         progress = _state.Progress(state.count, state.steps, {(name,): moments})
         row = list(found).index(name)
-        param, progress = _steps.step_one(layout, controls, name, group, row, grad, param, progress)
-        return param, _state.from_progress(progress, state)
+        array, progress = _steps.step_one(layout, controls, name, group, row, grad, array, progress)
+        return map_named(lambda *_: array, param), _state.from_progress(progress, state)
 
     def state_dict(self, state: Any, params: PyTree = None) -> dict[str, Any]:
         """Returns `{"state": ..., "param_groups": ...}` as PyTorch has it, keyed by name.

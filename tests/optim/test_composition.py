@@ -65,6 +65,23 @@ def test_partition_and_masked(rule):
     assert_close(only(masked, "ac"), only(expected, "ac"))
 
 
+def test_flags_may_name_what_is_masked_or_filtered_out(rule):
+    params = {"enc": {"w": jnp.ones(())}, "head": jnp.ones(()), "filtered": None}
+    flags = {"enc.w": False, "head": True, "filtered": True}
+    split = optax.partition({"x": rule(), "y": rule()}, {"enc": "x", "head": "y", "filtered": "y"})
+    for tx in (split, rule()):
+        new, _ = train(tx, params, [params], by_update, active=flags)
+        assert new["head"] < new["enc"]["w"] == 1
+
+
+@both_routes
+def test_loss_scaling_holds_for_a_whole_chain(rule, route):
+    tx = fnopt.chain(optax.clip(1.0), optax.ema(0.5), rule())
+    expected = train(tx, jnp.ones(()), [0.5], route)
+    assert_close(train(tx, jnp.ones(()), [512.0], route, grad_scale=1024.0), expected)
+    assert_same_bits(route(tx, np.nan, *expected, found_inf=True), expected)
+
+
 def test_multi_steps(rule):
     grads = gradients(4)
     means = [jax.tree.map(lambda x, y: (x + y) / 2, *grads[i : i + 2]) for i in (0, 2)]
@@ -154,6 +171,11 @@ def test_grad_matches_finite_differences(rule, route, x64):
     np.testing.assert_allclose(actual, np.array(expected) / (2 * h), rtol=1e-6)
 
 
+def test_grad_through_clipping_is_finite_at_a_norm_of_zero(rule):
+    slope = jax.grad(lambda g: train(rule(max_grad_norm=1.0), 1.0, [g])[1].exp_avg)(0.0)
+    assert float(slope) == pytest.approx(0.1)
+
+
 def test_shard_map(rule):
     tx, params = rule(), arrays(0, shapes={"w": (8, 3)})
     mesh, split = jax.sharding.Mesh(jax.devices()[:4], "x"), jax.P("x")
@@ -165,7 +187,8 @@ def test_shard_map(rule):
 
 def test_without_jit(rule):
     with jax.disable_jit():
-        eager = train(rule(), arrays(0), gradients(2))
+        eager = train(rule(), normal(0) | {"c": float(normal(0)["c"])}, gradients(2))
+        assert rule().step_param("w", 1.0, 1.0, rule().init({"w": 1.0}))[0] < 1
     assert_close(eager, train(rule(), arrays(0), gradients(2)))
 
 

@@ -1,5 +1,6 @@
 import math
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -35,6 +36,7 @@ def test_bad_numbers_are_named(rule, key, value):
         {"groups": [{"params": ["a"]}]},
         {"rounding": "up"},
         {"state_dtype": jnp.float16},
+        {"state_dtype": 16},
     ],
     ids=str,
 )
@@ -116,6 +118,8 @@ def test_swapped_params_and_state(tx):
     params = arrays(0)
     with pytest.raises(TypeError, match=r"order of the arguments: step\(grads, params, state\)"):
         tx.step(params, tx.init(params), params)
+    with pytest.raises(TypeError, match=r"order of the arguments: update\(grads, state, params\)"):
+        tx.update(params, params, tx.init(params))
 
 
 def test_update_ignores_unknown_keywords_and_step_refuses_them():
@@ -134,3 +138,20 @@ def test_update_ignores_unknown_keywords_and_step_refuses_them():
 def test_step_param_errors(tx, name, message):
     with pytest.raises(ValueError, match=message):
         tx.step_param(name, 1.0, 1.0, tx.init(arrays(0)))
+
+
+def test_a_leaf_that_is_no_array_is_named_even_if_frozen():
+    settings, params = {"groups": [Group("act", frozen=True)]}, {"act": jnp.tanh, "w": 1.0}
+    tx = fnopt.adamw(**settings)
+
+    def step(state):
+        return tx.step({"act": None, "w": 1.0}, params, state)
+
+    for call in (step, jax.jit(step), lambda _: fnopt.NamedOptimizer(params, **settings)):
+        with pytest.raises(TypeError, match="'act' is a .*eqx.filter"):
+            call(tx.init(params))
+
+
+def test_hyperparams_must_be_a_dict():
+    with pytest.raises(TypeError, match="hyperparams must be a dict"):
+        train(fnopt.adamw(), 1.0, [1.0], hyperparams=0.0)

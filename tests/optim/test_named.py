@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -147,6 +148,22 @@ def test_no_array_of_the_callers_is_invalidated():
     assert not saved["state"]["c"]["exp_avg"].any()
 
 
+def test_an_option_may_be_one_of_the_parameters():
+    opt = NamedOptimizer({"scale": 4.0, "w": 1.0})
+    opt.step({"scale": None, "w": 4.0}, grad_scale=opt.params["scale"])
+    assert float(opt.state.exp_avg["w"]) == pytest.approx(0.1)
+
+
+def test_edits_after_a_load_leave_the_state_dict_alone():
+    opt = grouped()
+    saved = opt.state_dict()
+    saved["param_groups"][0] |= {"lr": np.array(0.5), "tags": []}
+    opt.load_state_dict(saved)
+    opt.param_groups[0]["lr"] /= 2
+    opt.param_groups[0]["tags"].append("halved")
+    assert (saved["param_groups"][0]["lr"], saved["param_groups"][0]["tags"]) == (0.5, [])
+
+
 def wrong_shape():
     saved = grouped(lr=0.7).state_dict()
     saved["state"]["c"]["exp_avg"] = jnp.ones(9)
@@ -168,6 +185,9 @@ def negative_rate():
         (lambda opt: opt.step(lambda params: (0.0, params)), "closure=f"),
         (lambda opt: opt.step(arrays(1), hyperparams={"lr": 1.0}), "param_groups"),
         (lambda opt: jax.jit(opt.step)(arrays(1)), "under jit"),
+        (lambda opt: jax.jit(lambda: opt.step(helpers.normal(1, shapes=SHAPES)))(), "under jit"),
+        (lambda opt: jax.jit(lambda: opt.step_param("c", np.ones(4)))(), "under jit"),
+        (lambda opt: opt.step_param("c", {"w": 1.0}), "one array for 'c'"),
         (lambda opt: opt.step_param("z", 1.0), "named 'z'"),
         (lambda opt: opt.add_param_group({"params": ["a"]}), "'a' more than once"),
         (

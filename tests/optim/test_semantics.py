@@ -1,10 +1,13 @@
 """The values and behaviour that the documentation promises, with no PyTorch at hand."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.core.meta import Partitioned
 
 import fnopt
 from tests.optim.helpers import (
@@ -137,6 +140,29 @@ def test_schedules_follow_count_and_in_step_param_the_own_count():
     params, state = train(tx, {"a": 1.0, "b": 1.0}, [{"a": 0.0, "b": None}] * 2)
     assert float(params["a"]) == (1 - 0.5) * (1 - 0.25 / 2)
     assert float(tx.step_param("b", 0.0, params["b"], state)[0]) == 1 - 0.5
+
+
+def test_a_schedule_need_not_be_hashable(compiles):
+    @dataclasses.dataclass
+    class Constant:
+        value: float
+
+        def __call__(self, count):
+            return self.value
+
+    tx, params = fnopt.adamw(Constant(0.5), weight_decay=1.0), jnp.ones((), "float32")
+    state, before = tx.init(params), compiles()
+    params, _ = train(tx, params, [0.0] * 2, state=state)
+    assert (compiles() - before, float(params)) == (1, 0.25)
+
+
+def test_step_param_takes_boxes_and_a_subtrees_flag():
+    box, tx = Partitioned(jnp.ones(2), ("x",)), fnopt.adamw()
+    state = tx.init({"enc": {"w": box}})
+    on, off = (tx.step_param("enc.w", box, box, state, active={"enc": x})[0] for x in (True, False))
+    assert on.value[0] < off.value[0] == 1
+    with pytest.raises(ValueError, match="match no parameter: 'dec'"):
+        tx.step_param("enc.w", box, box, state, active={"dec": False})
 
 
 @both_rules

@@ -104,6 +104,9 @@ def numbered(saved):
         (lambda d: d["param_groups"][0]["params"].append("a"), "'a' more than once"),
         (lambda d: d["param_groups"][0]["params"].remove("a"), "'a', but in no group"),
         (lambda d: d["param_groups"][0].update(decoupled_weight_decay=False), "coupled"),
+        (lambda d: d["param_groups"][0].update(betas=0.9), "betas in the state dict"),
+        (lambda d: d["state"]["a"].update(step=None), "step of 'a'"),
+        (lambda d: d["state"].update(a=1), "map each parameter to a dict"),
         (numbered, "Pass names="),
     ],
 )
