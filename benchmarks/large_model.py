@@ -4,8 +4,8 @@ python -m benchmarks.large_model [--devices 64] [--layers 80]
 """
 
 import argparse
+import math
 import re
-import time
 
 import jax
 from rich.filesize import decimal
@@ -17,13 +17,14 @@ from fnopt.sharding._init import sharded_program
 from fnopt.tree._table import Table
 
 
-def measure(name, lower):
-    start = time.perf_counter()
-    compiled = lower().compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+def measure(name, lowered):
+    compiled = lowered.compile()
+    memory, text = compiled.memory_analysis(), compiled.as_text()
     sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
-    collectives = re.findall(r" (all-\w+|reduce-scatter|collective-permute)\(", compiled.as_text())
-    return name, *map(decimal, sizes), len(collectives), f"{seconds:.0f}"
+    arrays = set(re.findall(r"\b[a-z]+\d+\[([\d,]+)\]", text))
+    largest = max(math.prod(map(int, shape.split(","))) for shape in arrays)
+    collectives = re.findall(r" (all-\w+|reduce-scatter|collective-permute)\(", text)
+    return name, *map(decimal, sizes), f"{largest:,}", len(collectives)
 
 
 def main():
@@ -52,10 +53,17 @@ def main():
     step = jax.jit(tx.step, donate_argnums=(1, 2))
     with jax.set_mesh(plan.mesh):
         rows = [
-            measure("init", lambda: sharded_program(init, plan).lower(key)),
-            measure("step", lambda: step.lower(params, params, state)),
+            measure("init", sharded_program(init, plan).lower(key)),
+            measure("step", step.lower(params, params, state)),
         ]
-    header = "program", "arguments", "results", "scratch", "collectives", "compile s"
+    header = (
+        "program",
+        "arguments",
+        "results",
+        "scratch",
+        "most elements in an array",
+        "collectives",
+    )
     print(Table("Bytes per device, as compiled", header, rows).text())
 
 

@@ -73,7 +73,7 @@ def plot(reference, curves, path):
         gap.plot(steps, np.abs(np.subtract(losses, reference[steps[0] :])), style, markersize=4)
     loss.axvline(steps[0] - 0.5, color="0.7", linestyle=":", label="checkpoint")
     loss.set(xlabel="step", ylabel="loss", title="Fine-tuning DistilGPT2")
-    loss.legend(frameon=False, fontsize="small")
+    loss.legend(frameon=False, fontsize="small", loc="upper right", ncols=2)
     gap.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
     gap.set(xlabel="step", title="Distance from PyTorch's loss", ylim=(-3e-8, 1))
     gap.locator_params(axis="x", integer=True)
