@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from fnopt.optim import _saved, _state_dict
+from fnopt.optim import _drift, _saved, _state_dict
 from fnopt.optim._adamax import ADAMAX, adamax
 from fnopt.optim._adamw import ADAMW, adamw
 from fnopt.optim._groups import Exactly, Group
@@ -20,7 +20,9 @@ def from_state_dict(
     """Returns the optimizer that wrote a state dict, and its state.
 
     The algorithm, groups, hyperparameters, moments and counts are the saved ones. A
-    parameter that no saved group lists is frozen, as it was in PyTorch.
+    parameter that no saved group lists is frozen, as it was in PyTorch. It warns of a
+    schedule that does not go on from PyTorch's rate, of a saved setting that `groups=`
+    changes, and of what looks like a tied weight under two names.
 
     Args:
         saved: A state dict of fnopt or of PyTorch.
@@ -53,7 +55,14 @@ def from_state_dict(
                 )
         overrides["groups"] = _groups(parsed, values, flat, overrides)
     tx = (adamw if rule is ADAMW else adamax)(**(values[0] | parsed.shared() | overrides))
-    return tx, _state_dict.restore(tx._settings.layout(), parsed, params)
+    state = _state_dict.restore(tx._settings.layout(), parsed, params)
+    if doubts := [
+        *_drift.changed_settings(tx._settings, parsed, flat, meant=overrides),
+        *_drift.lost_ties(parsed, flat),
+        *([] if "betas" in overrides else _drift.cycled_betas(parsed)),
+    ]:
+        warnings.warn(f"This will not continue the saved run: {'; '.join(doubts)}.", stacklevel=2)
+    return tx, state
 
 
 def _identify(saved: Saved, overrides: Mapping[str, Any]) -> Rule:

@@ -28,7 +28,9 @@ class Saved(NamedTuple):
         """Each group's hyperparameters, validated and as plain Python values."""
         keys = rule.hyperparameters
         return [
-            checked({key: group[key] for key in keys if key in group}, keys, "the state dict")
+            checked(
+                {key: _item(group[key]) for key in keys if key in group}, keys, "the state dict"
+            )
             for group in self.groups
         ]
 
@@ -134,6 +136,11 @@ def mismatch(saved: Saved, rule: Rule) -> str | None:
 def check_algorithm(saved: Saved, rule: Rule) -> None:
     if reason := mismatch(saved, rule):
         raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
+
+
+def _item(value: Any) -> Any:
+    # PyTorch takes any tensor of one element as a rate.
+    return value.item() if getattr(value, "shape", None) == (1,) else value
 
 
 def _count(what: str, value: Any) -> int:

@@ -1,6 +1,5 @@
 """Converts between an optimizer state and a state dict in PyTorch's shape."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fnopt.optim import _saved, _state
+from fnopt.optim import _drift, _saved, _state
 from fnopt.optim._groups import assign
 from fnopt.optim._hyperparameters import SCHEDULED
 from fnopt.optim._saved import Names, Saved
@@ -56,26 +55,15 @@ def describe_group(settings: Settings, group: Mapping[str, Any], count: int) -> 
 
 
 def load(settings: Settings, state_dict: Mapping[str, Any], params: PyTree, names: Names) -> Any:
-    """Returns the saved state, and warns of each saved constant that `settings` contradicts."""
+    """Returns the saved state, and warns of each saved value that `settings` contradicts."""
     flat = flatten(params)
     saved = _saved.read(state_dict, flat, names)
     _saved.check_algorithm(saved, settings.rule)
     state = restore(settings.layout(), saved, params)
-
-    group_of, resolved = assign(settings.groups, flat, whole=True), settings.resolve()
-    differences: dict[str, str] = {}
-    shared = {key: getattr(settings, key) for key in _saved.SHARED}
-    for listed, values in zip(saved.groups, saved.hyperparameters(settings.rule), strict=True):
-        group = listed | values
-        for name in filter(group_of.__contains__, group["params"]):
-            for key, value in (shared | resolved[group_of[name]]).items():
-                if key in group and not callable(value) and not _same(value, group[key]):
-                    differences.setdefault(f"{key} is {value}, but was saved as {group[key]}", name)
-    if differences:
+    if changes := _drift.changed_settings(settings, saved, flat):
         warnings.warn(
-            "The optimizer keeps its own settings: "
-            + "; ".join(f"for {name!r}, {text}" for text, name in differences.items())
-            + ". fnopt.from_state_dict adopts the saved ones.",
+            f"The optimizer keeps its own settings: {'; '.join(changes)}. "
+            "fnopt.from_state_dict adopts the saved ones.",
             stacklevel=3,
         )
     return state
@@ -120,10 +108,3 @@ def _placed(value: Any, like: Array) -> Array:
     """A copy of `value` with the dtype and placement of `like`, which is safe to donate."""
     copy = (jnp if isinstance(value, Array) else np).array(value, like.dtype)
     return jax.device_put(copy, like.sharding if like.committed else None)
-
-
-def _same(ours: Any, saved: Any) -> bool:
-    if isinstance(ours, tuple):
-        return all(map(_same, ours, saved))
-    # A setting may have been through float32.
-    return math.isclose(ours, saved, rel_tol=1e-6) if isinstance(ours, float) else ours == saved

@@ -78,6 +78,32 @@ def test_differing_constants_and_dropped_state_are_warned_of():
         fnopt.adamw(groups=GROUPS[1:]).load_state_dict(saved, params)
 
 
+def test_a_resume_that_would_drift_is_warned_of():
+    schedule = optax.linear_schedule(1.0, 0.0, 10)
+    tx = fnopt.adamw(schedule, groups=[Group("b", weight_decay=0)])
+    params, state = trained(tx)
+    saved = tx.state_dict(state)
+    for group in saved["param_groups"]:  # As a PyTorch scheduler leaves them.
+        group.update(initial_lr=1.0, lr=np.array([0.7]))
+    fnopt.from_state_dict(saved, params, lr=schedule)
+
+    with pytest.warns(UserWarning, match="gives 0.6 at step 3, but lr was 0.7"):
+        fnopt.from_state_dict(saved, params, lr=lambda count: schedule(count + 1))
+    with pytest.warns(UserWarning, match="'a', weight_decay is 0.0, but was saved as 0.01"):
+        fnopt.from_state_dict(saved, params, groups=[Group("b", lr=schedule)])
+    saved["param_groups"][0]["max_momentum"] = 0.95
+    with pytest.warns(UserWarning, match="cycled betas"):
+        fnopt.from_state_dict(saved, params)
+
+
+def test_a_tie_under_two_names_is_warned_of():
+    tx, params = fnopt.adamw(), {"embed": jnp.arange(6.0).reshape(2, 3)}
+    params, state = tx.step(params, params, tx.init(params))
+    fnopt.from_state_dict(tx.state_dict(state), params | {"head": -params["embed"]})
+    with pytest.warns(UserWarning, match="'head' equals 'embed' but would be frozen"):
+        fnopt.from_state_dict(tx.state_dict(state), params | {"head": params["embed"]})
+
+
 def test_a_dtype_predicate_needs_the_params():
     tx = fnopt.adamw(groups=[Group(lambda _, leaf: leaf.dtype == "bfloat16", lr=0.5)])
     params = {"low": jnp.ones(2, "bfloat16"), "full": jnp.ones(2)}
