@@ -1,6 +1,7 @@
 """Parses the command line and turns errors into exit codes."""
 
 import argparse
+import io
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -37,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if "run" not in args:
         parser.error("a command is required")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name or a sample may have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.run(args)
     except (ValueError, OSError) as error:

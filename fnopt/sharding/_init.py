@@ -1,5 +1,6 @@
 """Makes arrays directly in their shards, so that no device ever holds a whole one."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from fnopt.sharding import _model
 from fnopt.sharding._place import put
-from fnopt.sharding._plan import Plan
+from fnopt.sharding._plan import Plan, require_plan
 from fnopt.tree._names import PyTree, flatten, map_named, unflatten
 
 
@@ -18,21 +19,31 @@ def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTre
 
     Make the plan from `jax.eval_shape(init_fn, *args)`. `init_fn` is traced with the
     arrays in `args`, and may return Linen variables, an NNX or Equinox module, or any tree.
+    An argument that is on the plan's mesh keeps its sharding, and any other is replicated.
     """
     leaves, structure = jax.tree.flatten(args)
     inputs = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    if abstract := [x for x in inputs.values() if isinstance(x, jax.ShapeDtypeStruct)]:
+        raise TypeError(f"materialize runs init_fn, so it needs an array for {abstract[0]}.")
+
+    def call(inputs: Mapping[int, Array]) -> PyTree:
+        merged = [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return init_fn(*jax.tree.unflatten(structure, merged))
+
     rebuilders = []
 
     def build(inputs: Mapping[int, Array]) -> dict[str, Any]:
-        tree = init_fn(
-            *jax.tree.unflatten(structure, [inputs.get(*item) for item in enumerate(leaves)])
-        )
-        arrays = _model.arrays(tree)
-        plan._match(arrays)
+        tree = call(inputs)
+        plan._match(_model.arrays(tree))
         rebuilders.append(_model.rebuilder(tree))
-        return arrays
+        if (nnx := sys.modules.get("flax.nnx")) and _model.annotations(tree):
+            # NNX would make each Variable with only the axes of its annotation, to be cut later.
+            # Variables record this setting, so the structure stays that of the first call.
+            with nnx.use_eager_sharding(False):
+                tree = call(inputs)
+        return _model.arrays(tree)
 
-    arrays = _compute_in_shards(build, inputs, plan)
+    arrays = _compute_in_shards(build, inputs, require_plan(plan))
     return rebuilders[0](arrays)
 
 
@@ -46,7 +57,7 @@ def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) 
         plan: The plan that was made for this tree.
     """
     arrays = _model.arrays(tree)
-    placements = plan._match(arrays)
+    placements = require_plan(plan)._match(arrays)
     existing = {name: x for name, x in arrays.items() if not isinstance(x, jax.ShapeDtypeStruct)}
 
     def build(_: object) -> dict[str, Any]:
@@ -77,7 +88,8 @@ def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTr
     """
     arrays = _model.arrays(params)
     if plan is not None:
-        mirrors = {name: p.state_sharding for name, p in plan._match(arrays, whole=False).items()}
+        placements = require_plan(plan)._match(arrays, whole=False)
+        mirrors = {name: placement.state_sharding for name, placement in placements.items()}
         mesh: Any = plan.mesh
     else:
         shardings = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
@@ -93,8 +105,12 @@ def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTr
         # A tree that mirrors the parameters has their paths at the end of its own.
         for start in range(len(keys[name]) + 1):
             suffix = ".".join(keys[name][start:])
-            if suffix in mirrors and arrays[suffix].shape == leaf.shape:
-                return mirrors[suffix]
+            if suffix not in mirrors:
+                continue
+            # L-BFGS stacks several copies of each parameter.
+            stacked = leaf.ndim - arrays[suffix].ndim
+            if leaf.shape[stacked:] == arrays[suffix].shape:
+                return mirrors[suffix].update(spec=jax.P(*[None] * stacked, *mirrors[suffix].spec))
         return NamedSharding(mesh, jax.P())
 
     targets = {name: sharding(name, leaf) for name, leaf in flatten(state).items()}
@@ -122,7 +138,12 @@ def _compute_in_shards(
     # On Explicit axes each array would be made whole, as its type says, and only then be cut.
     # On Auto axes the partitioner carries a result's sharding back to where it is made.
     auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)
-    inputs = {i: put(x, NamedSharding(auto, jax.P())) for i, x in inputs.items()}
+
+    def on_auto(array: Any) -> Array:
+        placed = getattr(getattr(array, "sharding", None), "mesh", None) == plan.mesh
+        return put(array, NamedSharding(auto, array.sharding.spec if placed else jax.P()))
+
+    inputs = {i: on_auto(x) for i, x in inputs.items()}
     with jax.set_mesh(auto):
         arrays = sharded_program(build, plan)(inputs)
     return {name: jax.device_put(x, plan._placements[name].sharding) for name, x in arrays.items()}

@@ -44,9 +44,8 @@ def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, Any]:
 
 def annotations(tree: PyTree) -> dict[str, jax.P]:
     """The partition specs that Flax boxes declare, by name."""
-    boxes = {
-        ".".join(k): node for k, node in subtrees(tree).items() if isinstance(node, box_types())
-    }
+    nodes = subtrees(_split(tree)[0])
+    boxes = {".".join(key): node for key, node in nodes.items() if isinstance(node, box_types())}
     return {name: spec for name, box in boxes.items() if (spec := _annotation(box))}
 
 
@@ -65,7 +64,16 @@ def _annotation(box: Any) -> jax.P | None:
 def _split(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     # As a pytree, an NNX module would lose the sharing of its Variables.
     nnx = sys.modules.get("flax.nnx")
-    if nnx is None or not isinstance(tree, nnx.Pytree):
+    if nnx is None:
         return tree, lambda state: state
-    graph, state = nnx.split(tree, graph=True)
-    return state, lambda state: nnx.merge(graph, state)
+    nodes, outer = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
+    parts = [nnx.split(x, graph=True) if isinstance(x, nnx.Pytree) else (None, x) for x in nodes]
+    graphs = [graph for graph, _ in parts]
+
+    def merge(state: PyTree) -> PyTree:
+        places = jax.tree.unflatten(outer, range(len(graphs)))
+        return jax.tree.map(
+            lambda i, x: x if graphs[i] is None else nnx.merge(graphs[i], x), places, state
+        )
+
+    return jax.tree.unflatten(outer, [state for _, state in parts]), merge

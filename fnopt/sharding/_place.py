@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from fnopt.sharding import _model
-from fnopt.sharding._plan import Plan
+from fnopt.sharding._plan import Plan, require_plan
 from fnopt.tree._names import PyTree, listing
 
 # A broadcast passes through every device, which must not have to hold a whole parameter.
@@ -32,7 +32,7 @@ def fully_shard(params: PyTree, plan: Plan, *, sync: bool = False) -> PyTree:
     sync = sync and jax.process_count() > 1
     if sync:
         _check_same_on_all_processes(arrays)
-    placements = plan._match(arrays)
+    placements = require_plan(plan)._match(arrays)
     if abstract := [name for name, x in arrays.items() if isinstance(x, jax.ShapeDtypeStruct)]:
         raise ValueError(
             f"There are no values to move in {listing(abstract)}. Use fill or materialize."

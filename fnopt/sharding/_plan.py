@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from rich.filesize import decimal
@@ -39,13 +40,16 @@ class Plan:
     def __init__(
         self,
         abstract: PyTree,
+        annotations: Mapping[str, jax.P],
         mesh: Mesh,
         defaults: Mapping[str, Any],
         overrides: Mapping[Key, Mapping[str, Any]],
     ) -> None:
         self.mesh = mesh
         self._abstract, self._defaults, self._overrides = abstract, defaults, overrides
-        arrays, annotations = _model.arrays(abstract), _model.annotations(abstract)
+        # Logical axis rules come from a context, which may have ended by the time of a `wrap`.
+        self._annotations = annotations
+        arrays = _model.arrays(abstract)
         existing = _specs.existing_specs(arrays, annotations, mesh)
         taken = {axis for entries in existing.values() for entry in entries for axis in entry}
         options = {
@@ -92,7 +96,7 @@ class Plan:
                     f"A unit can set {listing(self._defaults)}, not {listing(unknown)}."
                 )
             overrides[key] = {**overrides.get(key, {}), **own}
-        return Plan(self._abstract, self.mesh, self._defaults, overrides)
+        return Plan(self._abstract, self._annotations, self.mesh, self._defaults, overrides)
 
     def _match(self, arrays: Mapping[str, Any], *, whole: bool = True) -> dict[str, Placement]:
         """Returns the placements of `arrays`, if the plan was made for them."""
@@ -172,8 +176,20 @@ def plan(
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be one jax.sharding.Mesh, but it is a {type(mesh).__name__}.")
     abstract = {name: _model.abstract(array) for name, array in _model.arrays(params).items()}
+    if not abstract:
+        raise ValueError(
+            f"params must hold arrays, but this {type(params).__name__} has none. "
+            "For a Linen module, pass jax.eval_shape(module.init, ...)."
+        )
     defaults = {"strategy": strategy, "axis": axis, "min_size": min_size}
-    return Plan(_model.rebuilder(params)(abstract), mesh, defaults, {(): {}})._wrapped(policy)
+    tree = _model.rebuilder(params)(abstract)
+    return Plan(tree, _model.annotations(params), mesh, defaults, {(): {}})._wrapped(policy)
+
+
+def require_plan(plan: Plan) -> Plan:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from sharding.plan, but it is a {type(plan).__name__}.")
+    return plan
 
 
 def _unit(key: Key, options: _specs.Options, placed: Mapping[str, Placement]) -> Unit:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -37,7 +38,7 @@ def options(
     """Validates a unit's options. `taken` has the axes over which the model is split already."""
     if strategy not in STRATEGIES:
         raise ValueError(f"Unknown strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
-    if not isinstance(min_size, int) or min_size < 0:
+    if not isinstance(min_size, Real) or min_size < 0:
         raise ValueError(f"min_size must be a number of elements, but it is {min_size!r}.")
     if axis is not None:
         axes = axes_of(axis)
@@ -111,8 +112,8 @@ def place(
     return Placement(tuple(array.shape), array.dtype, *shardings, reason)
 
 
-def axes_of(entry: Axis) -> Axes:
-    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+def axes_of(entry: Any) -> Axes:
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
 def _split(

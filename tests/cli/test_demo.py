@@ -36,6 +36,8 @@ def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys):
     assert resumed.rpartition("A sample")[2] == unbroken.rpartition("A sample")[2]
     assert main(["diff", str(tmp_path / "unbroken/12"), str(tmp_path / "resumed/12")]) == 0
 
+    assert demo(text, "--steps", 3, "--dir", tmp_path / "resumed") == 0
+    assert "at step 12 already" in capsys.readouterr().out
     assert demo("--dir", tmp_path / "resumed") == 2
     assert "another text" in capsys.readouterr().err
     assert checkpoint.Manager(tmp_path / "resumed").latest_step() == 12
@@ -48,6 +50,15 @@ def test_one_device_steps_in_the_kernel(tmp_path):
     assert len(list(tmp_path.glob("fnopt-demo/*/2"))) == 1
 
 
+def test_a_bad_folder_is_named_and_left_alone(text, tmp_path, capsys):
+    assert demo("--dir", text) == 2
+    assert "text.txt is a file" in capsys.readouterr().err
+    checkpoint.Manager(tmp_path / "other").save(7, {"epoch": 1})
+    assert demo("--dir", tmp_path / "other") == 2
+    assert "not the demo's" in capsys.readouterr().err
+    assert checkpoint.load(tmp_path / "other/7") == {"epoch": 1}
+
+
 def test_a_file_from_windows_is_the_same_text(text, tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     assert _text.read(tmp_path / "windows.txt").tobytes() == TEXT.encode()
@@ -55,8 +66,13 @@ def test_a_file_from_windows_is_the_same_text(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"short", "has 5 bytes"), (b"\xff\x00" * 1000, "not UTF-8"), (None, "larger than 1 GiB")],
-    ids=["short", "binary", "huge"],
+    [
+        (b"short", "has 5 bytes"),
+        (b"\xff\x00" * 1000, "not UTF-8"),
+        ("text".encode("utf-16-le") * 1000, "not UTF-8"),
+        (None, "larger than 1 GiB"),
+    ],
+    ids=["short", "binary", "utf-16", "huge"],
 )
 def test_a_bad_file_is_named_and_nothing_is_made(content, cause, text, tmp_path, capsys):
     with text.open("wb") as file:

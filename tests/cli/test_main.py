@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 import fnopt
@@ -21,3 +23,11 @@ def test_a_command_is_required(capsys):
 def test_an_error_cannot_steer_the_terminal(capsys):
     assert main(["inspect", "absent\x1b[2J"]) == 2
     assert "absent\\x1b[2J" in capsys.readouterr().err
+
+
+def test_output_survives_a_narrow_encoding(tmp_path, monkeypatch):
+    fnopt.checkpoint.save(tmp_path / "run", {"重み": 1})
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["inspect", str(tmp_path / "run")]) == 0
+    stdout.seek(0)
+    assert "\\u91cd" in stdout.read()

@@ -33,6 +33,23 @@ def assert_same_shardings(actual, expected):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
 
 
+def measuring_jit(peaks):
+    """A `jax.jit` that notes each call's argument, scratch and output bytes on one device."""
+    jit = jax.jit
+
+    def measuring(function, **options):
+        def call(*args):
+            compiled = jit(function, **options).lower(*args).compile()
+            memory = compiled.memory_analysis()
+            kinds = "argument", "temp", "output"
+            peaks.append([getattr(memory, f"{kind}_size_in_bytes") for kind in kinds])
+            return compiled(*args)
+
+        return call
+
+    return measuring
+
+
 class MLP(nn.Module):
     @nn.compact
     def __call__(self, x):

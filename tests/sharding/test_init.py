@@ -8,7 +8,14 @@ import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
 from tests.optim.helpers import assert_same_bits
-from tests.sharding.helpers import both_axis_types, init_mlp, make_mesh, shaped, shard_shapes
+from tests.sharding.helpers import (
+    both_axis_types,
+    init_mlp,
+    make_mesh,
+    measuring_jit,
+    shaped,
+    shard_shapes,
+)
 
 
 @both_axis_types
@@ -42,16 +49,7 @@ def test_materialize_equals_the_unsharded_init(axis_type):
 @pytest.mark.parametrize("route", ["materialize", "fill", "init_optimizer"])
 def test_no_device_holds_a_whole_parameter(axis_type, route, monkeypatch):
     """Every program that the call runs needs, on one device, a fraction of the whole."""
-    size, peaks, jit = 4096, [], jax.jit
-
-    def measuring_jit(function, **options):
-        def call(*args):
-            compiled = jit(function, **options).lower(*args).compile()
-            memory = compiled.memory_analysis()
-            peaks.append((memory.temp_size_in_bytes, memory.output_size_in_bytes))
-            return compiled(*args)
-
-        return call
+    size, peaks = 4096, []
 
     def init(key, size):
         return {"w": jax.random.normal(key, (size, size))}
@@ -61,7 +59,7 @@ def test_no_device_holds_a_whole_parameter(axis_type, route, monkeypatch):
         plan = sharding.plan(tree, make_mesh(axis_type, x=devices))
         params = sharding.materialize(init, jax.random.key(0), size, plan=plan)
         with monkeypatch.context() as patch:
-            patch.setattr(jax, "jit", measuring_jit)
+            patch.setattr(jax, "jit", measuring_jit(peaks))
             if route == "materialize":
                 sharding.materialize(init, jax.random.key(0), size, plan=plan)
             elif route == "fill":
@@ -71,6 +69,15 @@ def test_no_device_holds_a_whole_parameter(axis_type, route, monkeypatch):
     on_two, on_eight = peaks
     assert sum(on_eight) < 0.26 * sum(on_two)
     assert sum(on_eight) < 4 * size * size
+
+
+@both_axis_types
+def test_a_sharded_argument_is_not_gathered(axis_type, monkeypatch):
+    plan, peaks = sharding.plan(shaped(w=(64, 64)), make_mesh(axis_type, x=8)), []
+    tree = sharding.fully_shard({"w": np.ones((64, 64), "float32")}, plan)
+    monkeypatch.setattr(jax, "jit", measuring_jit(peaks))
+    assert_same_bits(sharding.materialize(lambda tree: tree, tree, plan=plan), tree)
+    assert sum(peaks[0]) < tree["w"].nbytes
 
 
 def test_fill_initializes_only_abstract_leaves():
@@ -120,6 +127,12 @@ def test_init_optimizer(tx, strategy, axis_type):
         assert shard_shapes(state)[name] == expected
     abstract = sharding.init_optimizer(tx, jax.eval_shape(lambda: tree), plan=plan)
     assert shard_shapes(abstract) == shard_shapes(state)
+
+
+def test_stacked_copies_of_a_parameter_are_sharded():
+    plan = sharding.plan(shaped(w=(64, 64)), make_mesh(x=8))
+    state = sharding.init_optimizer(optax.scale_by_lbfgs(3), shaped(w=(64, 64)), plan=plan)
+    assert shard_shapes(state)["diff_params_memory.w"] == (3, 8, 64)
 
 
 @both_axis_types

@@ -6,7 +6,13 @@ import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
 from tests.optim.helpers import assert_close
-from tests.sharding.helpers import assert_same_shardings, both_axis_types, make_mesh, specs
+from tests.sharding.helpers import (
+    assert_same_shardings,
+    both_axis_types,
+    make_mesh,
+    measuring_jit,
+    specs,
+)
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -37,16 +43,34 @@ def test_a_module_keeps_its_classes_values_and_shared_variables(axis_type):
         assert_close(*(flatten(nnx.state(m, (nnx.Param, nnx.BatchStat))) for m in (model, make())))
 
 
-def test_annotations_are_kept():
+def test_a_module_inside_a_container_keeps_its_shared_variables():
+    tree = {"model": make(), "extra": jnp.ones(8)}
+    model = sharding.fully_shard(tree, sharding.plan(tree, make_mesh(x=8)))["model"]
+    assert model.second.kernel is model.first.kernel
+
+
+@both_axis_types
+def test_an_annotated_module_is_born_with_all_its_axes(axis_type, monkeypatch):
     def annotated():
         init = nnx.with_partitioning(nnx.initializers.normal(), (None, "model"))
-        return nnx.Linear(64, 128, kernel_init=init, rngs=nnx.Rngs(0))
+        return nnx.Linear(256, 256, kernel_init=init, rngs=nnx.Rngs(0))
 
-    mesh = make_mesh(data=4, model=2)
+    mesh, peaks = make_mesh(axis_type, data=4, model=2), []
     with jax.set_mesh(mesh):
         plan = sharding.plan(nnx.eval_shape(annotated), mesh)
     assert specs(plan) == {"kernel": ("data", "model"), "bias": ()}
-    assert sharding.materialize(annotated, plan=plan).kernel.sharding.spec == jax.P("data", "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "jit", measuring_jit(peaks))
+        model = sharding.materialize(annotated, plan=plan)
+    assert sum(peaks[0]) < model.kernel.nbytes
+    assert jax.tree.structure(model) == jax.tree.structure(plan.shardings)
+
+    tx = fnopt.adamw()
+    state = sharding.init_optimizer(tx, nnx.as_pure(nnx.state(model, nnx.Param)))
+    optimizer = fnopt.flax.Optimizer(model, tx, wrt=nnx.Param, opt_state=state)
+    optimizer.update(model, nnx.state(model, nnx.Param))
+    for variable in (model.kernel, optimizer.opt_state.exp_avg["kernel"]):
+        assert variable.sharding.spec == jax.P("data", "model")
 
 
 @both_axis_types

@@ -105,6 +105,13 @@ def test_tensor_parallel_axes_are_kept():
     assert (specs(again)["placed"], specs(again)["plain"]) == ((None, "model"), ())
 
 
+def test_logical_rules_outlive_their_context():
+    tree = {"w": nn.LogicallyPartitioned(jnp.ones((64, 128)), ("embed", "mlp"))}
+    with nn.logical_axis_rules([("mlp", "model")]):
+        plan = sharding.plan(tree, make_mesh(data=4, model=2))
+    assert specs(plan.wrap("w")) == {"w": ("data", "model")}
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_random_shapes_split_evenly_whenever_they_can(seed):
     rng = random.Random(seed)
@@ -132,6 +139,8 @@ def on(mesh, *spec):
     ("call", "message"),
     [
         (lambda m: sharding.plan(model(), m, axis="y"), "axis 'y'"),
+        (lambda m: sharding.plan(model(), m, axis=0), "axis 0"),
+        (lambda m: sharding.plan(nn.Dense(3), m), "Dense has none"),
         (lambda m: sharding.plan(model(), m, strategy="zero3"), "strategy 'zero3'"),
         (lambda m: sharding.plan(model(), m, strategy="hybrid"), "'hybrid'.*all that the mesh has"),
         (lambda m: sharding.plan(model(), m, min_size=-1), "min_size"),
@@ -159,4 +168,25 @@ def on(mesh, *spec):
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
+        call(make_mesh(x=4))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: sharding.plan(model(), m, policy=5), "predicates, not 5"),
+        (lambda m: sharding.plan(model(), m, policy={"embed": "full"}), "'embed' must be a dict"),
+        (lambda m: sharding.plan(model(), m, policy=lambda *_: "full"), "dict.*not 'full'"),
+        (lambda m: sharding.fully_shard(model(), m), "plan.*is a Mesh"),
+        (lambda m: sharding.materialize(model, plan=m), "plan.*is a Mesh"),
+        (lambda m: sharding.fill(model(), print, plan=m), "plan.*is a Mesh"),
+        (lambda m: sharding.init_optimizer(None, model(), plan=m), "plan.*is a Mesh"),
+        (
+            lambda m: sharding.materialize(dict, model(), plan=sharding.plan(model(), m)),
+            "needs an array for ShapeDtypeStruct",
+        ),
+    ],
+)
+def test_a_wrong_type_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
         call(make_mesh(x=4))

@@ -48,16 +48,26 @@ def run(args: argparse.Namespace) -> int:
     data = _text.read(args.text)
     digest = hashlib.sha256(data.data).hexdigest()
     directory = args.dir or Path("fnopt-demo", digest[:8])
-    directory.mkdir(parents=True, exist_ok=True)
+    if directory.exists() and not directory.is_dir():
+        raise ValueError(f"--dir must be a folder, but {directory} is a file.")
     manager = checkpoint.Manager(directory)
+    directory.mkdir(parents=True, exist_ok=True)
 
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), "devices")
+    resuming = manager.latest_step() is not None
+    if resuming:
+        saved = manager.load({"text": None}, allow_partial=True)["text"]
+        if saved != digest:
+            kind = "a run on another text" if saved else "a run that is not the demo's"
+            raise ValueError(f"{directory} holds {kind}. Choose another --dir.")
+
+    mesh = jax.sharding.Mesh(jax.devices(), "devices")
     state = _fresh_state(mesh)
-    if manager.latest_step() is not None:
-        if manager.load({"text": None}, allow_partial=True)["text"] != digest:
-            raise ValueError(f"{directory} holds a run on another text. Choose another --dir.")
+    if resuming:
         state = manager.load({"state": state})["state"]
-        print(f"Resuming from step {int(state.step)}.")
+        if int(state.step) < args.steps:
+            print(f"Resuming from step {int(state.step)}.")
+        else:
+            print(f"The run is at step {int(state.step)} already. Raise --steps to train on.")
 
     train, held_out = _text.split(data)
     rows = math.ceil(_model.BATCH / mesh.size) * mesh.size

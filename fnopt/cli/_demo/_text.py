@@ -19,6 +19,8 @@ def read(path: Path | None) -> np.ndarray:
         data = path.read_text(encoding="utf-8-sig").encode()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    if b"\0" in data:
+        raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
     if len(data) < _MIN_BYTES:
         raise ValueError(f"{path} has {len(data)} bytes, but the demo needs {_MIN_BYTES:,}.")
     return np.frombuffer(data, np.uint8)
