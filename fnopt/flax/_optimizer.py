@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -22,7 +23,11 @@ class Optimizer(nnx.Optimizer):
         self, model: Any, tx: Any, *, wrt: Any, opt_state: PyTree = None, **kwargs: Any
     ) -> None:
         require_step(tx, "fnopt.flax.Optimizer")
-        init = tx.init if opt_state is None else lambda _: opt_state
+
+        def init(params: PyTree) -> PyTree:
+            state = tx.init(params) if opt_state is None else opt_state
+            return jax.tree.map(_as_placed, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
         super().__init__(model, optax.GradientTransformation(init, tx.update), wrt=wrt, **kwargs)
         self.tx = tx
         self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
@@ -41,3 +46,11 @@ class Optimizer(nnx.Optimizer):
 
     def _arrays(self, node: Any) -> PyTree:
         return nnx.as_pure(nnx.state(node, self.wrt, graph=self.graph))
+
+
+def _as_placed(node: Any) -> Any:
+    """Unboxes a moment on a mesh. NNX would move it to its annotation, and drop a plan's axes."""
+    if not isinstance(node, nnx.Variable) or "optimizer_sharding" in node.get_metadata():
+        return node
+    on_mesh = isinstance(getattr(node.get_value(), "sharding", None), jax.NamedSharding)
+    return node.get_value() if on_mesh and "out_sharding" in node.get_metadata() else node

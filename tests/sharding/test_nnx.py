@@ -66,11 +66,11 @@ def test_an_annotated_module_is_born_with_all_its_axes(axis_type, monkeypatch):
     assert jax.tree.structure(model) == jax.tree.structure(plan.shardings)
 
     tx = fnopt.adamw()
-    state = sharding.init_optimizer(tx, nnx.as_pure(nnx.state(model, nnx.Param)))
-    optimizer = fnopt.flax.Optimizer(model, tx, wrt=nnx.Param, opt_state=state)
-    optimizer.update(model, nnx.state(model, nnx.Param))
-    for variable in (model.kernel, optimizer.opt_state.exp_avg["kernel"]):
-        assert variable.sharding.spec == jax.P("data", "model")
+    for state in (None, sharding.init_optimizer(tx, nnx.state(model, nnx.Param))):
+        optimizer = fnopt.flax.Optimizer(model, tx, wrt=nnx.Param, opt_state=state)
+        optimizer.update(model, nnx.state(model, nnx.Param))
+        for variable in (model.kernel, optimizer.opt_state.exp_avg["kernel"]):
+            assert variable.sharding.spec == jax.P("data", "model")
 
 
 @both_axis_types
