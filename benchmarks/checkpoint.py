@@ -120,12 +120,12 @@ def small(folder, args):
 
 def scaling(folder, args):
     """Needs memory for twice the largest tree, which is 10 GB at scale 1."""
-    print("fnopt's seconds to save and to load, as the tree grows")
+    print("Seconds to save and to load as the tree grows: fnopt, and then a raw file")
     for shapes_at in (large_shapes, small_shapes):
         for factor in (1, 3, 10):
             shapes = shapes_at(factor * args.scale)
-            [(save, load)] = race(random_tree(shapes), ["fnopt"], folder, args.repeats).values()
-            print(f"  {describe(shapes):28}{save:8.2f}{load:8.2f}")
+            medians = race(random_tree(shapes), ["fnopt", "raw file"], folder, args.repeats)
+            print(f"  {describe(shapes):28}", *(f"{x:7.2f}" for p in medians.values() for x in p))
 
 
 def memory(folder, args):
