@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -62,6 +63,31 @@ FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
     return ToFloat16(x);
   } else {
     return x;
+  }
+}
+
+// Reads one number, or two of 16 bits as one little-endian word. A shift and a mask widen a vector
+// of such words, where a vector of 16-bit numbers needs shuffles, which are slow in AVX2.
+template <size_t kCount, class S>
+FNOPT_INLINE std::array<S, kCount> Load(const S* from) {
+  if constexpr (kCount == 1) {
+    return {*from};
+  } else {
+    static_assert(kCount == 2 && sizeof(S) == 2);
+    uint32_t word;
+    std::memcpy(&word, from, sizeof word);
+    return {static_cast<S>(word & 0xffff), static_cast<S>(word >> 16)};
+  }
+}
+
+template <size_t kCount, class S>
+FNOPT_INLINE void Store(const std::array<S, kCount>& numbers, S* to) {
+  if constexpr (kCount == 1) {
+    *to = numbers[0];
+  } else {
+    const auto low = static_cast<uint32_t>(numbers[0]), high = static_cast<uint32_t>(numbers[1]);
+    const uint32_t word = low | high << 16;
+    std::memcpy(to, &word, sizeof word);
   }
 }
 

@@ -45,7 +45,9 @@ StepLoop PickStepLoop(bool stochastic, bool moves_param) {
   constexpr bool kNarrow = std::is_same_v<M, BFloat16> && std::is_same_v<T, float>;
   if constexpr ((std::is_same_v<G, P> || std::is_same_v<G, T>) && (kWide || kNarrow)) {
     if (!moves_param) {
-      if constexpr (kWide) return Isa::template Run<Step<kRule, P, G, M, false, false>, const Leaf&>;
+      if constexpr (kWide) {
+        return Isa::template Run<Step<kRule, P, G, M, false, false>, const Leaf&>;
+      }
       return nullptr;
     }
     if constexpr (kNarrow || std::is_same_v<P, BFloat16>) {
