@@ -73,8 +73,11 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     ]
     if not _cover_once(chunks, shape):
         raise ValueError(f"Its chunks overlap, leave a gap or exceed its shape {shape}.")
-    if any(math.prod(chunk.sizes) * dtype.itemsize > chunk.span.size for chunk in chunks):
+    overheads = [chunk.span.size - math.prod(chunk.sizes) * dtype.itemsize for chunk in chunks]
+    if min(overheads, default=0) < 0:
         raise ValueError("It is damaged: a chunk is larger than the bytes that hold it.")
+    if 0 in overheads:  # The only trace of that format: a `torch.save` file has a header.
+        raise ValueError("It was saved with `SerializationFormat.SAFETENSORS`. Use the default.")
     return Chunked(shape, dtype, functools.partial(_open_chunks, name, dtype, chunks))
 
 

@@ -94,6 +94,14 @@ def test_pytorch_loads_plain_values_and_shares_tied_arrays(path):
     assert loaded["tied"].data_ptr() == loaded["model"]["fc.weight"].data_ptr()
 
 
+def test_dcp_with_safetensors_chunks_is_refused_for_that_reason(path):
+    safetensors_chunks = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(path, serialization_format=safetensors_chunks)
+    dcp.save({"w": torch.ones(3), "b": torch.ones(2), "step": 1}, storage_writer=writer)
+    with pytest.raises(ValueError, match=r"saved with `SerializationFormat\.SAFETENSORS"):
+        interop.read(path)
+
+
 def test_dcp_loads_a_nested_tree(path):
     interop.write(path, sample(), "dcp")
     template = {"history": [{"loss": torch.tensor(0.0).double()}], "settings": {"betas": None}}
