@@ -34,6 +34,7 @@ test-sanitizers:
 	build/loops
 
 # Left to itself, libtpu asks a cloud's metadata server which TPU it has. So it gets no network.
+# Where it could not be installed, only the H100 is checked, and the output says why.
 accelerators: .venv-accelerators/compilers
 	PATH="$$(echo $(CURDIR)/.venv-accelerators/lib/*/site-packages/nvidia/cu13/bin):$$PATH" \
 		JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
@@ -63,5 +64,6 @@ benchmark: .venv/dev
 .venv-accelerators/compilers:
 	$(NEWEST_PYTHON) -m venv .venv-accelerators
 	.venv-accelerators/bin/pip install --quiet jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 \
-		jax-cuda13-pjrt==0.12.1 libtpu nvidia-cuda-nvcc optax rich
+		jax-cuda13-pjrt==0.12.1 nvidia-cuda-nvcc optax rich
+	.venv-accelerators/bin/pip install --quiet libtpu 2> .venv-accelerators/libtpu.log || true
 	touch $@

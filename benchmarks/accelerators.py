@@ -4,8 +4,10 @@ Run it with `make accelerators`, which sets up the compilers and cuts off the ne
 """
 
 import argparse
+import importlib.util
 import math
 import re
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +47,15 @@ class Report(NamedTuple):
     scratch_bytes: int
     collectives: int
     compile_seconds: float
+
+
+def why_no_tpu():
+    """Why the TPU's compiler is missing, in pip's words if the Makefile kept them. Else None."""
+    if importlib.util.find_spec("libtpu"):
+        return None
+    log = Path(sys.prefix, "libtpu.log")
+    errors = re.findall(r"^ERROR: (.*)", log.read_text(), re.MULTILINE) if log.exists() else []
+    return "libtpu is not installed." + (f" pip said: {errors[-1]}" if errors else "")
 
 
 def devices_of(target):
@@ -135,6 +146,9 @@ def main():
 
     broken = []
     for target in args.targets:
+        if target == "tpu" and (reason := why_no_tpu()):
+            print(f"The TPU checks were skipped: {reason}", flush=True)
+            continue
         devices = devices_of(target)[: args.devices]
         measure("optax", {"warm-up": (8, 8)}, devices)
         for layers in args.layers:
