@@ -18,7 +18,7 @@ from jax.experimental import topologies
 
 import fnopt
 from benchmarks.shapes import transformer_layers
-from fnopt.tree._table import Table
+from fnopt._common.tables import Table
 
 STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
 # The optimizer, its parameters' dtype, and the bytes per parameter of a single pass.

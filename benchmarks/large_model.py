@@ -13,8 +13,8 @@ from rich.filesize import decimal
 import fnopt
 from benchmarks import shapes
 from fnopt import sharding
+from fnopt._common.tables import Table
 from fnopt.sharding._init import sharded_program
-from fnopt.tree._table import Table
 
 
 def measure(name, lowered):

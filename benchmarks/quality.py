@@ -12,8 +12,8 @@ import optax
 from matplotlib.figure import Figure
 
 import fnopt
+from fnopt._common.tables import Table
 from fnopt.cli._demo import _model, _text
-from fnopt.tree._table import Table
 
 # The weights' dtype, and the optimizer's options.
 MODES = {

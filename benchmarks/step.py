@@ -23,7 +23,7 @@ from benchmarks.contenders import (
     train_state,
     transform,
 )
-from fnopt.tree._table import Table
+from fnopt._common.tables import Table
 
 MODELS = {"distilgpt2": shapes.DISTILGPT2, "billion": shapes.BILLION}
 STEPS_PER_TURN = 5

@@ -1,6 +1,6 @@
 """Checkpoints that reshard, that Orbax can read, and that are never lost or garbled."""
 
-from fnopt.checkpoint._chunks import Chunk
+from fnopt._common.tiling import Chunk
 from fnopt.checkpoint._entries import ArrayMetadata
 from fnopt.checkpoint._load import load
 from fnopt.checkpoint._manager import Manager

@@ -13,7 +13,7 @@ import math
 import google_crc32c
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk, Chunks, Shape, slices, tile_shape
+from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tile_shape
 from fnopt.checkpoint._entries import ArrayMetadata
 
 CELL_BYTES = 2**20

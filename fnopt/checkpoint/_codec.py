@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunks
+from fnopt._common.tiling import Chunks
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata
 from fnopt.checkpoint._leaves import is_numeric
 from fnopt.checkpoint._paths import MAX_DEPTH, Step, name_of

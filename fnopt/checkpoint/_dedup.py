@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunks
+from fnopt._common.tiling import Chunks
 from fnopt.checkpoint._entries import ArrayMetadata
 
 _NO_CHUNKS = Chunks(0, 0, b"")

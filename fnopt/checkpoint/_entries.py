@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk, Shape
+from fnopt._common.tables import Table
+from fnopt._common.tiling import Chunk, Shape
 from fnopt.checkpoint._paths import Path, is_empty
-from fnopt.tree._table import Table
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

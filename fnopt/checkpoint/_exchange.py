@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from fnopt.checkpoint._chunks import Chunks
+from fnopt._common.tiling import Chunks
 from fnopt.checkpoint._codec import decode_entries, encode_entries
 from fnopt.checkpoint._save_plan import LocalPlan
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk, Chunks, Shape, from_slices, whole
+from fnopt._common.tiling import Chunk, Chunks, Shape, from_slices, whole
+from fnopt._common.transfers import start_to_host
 from fnopt.checkpoint._paths import is_empty
 
 
@@ -54,22 +55,6 @@ def key_data(keys: Any) -> tuple[Any, str]:
     return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=keys.sharding), impl
 
 
-def sharding_of(array: Any) -> jax.sharding.Sharding | None:
-    """Where `array` lies or should lie. `None` if it is tied to no device."""
-    if isinstance(array, jax.Array):
-        return array.sharding if array.committed else None
-    sharding = getattr(array, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
-        # `jax.eval_shape` keeps a mesh's axes and forgets its devices.
-        mesh = jax.sharding.get_mesh()
-        if not mesh.empty:
-            return sharding.update(mesh=mesh)
-        if any(sharding.spec):
-            raise ValueError("its mesh is abstract. Give it devices, or use `jax.set_mesh`.")
-        return None
-    return sharding
-
-
 @functools.lru_cache(maxsize=1024)
 def held_chunks(sharding: jax.sharding.Sharding | None, shape: Shape, process: int) -> Chunks:
     """The distinct parts of an array on one process: none, if it is outside the mesh."""
@@ -82,18 +67,7 @@ def held_chunks(sharding: jax.sharding.Sharding | None, shape: Shape, process: i
 
 def on_host(array: Any, chunk: Chunk) -> np.ndarray:
     """The values of a chunk that this process holds. On the CPU, a view."""
-    if not isinstance(array, jax.Array):
-        return np.asarray(array)
-    if chunk.sizes == array.shape:
-        data = array.addressable_data(0)
-    else:
-        shards = array.addressable_shards
-        data = next(s.data for s in shards if from_slices(s.index, array.shape) == chunk)
-    if data.size > 2**14:
-        # JAX keeps an array's host copy for as long as the array. A second handle on
-        # the same buffer takes the copy with it, and is worth its cost for a large one.
-        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-    return np.asarray(data)
+    return start_to_host(array, chunk)() if isinstance(array, jax.Array) else np.asarray(array)
 
 
 def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:

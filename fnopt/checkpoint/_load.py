@@ -6,19 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnopt._common.errors import naming, raise_all
+from fnopt._common.names import PyTree, index
+from fnopt._common.patterns import Pattern
+from fnopt._common.tiling import slices, whole
+from fnopt._common.vectors import vector_names
 from fnopt.checkpoint import _load_plan, _paths
-from fnopt.checkpoint._chunks import slices, whole
 from fnopt.checkpoint._commit import PathLike
 from fnopt.checkpoint._entries import ArrayMetadata, ValueMetadata, is_hollow
-from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._load_plan import Fill
 from fnopt.checkpoint._planners import LoadPlanner
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source, open_source
 from fnopt.checkpoint._targets import Buffers, Target, build, wanted_chunks
-from fnopt.tree._names import PyTree, index
-from fnopt.tree._patterns import Pattern
-from fnopt.tree._vectors import vector_names
 
 
 def load(

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fnopt._common.errors import raise_all
+from fnopt._common.patterns import Pattern, select
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, is_hollow
-from fnopt.checkpoint._errors import raise_all
 from fnopt.checkpoint._leaves import is_value
 from fnopt.checkpoint._targets import AS_SAVED, Target, mismatch, natural_target, target_of
-from fnopt.tree._patterns import Pattern, select
 
 
 class Saved(NamedTuple):

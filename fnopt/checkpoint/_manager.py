@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+from fnopt._common.names import PyTree, listing
 from fnopt.checkpoint import _commit
 from fnopt.checkpoint._load import load
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save import save
-from fnopt.tree._names import PyTree, listing
 
 _STEP_NAMES = ocp.step.standard_name_format()
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import google_crc32c
 
-from fnopt.checkpoint._chunks import Shape
+from fnopt._common.errors import DamageError
+from fnopt._common.tiling import Shape
 from fnopt.checkpoint._codec import decode_entries, encode_entries
 from fnopt.checkpoint._entries import Entry, ValueMetadata, arrays_of
-from fnopt.checkpoint._errors import DamageError
 from fnopt.checkpoint._validate import validate
 
 FILE = "fnopt.json"

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
+from fnopt._common.errors import DamageError, naming
+from fnopt._common.names import listing
+from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
+from fnopt._common.vectors import vector_names
 from fnopt.checkpoint import _commit, _manifest, _orbax_tree, _paths, _store
-from fnopt.checkpoint._chunks import Chunk, Chunks, Shape, slices, tiles, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata
-from fnopt.checkpoint._errors import DamageError, naming, wait
-from fnopt.tree._names import listing
-from fnopt.tree._vectors import vector_names
+from fnopt.checkpoint._store import wait
 
 _EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
 

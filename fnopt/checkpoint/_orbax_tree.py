@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
+from fnopt._common.tiling import Shape, whole
 from fnopt.checkpoint import _cells
-from fnopt.checkpoint._chunks import Shape, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry
 
 TREE = "_METADATA"

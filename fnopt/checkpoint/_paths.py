@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax import tree_util
 
-from fnopt.tree import _names
-from fnopt.tree._names import PyTree
+from fnopt._common import names as _names
+from fnopt._common.names import PyTree
 
 MAX_DEPTH = 100
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from fnopt._common.names import PyTree
 from fnopt.checkpoint._entries import Metadata
 from fnopt.checkpoint._save_plan import describe, global_plan, local_plan
-from fnopt.tree._names import PyTree
 
 
 @dataclasses.dataclass

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk, Chunks, Shape
+from fnopt._common.errors import naming
+from fnopt._common.tiling import Chunk, Chunks, Shape
 from fnopt.checkpoint._entries import arrays_of
-from fnopt.checkpoint._errors import naming
 from fnopt.checkpoint._read_plan import copies_by_cell
 from fnopt.checkpoint._source import Source
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunk, Chunks, Shape, intersect, slices, tiles
+from fnopt._common.tiling import Chunk, Chunks, Shape, intersect, slices, tiles
 
 
 class ReadItem(NamedTuple):

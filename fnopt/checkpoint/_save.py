@@ -8,14 +8,14 @@ from concurrent import futures
 import jax
 import numpy as np
 
+from fnopt._common.errors import naming, raise_all
+from fnopt._common.names import PyTree
 from fnopt.checkpoint._commit import PathLike, local_path
-from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._leaves import on_host
 from fnopt.checkpoint._manifest import check_values
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save_plan import Contents, LocalPlan, describe, local_plan
 from fnopt.checkpoint._write import Fetch, withdraw, write_checkpoint
-from fnopt.tree._names import PyTree
 
 # One thread, so that saves happen in the order of the calls on every process.
 _background = futures.ThreadPoolExecutor(1, thread_name_prefix="fnopt-checkpoint")

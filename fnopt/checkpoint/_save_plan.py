@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fnopt._common.errors import raise_all
+from fnopt._common.names import PyTree
+from fnopt._common.tiling import Chunk, Chunks
+from fnopt._common.transfers import sharding_of
+from fnopt._common.vectors import vector_names
 from fnopt.checkpoint import _leaves, _paths
-from fnopt.checkpoint._chunks import Chunk, Chunks
 from fnopt.checkpoint._dedup import assign, find_copies
 from fnopt.checkpoint._entries import (
     ArrayMetadata,
@@ -19,10 +23,7 @@ from fnopt.checkpoint._entries import (
     is_hollow,
     summary,
 )
-from fnopt.checkpoint._errors import raise_all
 from fnopt.checkpoint._validate import validate
-from fnopt.tree._names import PyTree
-from fnopt.tree._vectors import vector_names
 
 
 class Contents(NamedTuple):
@@ -85,7 +86,7 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
 def local_plan(contents: Contents, process: int) -> LocalPlan:
     """Lists the chunks that a process holds."""
     chunks = {
-        name: _leaves.held_chunks(_leaves.sharding_of(data), tuple(data.shape), process)
+        name: _leaves.held_chunks(sharding_of(data), tuple(data.shape), process)
         for name, data in contents.data.items()
     }
     return LocalPlan(contents.arrays, contents.values, chunks)

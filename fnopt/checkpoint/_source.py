@@ -8,11 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
+from fnopt._common.errors import DamageError
+from fnopt._common.tiling import Chunk, Shape
 from fnopt.checkpoint import _cells, _commit, _manifest, _store
-from fnopt.checkpoint._chunks import Chunk, Shape
 from fnopt.checkpoint._entries import Entry, arrays_of
-from fnopt.checkpoint._errors import DamageError, wait
 from fnopt.checkpoint._orbax_source import OrbaxSource
+from fnopt.checkpoint._store import wait
 
 
 class Source(Protocol):

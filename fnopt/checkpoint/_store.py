@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import errno
+import os
+import re
 import shutil
 from collections.abc import Coroutine, Iterable
 from concurrent import futures
@@ -11,8 +13,6 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 import tensorstore as ts
-
-from fnopt.checkpoint._errors import from_tensorstore, wait
 
 INDEX = "manifest.ocdbt"
 BATCH_BYTES = 64 * 2**20
@@ -103,6 +103,25 @@ def merge(folder: Path, writers: int) -> None:
     for index in indexes:
         index.unlink()
         shutil.rmtree(index.parent / "nodes")
+
+
+def wait(future: ts.Future) -> Any:
+    """Returns the result of a TensorStore operation, or raises its error in short."""
+    try:
+        return future.result()
+    except ValueError as error:
+        raise from_tensorstore(error) from error
+
+
+def from_tensorstore(error: ValueError) -> ValueError | OSError:
+    """Shortens an error of TensorStore, which reports even a full disk as a `ValueError`."""
+    text = str(error)
+    if code := re.search(r"os_error_code='(\d+)'", text):
+        return OSError(int(code[1]), os.strerror(int(code[1])))
+    if short := re.search(r'local file "(.*?)": Requested byte range', text):
+        return ValueError(f"{short[1]} is truncated.")
+    cause = re.sub(r"^[A-Z_]+: ", "", text.partition(" [source locations")[0])
+    return ValueError(cause.partition(" [tensorstore_spec")[0])
 
 
 def _run(coroutine: Coroutine[Any, Any, None]) -> None:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt._common.tiling import Chunk, Shape, whole
+from fnopt._common.transfers import from_chunks, sharding_of
 from fnopt.checkpoint import _leaves
-from fnopt.checkpoint._chunks import Chunk, Shape, from_slices, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, summary
 
 Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
@@ -52,7 +53,7 @@ def target_of(leaf: Any, entry: Entry) -> Target:
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         form: Any = "numpy scalar" if isinstance(leaf, np.generic) else "numpy"
         return Target(form, tuple(leaf.shape), leaf.dtype.newbyteorder("="))
-    sharding, prng = _leaves.sharding_of(leaf), None
+    sharding, prng = sharding_of(leaf), None
     if _leaves.is_key(leaf):
         leaf, prng = _leaves.key_data(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
@@ -116,14 +117,7 @@ def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Tar
 
 
 def _sharded(target: Target, buffers: Buffers) -> jax.Array:
-    def shard(index: Any) -> np.ndarray:
-        return buffers[from_slices(index, target.shape)]
-
-    if not buffers:  # This process is outside the mesh.
-        return jax.make_array_from_single_device_arrays(
-            target.shape, target.sharding, [], dtype=target.dtype
-        )
-    return jax.make_array_from_callback(target.shape, target.sharding, shard, target.dtype)
+    return from_chunks(target.shape, target.dtype, target.sharding, buffers.__getitem__)
 
 
 def _on_host(target: Target, values: np.ndarray) -> Any:

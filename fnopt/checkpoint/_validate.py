@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import Chunks, Shape
+from fnopt._common.errors import raise_all
+from fnopt._common.tiling import Chunks, Shape
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of
-from fnopt.checkpoint._errors import raise_all
 
 _MOST_FAULTS_SHOWN = 20
 

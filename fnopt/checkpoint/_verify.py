@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from fnopt.checkpoint._chunks import tiles, whole
+from fnopt._common.errors import naming, raise_all
+from fnopt._common.tiling import tiles, whole
 from fnopt.checkpoint._commit import PathLike
 from fnopt.checkpoint._entries import Metadata, arrays_of
-from fnopt.checkpoint._errors import naming, raise_all
 from fnopt.checkpoint._read import prefetch
 from fnopt.checkpoint._source import FnoptSource, Source, open_source
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from fnopt._common.tiling import Chunk, Shape, slices, tiles
 from fnopt.checkpoint import _cells, _commit, _manifest, _orbax_tree, _store
-from fnopt.checkpoint._chunks import Chunk, Shape, slices, tiles
 from fnopt.checkpoint._entries import Entry, arrays_of
 from fnopt.checkpoint._exchange import Exchange
 from fnopt.checkpoint._group import together

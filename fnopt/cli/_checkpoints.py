@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-from fnopt.checkpoint._errors import naming
+from fnopt._common.errors import naming
 from fnopt.checkpoint._source import Source, open_source
 from fnopt.interop._bridge import ForeignSource, is_foreign
 

@@ -12,7 +12,9 @@ import numpy as np
 from rich import filesize
 
 from fnopt import checkpoint, interop
-from fnopt.checkpoint._errors import naming
+from fnopt._common.errors import naming
+from fnopt._common.names import listing
+from fnopt._common.tables import printable
 from fnopt.cli._checkpoints import byte_progress, count, open_path
 from fnopt.interop._bridge import Deferred, is_foreign, sortable, tree_of
 from fnopt.interop._formats import open_tree
@@ -20,8 +22,6 @@ from fnopt.interop._pickle import Placeholder
 from fnopt.interop._stored import Stored
 from fnopt.interop._trees import map_leaves, plain, select
 from fnopt.interop._write import FORMATS
-from fnopt.tree._names import listing
-from fnopt.tree._table import printable
 
 _SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
 

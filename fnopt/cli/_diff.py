@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.checkpoint._chunks import tile_shape, tiles, whole
+from fnopt._common.errors import naming
+from fnopt._common.tables import printable
+from fnopt._common.tiling import tile_shape, tiles, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, essence, is_hollow, summary
-from fnopt.checkpoint._errors import naming
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source
 from fnopt.cli._checkpoints import byte_progress, count, open_path
-from fnopt.tree._table import printable
 
 _BLOCK_ELEMENTS = 2**21
 

@@ -9,9 +9,9 @@ from typing import Any
 from rich import filesize
 from rich.cells import cell_len
 
+from fnopt._common.tables import printable
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, summary
 from fnopt.cli._checkpoints import count, open_path
-from fnopt.tree._table import printable
 
 # Entries with what remains of their paths.
 _Branch = list[tuple[tuple[Any, ...], Entry]]

@@ -10,9 +10,9 @@ from types import ModuleType
 import jax
 
 import fnopt
+from fnopt._common.tables import printable
 from fnopt.cli import _convert, _demo, _diff, _inspect, _verify
 from fnopt.optim._kernel import instruction_sets
-from fnopt.tree._table import printable
 
 # Each has `register(subparsers)`, which sets a default `run(args) -> exit code`.
 _COMMANDS: tuple[ModuleType, ...] = (_demo, _inspect, _verify, _diff, _convert)

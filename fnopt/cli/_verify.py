@@ -5,12 +5,12 @@ from typing import Any
 
 from rich import filesize
 
+from fnopt._common.errors import DamageError, naming
+from fnopt._common.tables import printable
 from fnopt.checkpoint._entries import arrays_of
-from fnopt.checkpoint._errors import DamageError, naming
 from fnopt.checkpoint._source import FnoptSource, open_source
 from fnopt.checkpoint._verify import find_damage
 from fnopt.cli._checkpoints import byte_progress, count
-from fnopt.tree._table import printable
 
 
 def register(subparsers: Any) -> None:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from fnopt._common.names import PyTree
 from fnopt.optim._chain import require_step
 from fnopt.optim._state import counter
-from fnopt.tree._names import PyTree
 
 
 class Optimizer(nnx.Optimizer):

@@ -6,10 +6,10 @@ from typing import Any, Self
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from fnopt._common.names import PyTree
 from fnopt.optim._advance import OPTIONS
 from fnopt.optim._chain import require_step
 from fnopt.optim._state import counter
-from fnopt.tree._names import PyTree
 
 
 class TrainState(train_state.TrainState):

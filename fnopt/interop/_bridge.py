@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from fnopt._common.errors import naming
+from fnopt._common.tiling import Chunk, whole
 from fnopt.checkpoint import _commit, _paths
-from fnopt.checkpoint._chunks import Chunk, whole
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source
-from fnopt.interop._errors import naming
 from fnopt.interop._formats import entry_points, open_tree
 from fnopt.interop._trees import is_array, plain
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnopt._common.errors import decoding
 from fnopt.interop import _dcp_structure, _dtypes, _torch_file
-from fnopt.interop._errors import decoding
 from fnopt.interop._files import Span, inside, naturals
 from fnopt.interop._objects import PLAIN, build
 from fnopt.interop._stored import Chunked, Strided, checked_shape

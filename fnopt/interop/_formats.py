@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from fnopt._common.errors import decoding
+from fnopt._common.names import listing
 from fnopt.interop import _dcp_load, _safetensors, _torch_file, _torch_legacy
-from fnopt.interop._errors import decoding
 from fnopt.interop._files import PathLike, Span, inside, whole
-from fnopt.tree._names import listing
 
 # What stands for a folder, in order of preference.
 _ENTRY_POINTS = (

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fnopt.tree._names import listing
-from fnopt.tree._patterns import matches
+from fnopt._common.names import listing
+from fnopt._common.patterns import matches
 
 Shape: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]

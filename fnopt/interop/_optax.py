@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
 from fnopt.optim import AdamaxState, AdamWState, _state
 from fnopt.optim._leaf import compute_dtype
-from fnopt.tree._names import PyTree, flatten, index, listing, map_named, name_difference
 
 
 def from_optax(

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fnopt._common.names import listing
 from fnopt.interop._links import Link, bare
-from fnopt.optim import _saved
-from fnopt.optim._hyperparameters import HYPERPARAMETERS
-from fnopt.tree._names import listing
+from fnopt.optim.state_dict import HYPERPARAMETERS, Names, names_by_key
 
 # The entries of a param group that mean the same in both frameworks.
 _SETTINGS = (*HYPERPARAMETERS, "decoupled_weight_decay")
@@ -17,12 +16,12 @@ _SETTINGS = (*HYPERPARAMETERS, "decoupled_weight_decay")
 
 def links_by_key(
     saved: Mapping[str, Any],
-    names: _saved.Names,
+    names: Names,
     links: Mapping[str, Link],
     ignored: Collection[str],
 ) -> dict[Any, Link]:
     """The link for each key of a PyTorch state dict, less those of ignored tensors."""
-    name_of = {key: bare(name) for key, name in _saved.names_by_key(saved, names).items()}
+    name_of = {key: bare(name) for key, name in names_by_key(saved, names).items()}
     if unknown := set(name_of.values()) - links.keys() - set(map(bare, ignored)):
         raise ValueError(f"The optimizer has {listing(unknown)}, which the map's weights lack.")
     by_key = {key: links[name] for key, name in name_of.items() if name in links}
@@ -32,11 +31,9 @@ def links_by_key(
     return by_key
 
 
-def from_torch(
-    saved: Mapping[str, Any], links: Mapping[Any, Link], names: _saved.Names
-) -> dict[str, Any]:
+def from_torch(saved: Mapping[str, Any], links: Mapping[Any, Link], names: Names) -> dict[str, Any]:
     """Returns `saved` in JAX's names and layouts."""
-    name_of = _saved.names_by_key(saved, names)
+    name_of = names_by_key(saved, names)
     if dropped := [name_of[key] for key in saved["state"] if key not in links]:
         warnings.warn(f"The state of the ignored {listing(dropped)} is dropped.", stacklevel=3)
     state = {

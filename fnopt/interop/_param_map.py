@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
+from fnopt._common.patterns import matches, select
 from fnopt.interop import _flattened, _optimizer
 from fnopt.interop._links import Layout, Link, Shape, bare, counterpart, link, renamed
-from fnopt.optim._saved import Names
-from fnopt.tree._names import PyTree, flatten, listing, map_named, name_difference
-from fnopt.tree._patterns import matches, select
+from fnopt.optim.state_dict import Names
 
 
 class ParamMap:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.interop._errors import naming
+from fnopt._common.errors import naming
+from fnopt._common.names import listing
+from fnopt._common.patterns import Pattern
 from fnopt.interop._files import PathLike, map_file
 from fnopt.interop._formats import open_tree
 from fnopt.interop._pickle import Placeholder
 from fnopt.interop._stored import Stored, Strided
 from fnopt.interop._trees import map_leaves, select
-from fnopt.tree._names import listing
-from fnopt.tree._patterns import Pattern
 
 
 def read(path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None) -> Any:

@@ -6,12 +6,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from fnopt._common.errors import decoding
+from fnopt._common.names import listing
 from fnopt.interop import _dtypes
-from fnopt.interop._errors import decoding
 from fnopt.interop._files import Span, naturals
 from fnopt.interop._stored import Strided, raw_bytes, row_major, strided
 from fnopt.interop._trees import is_array, named_leaves
-from fnopt.tree._names import listing
 
 MAX_JSON_BYTES = 100_000_000
 

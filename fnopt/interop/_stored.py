@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.interop._errors import decoding
+from fnopt._common.errors import decoding
 from fnopt.interop._files import Span, naturals
 
 # Small enough to be copied on while it is still in the processor's cache.

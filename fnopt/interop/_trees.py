@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnopt._common.names import listing, name_of, walk
+from fnopt._common.patterns import Pattern, matches
 from fnopt.interop._pickle import Placeholder
-from fnopt.tree._names import listing, name_of, walk
-from fnopt.tree._patterns import Pattern, matches
 
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
 _UNSELECTED = object()

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from fnopt._common.errors import naming
 from fnopt.interop import _dcp_dump, _dcp_load, _dtypes, _safetensors, _torch_file
-from fnopt.interop._errors import naming
 from fnopt.interop._files import PathLike
 from fnopt.interop._trees import is_array, map_leaves, plain
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from fnopt._common.names import PyTree
 from fnopt.optim._groups import Group
 from fnopt.optim._hyperparameters import Scalar, ScalarOrSchedule
 from fnopt.optim._rule import Coefficients, Moments, Rule, finite, first_moment
 from fnopt.optim._settings import Settings
 from fnopt.optim._transform import Transform, transform
-from fnopt.tree._names import PyTree
 
 
 class AdamaxState(NamedTuple):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common.names import PyTree
 from fnopt.optim import _dispatch, _kernel, _xla
 from fnopt.optim._coefficients import coefficient_table, group_numbers
 from fnopt.optim._hyperparameters import Scalar
@@ -17,7 +18,6 @@ from fnopt.optim._rounding import noise_keys
 from fnopt.optim._rule import Coefficients, sqrt
 from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
-from fnopt.tree._names import PyTree
 
 
 class Controls(NamedTuple):

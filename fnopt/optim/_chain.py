@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fnopt._common.names import PyTree
 from fnopt.optim._advance import OPTIONS, scalar
 from fnopt.optim._leaf import compute_dtype
 from fnopt.optim._transform import Transform
-from fnopt.tree._names import PyTree
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
+from fnopt._common.names import PyTree
 from fnopt.optim._kernel import instruction_sets
-from fnopt.tree._names import PyTree
 
 # Far from the numbers that JAX gives its own groups.
 _sharding_groups = itertools.count(1 << 32)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fnopt._common.names import listing
+from fnopt._common.patterns import Pattern
+from fnopt._common.tables import Table
 from fnopt.optim._groups import Exactly
 from fnopt.optim._settings import Settings
-from fnopt.tree._names import listing
-from fnopt.tree._patterns import Pattern
-from fnopt.tree._table import Table
 
 
 def table(settings: Settings) -> Table:

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from fnopt.tree._names import Path, PyTree, flatten, index, listing, name_difference, name_of, walk
+from fnopt._common.names import (
+    Path,
+    PyTree,
+    flatten,
+    index,
+    listing,
+    name_difference,
+    name_of,
+    walk,
+)
 
 _ABSENT = object()
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fnopt._common.names import listing
+from fnopt._common.patterns import Pattern, select
 from fnopt.optim._hyperparameters import HYPERPARAMETERS, checked, flag
-from fnopt.tree._names import listing
-from fnopt.tree._patterns import Pattern, select
 
 
 @dataclass(frozen=True, init=False, repr=False)

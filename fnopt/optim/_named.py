@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fnopt._common.names import PyTree, flatten, listing, map_named
+from fnopt._common.tables import Table
 from fnopt.optim import (
     _display,
     _kernel,
@@ -27,8 +29,6 @@ from fnopt.optim._saved import Names, Saved
 from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
 from fnopt.optim._transform import Transform, known
-from fnopt.tree._names import PyTree, flatten, listing, map_named
-from fnopt.tree._table import Table
 
 
 class NamedOptimizer:

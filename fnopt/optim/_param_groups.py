@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from fnopt._common.names import listing
+from fnopt._common.patterns import select
 from fnopt.optim._groups import Exactly, Group, assign
 from fnopt.optim._hyperparameters import HYPERPARAMETERS, SCHEDULED
 from fnopt.optim._rule import Rule
 from fnopt.optim._saved import SHARED, Saved, check_group
 from fnopt.optim._settings import Settings
-from fnopt.tree._names import listing
-from fnopt.tree._patterns import select
 
 ParamGroup: TypeAlias = dict[str, Any]
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from fnopt._common.names import PyTree, flatten
 from fnopt.optim import _drift, _saved, _state_dict
 from fnopt.optim._adamax import ADAMAX, adamax
 from fnopt.optim._adamw import ADAMW, adamw
@@ -11,7 +12,6 @@ from fnopt.optim._groups import Exactly, Group
 from fnopt.optim._rule import Rule
 from fnopt.optim._saved import Names, Saved
 from fnopt.optim._transform import Transform
-from fnopt.tree._names import PyTree, flatten
 
 
 def from_state_dict(

@@ -7,12 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnopt.tree._vectors import declare_vector
-
 Moments: TypeAlias = tuple[Array, ...]
-
-# Both state types hold `count`, then `steps`, and then their moments, `exp_avg` first.
-declare_vector("steps", over="exp_avg", beside="count")
 
 
 class Coefficients(NamedTuple):

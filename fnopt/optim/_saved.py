@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from fnopt._common.names import listing
 from fnopt.optim._hyperparameters import checked
 from fnopt.optim._rule import Rule
-from fnopt.tree._names import listing
 
 Names: TypeAlias = Sequence[str] | Mapping[Any, str] | None
 

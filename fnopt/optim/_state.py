@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common.names import PyTree, flatten, map_named, name_difference
 from fnopt.optim._groups import assign
 from fnopt.optim._leaf import compute_dtype
 from fnopt.optim._rule import Moments, Rule
 from fnopt.optim._settings import Layout
-from fnopt.tree._names import PyTree, flatten, map_named, name_difference
 
 
 class Progress(NamedTuple):

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt.optim import _drift, _saved, _state
 from fnopt.optim._groups import assign
 from fnopt.optim._hyperparameters import SCHEDULED
 from fnopt.optim._saved import Names, Saved
 from fnopt.optim._settings import Layout, Settings
-from fnopt.tree._names import PyTree, flatten, listing, name_difference
 
 
 def dump(settings: Settings, state: Any, params: PyTree) -> dict[str, Any]:

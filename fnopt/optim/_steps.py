@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fnopt._common.names import PyTree, flatten, map_named, unflatten
 from fnopt.optim import _state
 from fnopt.optim._advance import Controls, advance
 from fnopt.optim._gradients import checked_grad, match_active, match_grads
 from fnopt.optim._leaf import no_update
 from fnopt.optim._settings import Layout
 from fnopt.optim._state import Progress
-from fnopt.tree._names import PyTree, flatten, map_named, unflatten
 
 
 def advance_tree(

@@ -7,12 +7,12 @@ from typing import Any
 import optax
 from jax import Array
 
+from fnopt._common.names import PyTree, listing, map_named
 from fnopt.optim import _display, _state, _state_dict, _steps
 from fnopt.optim._advance import OPTIONS, prepare
 from fnopt.optim._groups import assign
 from fnopt.optim._saved import Names
 from fnopt.optim._settings import Settings
-from fnopt.tree._names import PyTree, listing, map_named
 
 
 # `init` and `update` are the two fields of optax's NamedTuple. As dataclasses, they

@@ -8,10 +8,10 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
+from fnopt._common.names import PyTree, flatten, map_named, unflatten
 from fnopt.sharding import _model
 from fnopt.sharding._place import put
 from fnopt.sharding._plan import Plan, require_plan
-from fnopt.tree._names import PyTree, flatten, map_named, unflatten
 
 
 def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTree:

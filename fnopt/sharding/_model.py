@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import tree_util
 
-from fnopt.tree._names import Key, PyTree, box_types, flatten, index, key_of, map_named
+from fnopt._common.names import Key, PyTree, box_types, flatten, index, key_of, map_named
 
 
 def arrays(tree: PyTree) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
+from fnopt._common.names import PyTree, listing
 from fnopt.sharding import _model
 from fnopt.sharding._plan import Plan, require_plan
-from fnopt.tree._names import PyTree, listing
 
 # A broadcast passes through every device, which must not have to hold a whole parameter.
 _BROADCAST_BYTES = 1 << 24

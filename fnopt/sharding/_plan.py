@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from rich.filesize import decimal
 
+from fnopt._common.names import Key, PyTree, listing, name_difference
+from fnopt._common.tables import Table
 from fnopt.sharding import _model, _specs
 from fnopt.sharding._policy import Policy, Selector, pick
 from fnopt.sharding._specs import Axes, Axis, Placement
-from fnopt.tree._names import Key, PyTree, listing, name_difference
-from fnopt.tree._table import Table
 
 
 class Unit(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fnopt.tree._names import Key, listing
-from fnopt.tree._patterns import matches
+from fnopt._common.names import Key, listing
+from fnopt._common.patterns import matches
 
 Selector: TypeAlias = str | type | Callable[[str, Any], bool | Mapping[str, Any] | None]
 Policy: TypeAlias = Selector | Sequence[Selector] | Mapping[Selector, Mapping[str, Any]] | None

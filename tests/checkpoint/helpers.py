@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fnopt._common.tiling import Chunks
 from fnopt.checkpoint import ArrayMetadata, Chunk
-from fnopt.checkpoint._chunks import Chunks
 from fnopt.checkpoint._save_plan import LocalPlan
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from fnopt._common.tiling import Chunks
 from fnopt.checkpoint import ArrayMetadata, validate
-from fnopt.checkpoint._chunks import Chunks
 from fnopt.checkpoint._read_plan import read_items
 from fnopt.checkpoint._save_plan import global_plan, writes_by_process
 from tests.checkpoint.helpers import random_layout, random_tiling, simulated_plans

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fnopt import checkpoint
+from fnopt._common.tiling import intersect, tiles, whole
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint._cells import CELL_BYTES, cell_shape
-from fnopt.checkpoint._chunks import intersect, tiles, whole
 from fnopt.checkpoint._exchange import Exchange
 from fnopt.checkpoint._save_plan import describe, global_plan, local_plan, writes_by_process
 from tests.checkpoint.helpers import grid, sharding, simulated_plans

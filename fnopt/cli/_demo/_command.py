@@ -13,9 +13,9 @@ from rich.progress import Progress
 
 import fnopt
 from fnopt import checkpoint, sharding
+from fnopt._common.tables import printable
 from fnopt.cli._demo import _model, _text
 from fnopt.flax import TrainState
-from fnopt.tree._table import printable
 
 _REPORT_EVERY = 100
 

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from fnopt._common.names import PyTree
 from fnopt.cli._demo._text import CONTEXT
 from fnopt.flax import TrainState
 from fnopt.optim import Group
-from fnopt.tree._names import PyTree
 
 BATCH = 16
 NO_DECAY = Group("*.bias", "*.scale", weight_decay=0.0)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 from flax.core import freeze
 
+from fnopt._common.patterns import select
 from fnopt.tree import flatten, unflatten
-from fnopt.tree._patterns import select
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,1 @@
+"""What several packages need. Nothing here knows of optimizers, checkpoints or file formats."""

@@ -1,0 +1,50 @@
+"""Gives errors one form: what was being done, then each part of it with its cause."""
+
+import contextlib
+import zipfile
+from collections.abc import Iterator, Sequence
+
+# What Python raises where a file holds another type of value than its format calls for.
+_MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_BAD_ZIP = (zipfile.BadZipFile, NotImplementedError)
+
+
+class DamageError(ValueError):
+    """A checkpoint is there, and is no longer what was saved."""
+
+
+class NotSyncedError(OSError):
+    """A result is in place, but may not outlast a power cut. The message names it."""
+
+
+def raise_all(problems: Sequence[str], kind: type[ValueError] = ValueError) -> None:
+    """Raises one error for all the problems, if there are any."""
+    if len(problems) > 1:
+        raise kind("\n  ".join([f"{len(problems)} problems:", *problems]))
+    if problems:
+        raise kind(problems[0])
+
+
+@contextlib.contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Starts the message of any error of bad input with `subject`."""
+    try:
+        yield
+    except ValueError as error:
+        kind = DamageError if isinstance(error, DamageError) else ValueError
+        raise kind(f"{subject}: {error}") from error
+    except OSError as error:
+        if error.errno is None or isinstance(error, NotSyncedError):
+            raise
+        raise OSError(error.errno, f"{subject}: {error.strerror}", error.filename) from error
+
+
+@contextlib.contextmanager
+def decoding(subject: str) -> Iterator[None]:
+    """Like `naming`, around code that takes a file's structure for granted."""
+    with naming(subject):
+        try:
+            yield
+        except (*_MALFORMED, *_BAD_ZIP) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ValueError(f"It is truncated or damaged ({cause[:200]}).") from error

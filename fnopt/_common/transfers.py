@@ -1,0 +1,126 @@
+"""The one way onto devices, and the one way back to the host."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.typing import DTypeLike
+
+from fnopt._common.tiling import Chunk, Shape, from_slices, slices, whole
+
+
+def from_chunks(
+    shape: Shape, dtype: DTypeLike, sharding: Sharding | None, read: Callable[[Chunk], np.ndarray]
+) -> Array:
+    """Builds an array, asking `read` once for each distinct chunk that this process holds.
+
+    On a CPU, JAX may adopt the buffers that `read` returns, so nothing else may use them.
+    Without a sharding the result is uncommitted, and `jit` can still move it to other arrays.
+    """
+    if sharding is None:
+        return jax.device_put(read(whole(shape)), may_alias=True)
+    holders: dict[Chunk, list[Any]] = {}
+    indices: Any = sharding.addressable_devices_indices_map(shape)
+    for device, index in indices.items():
+        holders.setdefault(from_slices(index, shape), []).append(device)
+    shards: list[Array] = []
+    for chunk, devices in holders.items():
+        values = read(chunk)
+        # Each replica gets memory of its own, or a step in place would be taken twice.
+        own = [
+            values.copy() if i and d.platform == "cpu" else values for i, d in enumerate(devices)
+        ]
+        places = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
+        shards += jax.device_put(own, places, may_alias=True)
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
+
+
+def to_device(value: Any, sharding: Sharding | None, dtype: DTypeLike | None = None) -> Array:
+    """Returns a copy of a JAX, NumPy or torch array, which is safe to donate.
+
+    Each process places only its own shards of a host array, and waits for no other.
+    """
+    if isinstance(value, Array) and sharding is not None:
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            data = to_device(jax.random.key_data(value), sharding)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        if sharding.is_fully_addressable or not value.is_fully_addressable:
+            moved = jax.device_put(value if dtype is None else value.astype(dtype), sharding)
+            # While it reshards, JAX reuses a buffer that fits, whatever may_alias says.
+            return jax.device_put(moved, may_alias=False)
+    host = to_host(value)
+    dtype = jax.dtypes.canonicalize_dtype(host.dtype if dtype is None else dtype)
+
+    def copy(chunk: Chunk) -> np.ndarray:
+        return np.array(host[slices(chunk, whole(host.shape))], dtype, order="C")
+
+    return from_chunks(host.shape, dtype, sharding, copy)
+
+
+def to_device_like(value: Any, like: Any) -> Array:
+    """Returns a copy of `value` with the dtype of `like`, and where `like` is or would be."""
+    sharding = sharding_of(like)
+    uncommitted = isinstance(like, Array) and sharding is None
+    with jax.default_device(*like.devices()) if uncommitted else contextlib.nullcontext():
+        return to_device(value, sharding, like.dtype)
+
+
+def sharding_of(array: Any) -> Sharding | None:
+    """Where `array` lies or should lie. `None` if it is tied to no device."""
+    if isinstance(array, Array):
+        return array.sharding if array.committed else None
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        # `jax.eval_shape` keeps a mesh's axes and forgets its devices.
+        mesh = jax.sharding.get_mesh()
+        if not mesh.empty:
+            return sharding.update(mesh=mesh)
+        if any(sharding.spec):
+            raise ValueError("its mesh is abstract. Give it devices, or use `jax.set_mesh`.")
+        return None
+    return sharding
+
+
+def to_host(value: Any) -> np.ndarray:
+    """The values of a JAX, NumPy or torch array. On a CPU, the result may be a view.
+
+    An array that is split over several processes is gathered, so all of them must ask for it.
+    """
+    if isinstance(value, Array):
+        if not value.is_fully_replicated and not value.is_fully_addressable:
+            value = jax.device_put(value, value.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
+        if value.is_fully_replicated:
+            return start_to_host(value, whole(value.shape))()
+        chunks = {from_slices(shard.index, value.shape) for shard in value.addressable_shards}
+        host = np.empty(value.shape, value.dtype)
+        for chunk, wait in [(chunk, start_to_host(value, chunk)) for chunk in chunks]:
+            host[slices(chunk, whole(value.shape))] = wait()
+        return host
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    tensor = value.detach().cpu().resolve_conj()
+    # A torch.Tensor refuses to give NumPy its bfloat16, but float32 holds that exactly.
+    if str(tensor.dtype) == "torch.bfloat16":
+        return tensor.float().numpy().astype("bfloat16")
+    return tensor.numpy()
+
+
+def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
+    """Starts to transfer a shard that this process holds. The result waits for its values."""
+    if chunk.sizes == array.shape:
+        data = array.addressable_data(0)
+    else:
+        shards = array.addressable_shards
+        data = next(s.data for s in shards if from_slices(s.index, array.shape) == chunk)
+    if data.size > 2**14:
+        # JAX keeps an array's host copy for as long as the array. A second handle on
+        # the same buffer takes the copy with it, and is worth its cost for a large one.
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+    if data.device.platform != "cpu":
+        data.copy_to_host_async()
+    return lambda: np.asarray(data)
