@@ -18,7 +18,6 @@ def dump(tree: Any, folder: Path) -> None:
         raise ValueError(f"DCP holds a dict, but this is a {type(tree).__name__}.")
     paths: dict[str, tuple[Any, ...]] = {}
     entries, places = {}, {}
-    folder.mkdir()
     with (folder / _DATA).open("wb") as file:
         for path, value in _items(tree, ()):
             name, start = ".".join(map(str, path)), file.tell()

@@ -2,11 +2,10 @@
 
 import errno
 import mmap
-import os
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-PathLike: TypeAlias = str | os.PathLike[str]
+from fnopt._storage import PathLike, on_disk
 
 
 class Span(NamedTuple):
@@ -38,6 +37,13 @@ class Span(NamedTuple):
         if len(data) < self.size:
             raise ValueError(f"{self.path.name!r} was cut short while it was being read.")
         return data
+
+
+def located(path: PathLike) -> Path:
+    """Where to read what was last written to `path`."""
+    current = on_disk(path).current().path
+    # In a model hub's cache a file is a link, and only the link has its suffix and neighbours.
+    return current if current.is_dir() else Path(path).expanduser().absolute()
 
 
 def whole(path: Path) -> Span:

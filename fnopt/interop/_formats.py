@@ -5,8 +5,9 @@ from typing import Any
 
 from fnopt._common.errors import decoding
 from fnopt._common.names import listing
+from fnopt._storage import PathLike
 from fnopt.interop import _dcp_load, _safetensors, _torch_file, _torch_legacy
-from fnopt.interop._files import PathLike, Span, inside, whole
+from fnopt.interop._files import Span, inside, located, whole
 
 # What stands for a folder, in order of preference.
 _ENTRY_POINTS = (
@@ -20,8 +21,8 @@ _ENTRY_POINTS = (
 
 def open_tree(path: PathLike) -> Any:
     """Returns what a checkpoint holds, with each tensor as a `Stored`."""
-    location = Path(path).expanduser().absolute()
     with decoding(f"Cannot read {path}"):
+        location = located(path)
         if not location.is_dir():
             return _open_file(whole(location))
         if not (found := entry_points(location)):
@@ -58,7 +59,7 @@ def _open_data(file: Span) -> Any:
         return _torch_file.load(file)
     if head[8:9] == b"{":
         return _safetensors.load(file)
-    if _torch_legacy.MAGIC in head:
+    if any(magic in head for magic in _torch_legacy.MAGICS):
         return _torch_legacy.load(file)
     raise ValueError("It is neither from torch.save nor safetensors." if head else "It is empty.")
 

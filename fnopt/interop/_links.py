@@ -10,6 +10,7 @@ import numpy as np
 
 from fnopt._common.names import listing
 from fnopt._common.patterns import matches
+from fnopt._common.transfers import to_host
 
 Shape: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
@@ -91,17 +92,6 @@ def link(
     return Link(name, axes, shape, wanted)
 
 
-def _to_numpy(value: Any) -> np.ndarray:
-    """An array of any framework on the host."""
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    tensor = value.detach().cpu()
-    # A torch.Tensor refuses to give NumPy its bfloat16, but float32 holds that exactly.
-    if str(tensor.dtype) == "torch.bfloat16":
-        return tensor.float().numpy().astype("bfloat16")
-    return tensor.numpy()
-
-
 def _axes(tensor: str, layout: Layout, ndim: int) -> tuple[int, ...]:
     named = {"same": range(ndim), "linear": (1, 0), "conv": (*range(2, ndim), 1, 0)}
     axes = tuple(named.get(layout, ()) if isinstance(layout, str) else layout)
@@ -122,7 +112,7 @@ def _splits(shape: Shape, wanted: Shape) -> bool:
 
 
 def _checked(what: str, value: Any, shape: Shape) -> np.ndarray:
-    array = _to_numpy(value)
+    array = to_host(value)
     if array.shape != shape:
         raise ValueError(f"{what} has the shape {array.shape}, but the map was made for {shape}.")
     return array

@@ -36,11 +36,14 @@ def from_torch(saved: Mapping[str, Any], links: Mapping[Any, Link], names: Names
     name_of = names_by_key(saved, names)
     if dropped := [name_of[key] for key in saved["state"] if key not in links]:
         warnings.warn(f"The state of the ignored {listing(dropped)} is dropped.", stacklevel=3)
-    state = {
-        links[key].name: _moved(links[key].name, entry, links[key].from_torch)
-        for key, entry in saved["state"].items()
-        if key in links
-    }
+    try:
+        state = {
+            links[key].name: _moved(links[key].name, entry, links[key].from_torch)
+            for key, entry in saved["state"].items()
+            if key in links
+        }
+    except ValueError as error:
+        raise ValueError(f"{error} names= may be out of order." if names else error) from None
     groups = [
         {key: value for key, value in group.items() if key != "param_names"}
         | {"params": [links[key].name for key in group["params"] if key in links]}
@@ -77,7 +80,9 @@ def to_torch(
 def _moved(name: str, entry: Mapping[str, Any], move: Callable[[str, Any], Any]) -> dict[str, Any]:
     # Counts and such have no layout.
     return {
-        field: move(f"The {field} of {name!r}", value) if "exp_" in field else value
+        field: move(f"The {field} of {name!r}", value)
+        if field != "step" and getattr(value, "shape", ())
+        else value
         for field, value in entry.items()
     }
 

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnopt._common.errors import naming
 from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
 from fnopt._common.patterns import matches, select
+from fnopt._common.transfers import to_device_like
 from fnopt.interop import _flattened, _optimizer
 from fnopt.interop._links import Layout, Link, Shape, bare, counterpart, link, renamed
 from fnopt.optim.state_dict import Names
@@ -107,7 +109,9 @@ class ParamMap:
         """Returns a state dict for the PyTorch model, less its unmatched tensors."""
         self._check_params(params)
         leaves = flatten(params)
-        values = {x: x.to_torch(repr(x.name), leaves[x.name]) for x in set(self._links.values())}
+        # In one order on every process, since they gather each array together.
+        links = dict.fromkeys(self._links.values())
+        values = {x: x.to_torch(repr(x.name), leaves[x.name]) for x in links}
         return {name: values[x] for name, x in self._pairs()}
 
     def optimizer_from_torch(
@@ -195,15 +199,16 @@ def _placed(name: str, value: np.ndarray, like: Any) -> jax.Array:
     """A copy, so that the file behind `value` may change and the result may be donated."""
     dtype = jax.dtypes.canonicalize_dtype(like.dtype)
     with np.errstate(all="ignore"):
-        copy = np.array(value, dtype, order="C")
-    exact = value.dtype == dtype or np.array_equal(copy.astype(value.dtype), value, equal_nan=True)
+        exact = value.dtype == dtype or np.array_equal(
+            value.astype(dtype).astype(value.dtype), value, equal_nan=True
+        )
     if value.shape != like.shape or not exact:
         raise ValueError(
             f"{name!r} is {dtype}{list(like.shape)}, which cannot hold the saved "
             f"{value.dtype}{list(value.shape)}. Cast one of them first."
         )
-    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
-    return jax.device_put(copy, sharding)
+    with naming(repr(name)):
+        return to_device_like(value, like)
 
 
 def _warn_of_ties(values: Mapping[str, np.ndarray]) -> None:

@@ -35,14 +35,14 @@ class Placeholder:
 
 
 _LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "INT", "BINFLOAT", "NONE"),
+    *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "INT", "LONG", "BINFLOAT", "NONE"),
     *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
     *("BINBYTES", "SHORT_BINBYTES", "BYTEARRAY8"),
 }
 
 
 def parse(stream: Any) -> Any:
-    """Reads one pickle, of protocol 2 to 5, as literals, tuples, lists and placeholders."""
+    """Reads one pickle, of protocol 1 to 5, as literals, tuples, lists and placeholders."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
@@ -100,7 +100,7 @@ def parse(stream: Any) -> Any:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
-                raise ValueError(f"Its pickle is damaged, or older than protocol 2: it has {name}.")
+                raise ValueError(f"Its pickle is damaged, or of protocol 0: it has {name}.")
     return stack.pop()
 
 
@@ -112,6 +112,9 @@ def dumps(value: Any) -> bytes:
 def _call(callee: Placeholder, args: tuple[Any, ...]) -> Placeholder:
     if not isinstance(args, tuple):
         raise ValueError("Its pickle is damaged: a call has no tuple of arguments.")
+    if callee.name == "copy_reg._reconstructor":  # How protocol 1 spells NEWOBJ.
+        cls, _, value = args
+        return _call(cls, () if value is None else (value,))
     if callee.args is None:
         return Placeholder(callee.name, args)
     return Placeholder("operator.call", (callee, args))

@@ -10,7 +10,8 @@ import numpy as np
 from fnopt._common.errors import naming
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern
-from fnopt.interop._files import PathLike, map_file
+from fnopt._storage import PathLike
+from fnopt.interop._files import map_file
 from fnopt.interop._formats import open_tree
 from fnopt.interop._pickle import Placeholder
 from fnopt.interop._stored import Stored, Strided

@@ -6,8 +6,9 @@ from fnopt.interop import _pickle, _tensors
 from fnopt.interop._files import Span, map_file
 from fnopt.interop._objects import PLAIN, build
 
-# The first pickle holds this number.
-MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# The first pickle holds this number: in binary, or before protocol 2 in digits.
+_NUMBER = 0x1950A86A20F9469CFC6C
+MAGICS = _NUMBER.to_bytes(10, "little"), str(_NUMBER).encode()
 
 
 def load(file: Span) -> Any:

@@ -4,6 +4,7 @@ Unlike `jax.tree`, this keeps the order of a dict, whose keys may be of mixed ty
 """
 
 import argparse
+import itertools
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -57,13 +58,20 @@ def select(tree: Any, keys: Pattern | Iterable[Pattern]) -> Any:
     """Keeps the subtrees that `keys` match. In a list, `None` holds the place of the others."""
     patterns = [keys] if isinstance(keys, str) or callable(keys) else list(keys)
     unused = set(patterns)
+    # Looking names up, and not trying each in turn, keeps a long list of them linear.
+    literals = {pattern for pattern in patterns if isinstance(pattern, str)}
+    globs = [pattern for pattern in literals if not set(pattern).isdisjoint("*?[")]
+    predicates = [pattern for pattern in patterns if callable(pattern)]
 
     def prune(node: Any, name: str, chosen: bool) -> Any:
         is_leaf = not isinstance(node, dict | list | tuple)
-        for pattern in patterns:
-            if (is_leaf or (name and not callable(pattern))) and _selects(pattern, name, node):
-                chosen = True
-                unused.discard(pattern)
+        if is_leaf or name:
+            # A state dict's keys have dots of their own, so a prefix may end within one.
+            prefixes = itertools.accumulate(name.split("."), "{}.{}".format)
+            tried = [*globs, *predicates] if is_leaf else globs
+            hits = literals.intersection(prefixes) | {p for p in tried if matches(p, name, node)}
+            chosen |= bool(hits)
+            unused.difference_update(hits)
         if is_leaf:
             return node if chosen else _UNSELECTED
         children = node.items() if isinstance(node, dict) else enumerate(node)
@@ -99,7 +107,7 @@ def plain(tree: Any) -> Any:
             return plain({key: part for key, part in parts.items() if part is not None})
         case np.generic():
             return tree.item()
-        case np.ndarray() if tree.dtype.kind in "SU":
+        case np.ndarray() if tree.dtype.kind in "SU" and not np.ma.is_masked(tree):
             return tree.tolist()
         case bytearray():
             return bytes(tree)
@@ -114,12 +122,6 @@ def plain(tree: Any) -> Any:
 def _plain_key(key: Any) -> Any:
     key = key.item() if isinstance(key, np.generic) else key
     return key if type(key) in (str, int, float, bool, type(None)) else str(plain(key))
-
-
-def _selects(pattern: Pattern, name: str, node: Any) -> bool:
-    # A state dict's keys have dots of their own, so a prefix may end within one.
-    is_prefix = isinstance(pattern, str) and name.startswith(f"{pattern}.")
-    return is_prefix or matches(pattern, name, node)
 
 
 def _join(name: str, key: Any) -> str:

@@ -1,25 +1,25 @@
 """`write`."""
 
-import contextlib
-import errno
-import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from fnopt._common.errors import naming
+from fnopt._storage import Kind, PathLike, on_disk
 from fnopt.interop import _dcp_dump, _dcp_load, _dtypes, _safetensors, _torch_file
-from fnopt.interop._files import PathLike
 from fnopt.interop._trees import is_array, map_leaves, plain
 
 FORMATS = ("torch", "dcp", "safetensors")
+
+_FILE = Kind("file", False, lambda taken: taken.path.is_file())
+_DCP = Kind("DCP folder", True, lambda taken: (taken.path / _dcp_load.METADATA).is_file())
 
 
 def write(
     path: PathLike,
     tree: Any,
-    format: Literal["torch", "dcp", "safetensors"] = "torch",
+    format: Literal["torch", "dcp", "safetensors"] | None = None,
     *,
     overwrite: bool = False,
 ) -> None:
@@ -32,29 +32,34 @@ def write(
     Args:
         path: The file to write, or the folder for DCP.
         tree: A pytree of arrays, numbers, strings and bytes. For safetensors, only arrays.
-        format: For `torch.load`, `torch.distributed.checkpoint.load` or safetensors.
+        format: For `torch.load`, `torch.distributed.checkpoint.load` or safetensors. By
+            default, `"safetensors"` for a path with that suffix, and otherwise `"torch"`.
         overwrite: Whether to replace a file, or for DCP a DCP folder, at `path`.
 
     Raises:
-        ValueError: If the format cannot hold a leaf.
+        ValueError: If the format cannot hold a leaf, or `path` is a URL.
         OSError: If `path` is taken or cannot be written. What was there is kept.
     """
     with naming(f"Cannot write {path}"):
+        if format is None:
+            format = "safetensors" if Path(path).suffix.lower() == ".safetensors" else "torch"
         if format not in FORMATS:
             raise ValueError(f"The format must be one of {FORMATS}, but it is {format!r}.")
         tree = plain(tree)
         map_leaves(_check_leaf, tree)
         _check_order(tree)
-        target = Path(path).expanduser().resolve()
-        with _staged(target, is_folder=format == "dcp", overwrite=overwrite) as draft:
+        with on_disk(path).stage(_DCP if format == "dcp" else _FILE, overwrite=overwrite) as draft:
             if format == "dcp":
-                _dcp_dump.dump(tree, draft)
+                _dcp_dump.dump(tree, draft.path)
             else:
-                with draft.open("wb") as file:
+                with draft.path.open("wb") as file:
                     (_torch_file if format == "torch" else _safetensors).dump(tree, file)
+            draft.publish()
 
 
 def _check_leaf(name: str, leaf: Any) -> None:
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise ValueError(f"{name!r} is a masked array. Write its `data` and its `mask` apart.")
     if is_array(leaf):
         if leaf.dtype.name not in _dtypes.SHARED:
             raise ValueError(f"{name!r} is {leaf.dtype}, which PyTorch lacks.")
@@ -76,43 +81,3 @@ def _check_order(node: Any) -> None:
         case dict() | list() | tuple():
             for child in node.values() if isinstance(node, dict) else node:
                 _check_order(child)
-
-
-@contextlib.contextmanager
-def _staged(target: Path, *, is_folder: bool, overwrite: bool) -> Iterator[Path]:
-    """Yields a path to write at, and then moves what is there to `target`."""
-    _check_target(target, is_folder=is_folder, overwrite=overwrite)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".fnopt-", dir=target.parent) as scratch:
-        draft, previous = Path(scratch, "new"), Path(scratch, "previous")
-        yield draft
-        for path in (*draft.glob("*"), draft):
-            _sync(path)
-        # Again, as writing may have taken minutes.
-        _check_target(target, is_folder=is_folder, overwrite=overwrite)
-        try:
-            if target.is_dir():  # A rename replaces a file, but no folder that has content.
-                target.rename(previous)
-            draft.replace(target)
-        finally:
-            if previous.exists() and not target.exists():
-                previous.rename(target)
-        _sync(target.parent)
-
-
-def _check_target(target: Path, *, is_folder: bool, overwrite: bool) -> None:
-    if not target.exists() or (is_folder and target.is_dir() and not any(target.iterdir())):
-        return
-    if not (target / _dcp_load.METADATA if is_folder else target).is_file():
-        kind = "DCP folder" if is_folder else "file"
-        raise OSError(errno.EEXIST, f"It exists and is no {kind}. Choose another path.")
-    if not overwrite:
-        raise OSError(errno.EEXIST, "It exists. `overwrite=True` replaces it.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import zipfile
+from pathlib import Path
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -16,7 +17,8 @@ import pytest
 
 import fnopt
 from fnopt import interop
-from fnopt.interop import _dcp_load, _pickle, _stored, _torch_file
+from fnopt._storage import _disk
+from fnopt.interop import _dcp_load, _pickle, _stored, _torch_file, _trees
 from fnopt.interop._pickle import PERSISTENT_ID, Placeholder
 from tests.interop import fuzz
 from tests.interop.helpers import assert_same, sample
@@ -296,6 +298,8 @@ def test_a_failed_write_keeps_the_old_checkpoint(path, format):
         ({"a": {"f": len}}, "torch", "'a.f' is a builtin_function"),
         ({"key": jax.random.key(0)}, "torch", "key_data"),
         ({"q": np.zeros(2, "int4")}, "torch", "'q' is int4, which PyTorch lacks"),
+        ({"m": np.ma.masked_less([1.0, 2.0], 2)}, "torch", "'m' is a masked array"),
+        ({"m": np.ma.masked_equal(["a", "b"], "a")}, "dcp", "'m' is a masked array"),
         ({"step": 3}, "safetensors", "cannot hold 'step'"),
         ({"a.w": ONES["w"], "a": ONES}, "safetensors", "Two leaves have the name 'a.w'"),
         ({"a.w": ONES["w"], "a": ONES}, "dcp", "Two leaves have the name 'a.w'"),
@@ -313,3 +317,69 @@ def test_an_optimizer_in_fnopts_order_is_refused(path, format):
     tx = fnopt.adamw()
     with pytest.raises(ValueError, match="by position.*optimizer_to_torch"):
         interop.write(path, {"optimizers": [tx.state_dict(tx.init(ONES))]}, format)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "is_zip"),
+    [("w.safetensors", None, False), ("w.pt", None, True), ("w.safetensors", "torch", True)],
+)
+def test_the_suffix_chooses_the_format(tmp_path, name, format, is_zip):
+    interop.write(tmp_path / name, ONES, format)
+    assert zipfile.is_zipfile(tmp_path / name) == is_zip
+    assert_same(interop.read(tmp_path / name), ONES)
+
+
+@pytest.mark.parametrize("url", ["foo://b/x.pt", Path("foo://b/x.pt")])
+def test_urls_are_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for format in FORMATS:
+        with pytest.raises(ValueError, match="Cannot write foo:.*is a URL"):
+            interop.write(url, ONES, format)
+    with pytest.raises(ValueError, match="Cannot read foo:.*is a URL"):
+        interop.read(url)
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_index_that_is_a_link(tmp_path):
+    interop.write(tmp_path / "model" / "0.safetensors", ONES)
+    (tmp_path / "blob").write_text(json.dumps({"weight_map": {"w": "0.safetensors"}}))
+    (tmp_path / "model" / "index.json").symlink_to("../blob")
+    assert_same(interop.read(tmp_path / "model" / "index.json"), ONES)
+
+
+def test_an_overwrite_whose_later_renames_fail(path, monkeypatch):
+    interop.write(path, ONES, "dcp")
+    rename = Path.rename
+
+    def only_away(source, target):
+        if target == path:
+            raise OSError(errno.EIO, "Input/output error")
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_disk, "_exchange", lambda *_: False)
+        patch.setattr(Path, "rename", only_away)
+        with pytest.raises(OSError, match="Input/output"):
+            interop.write(path, {"v": ONES["w"]}, "dcp", overwrite=True)
+    assert not path.exists()
+    assert_same(interop.read(path), ONES)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_next_write_clears_what_a_killed_one_left(path, format, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_disk, "_remove", lambda _: None)
+        patch.setattr(_disk.DiskDraft, "publish", lambda _: None)
+        interop.write(path, ONES, format)
+    assert len(list(path.parent.iterdir())) == 1
+    interop.write(path, ONES, format)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_names_among_the_keys_are_not_tried_in_turn(path, monkeypatch):
+    tried, matches = [], _trees.matches
+    monkeypatch.setattr(_trees, "matches", lambda *args: tried.append(args) or matches(*args))
+    interop.write(path, {f"layers.{i}.w": i for i in range(200)})
+    found = interop.read(path, keys=[*(f"layers.{i}" for i in range(100)), "*.199.w"])
+    assert list(found.values()) == [*range(100), 199]
+    assert len(tried) == 200

@@ -169,6 +169,13 @@ def test_moments_follow_their_weights():
     assert_same(MAP.optimizer_to_torch(tx.state_dict(state), saved)["state"], saved["state"])
 
 
+def test_every_slot_of_a_parameters_shape_follows_its_layout():
+    entry = {"momentum_buffer": ramp(3, 3), "square_avg": ramp(3, 3) + 1, "mu": np.array(0.5)}
+    saved = optimizer(["fc.weight"]) | {"state": {0: entry}}
+    moved = MAP.optimizer_from_torch(saved)["state"]["fc.kernel"]
+    assert_same(moved, {slot: value.T for slot, value in entry.items()})
+
+
 def test_the_way_back_takes_the_order_of_like():
     saved = optimizer(["norm.weight", "fc.weight"], ["fc.bias"])
     tx, state = fnopt.from_state_dict(MAP.optimizer_from_torch(saved), PARAMS, lr=0.5)
@@ -198,7 +205,10 @@ def test_numbered_parameters_need_the_right_names():
     del saved["param_groups"][0]["param_names"]
     for names, cause in [
         (None, "Pass names="),
-        (["fc.bias", "fc.weight", "norm.weight"], r"exp_avg of 'fc.bias' has the shape \(3, 3\)"),
+        (
+            ["fc.bias", "fc.weight", "norm.weight"],
+            r"'fc.bias' has the shape \(3, 3\).*out of order",
+        ),
         (["fc.weight", "fc.bias", "fc.bias"], "more than one entry for 'fc.bias'"),
         (["fc.weight", "fc.bias", "gone"], "'gone', which the map's weights lack"),
     ]:

@@ -130,8 +130,10 @@ def test_random_views(path, format, monkeypatch):
     assert_same(interop.read(path), as_numpy(views))
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_a_checkpoint_as_users_save_it(path, protocol):
+@pytest.mark.parametrize(
+    ("protocol", "zipped"), [(1, False), (1, True), (2, True), (4, True), (5, True)]
+)
+def test_a_checkpoint_as_users_save_it(path, protocol, zipped):
     model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5])
@@ -160,8 +162,15 @@ def test_a_checkpoint_as_users_save_it(path, protocol):
         (collections.deque([1, 2], 5), [1, 2]),
         (np.arange(3, dtype=">i4"), np.arange(3, dtype="<i4")),
     ]
-    torch.save([same, [saved for saved, _ in simplified]], path, pickle_protocol=protocol)
+    tree = [same, [saved for saved, _ in simplified]]
+    torch.save(tree, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert_same(interop.read(path), [as_numpy(same), [found for _, found in simplified]])
+
+
+def test_protocol_0_is_refused_by_name(path):
+    torch.save({"step": 1}, path, pickle_protocol=0, _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=f"{path}: .*protocol 0"):
+        interop.read(path)
 
 
 def test_tensors_saved_on_cuda(path, monkeypatch):
