@@ -1,8 +1,25 @@
 """Moves weights and optimizer state between fnopt, PyTorch and optax. It needs no torch."""
 
-from fnopt.interop._optax import from_optax, to_optax
-from fnopt.interop._param_map import ParamMap
-from fnopt.interop._read import read
-from fnopt.interop._write import write
+import importlib
+from typing import TYPE_CHECKING
+
+from fnopt.interop.formats import read, write
+
+if TYPE_CHECKING:
+    from fnopt.interop._optax import from_optax, to_optax
+    from fnopt.interop.mapping import ParamMap
 
 __all__ = ["ParamMap", "from_optax", "read", "to_optax", "write"]
+
+# Imported on first use, so that reading a file loads neither optax nor the optimizers.
+_LAZY = {"ParamMap": "mapping", "from_optax": "_optax", "to_optax": "_optax"}
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]

@@ -17,9 +17,10 @@ import pytest
 
 import fnopt
 from fnopt import interop
+from fnopt._common.tiling import Chunk
 from fnopt._storage import _disk
-from fnopt.interop import _dcp_load, _pickle, _stored, _torch_file, _trees
-from fnopt.interop._pickle import PERSISTENT_ID, Placeholder
+from fnopt.interop.formats import _dcp, _files, _pickle, _torch, _trees
+from fnopt.interop.formats._pickle import PERSISTENT_ID, Placeholder
 from tests.interop import fuzz
 from tests.interop.helpers import assert_same, sample
 
@@ -60,7 +61,7 @@ def random_tree(rng, depth=0):
 
 @pytest.mark.parametrize("format", ["torch", "dcp"])
 def test_random_trees_round_trip(path, format, monkeypatch):
-    monkeypatch.setattr(_stored, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(_files, "_BLOCK_BYTES", 16)
     for seed in range(30):
         tree = random_tree(random.Random(seed))
         interop.write(path, tree, format, overwrite=True)
@@ -225,9 +226,9 @@ def test_only_true_tilings_cover_a_dcp_tensor():
         for _ in range(rng.randint(1, 3)):
             (i, j), (m, n) = rng.choices([0, 1], k=2), rng.choices([1, 2], k=2)
             depth[i : i + m, j : j + n] += 1
-            chunks.append(_dcp_load._Chunk((i, j), (m, n), None))
+            chunks.append(Chunk((i, j), (m, n)))
         expected = bool((depth[:2, :2] == 1).all() and depth.sum() == 4)
-        assert _dcp_load._cover_once(chunks, (2, 2)) == expected
+        assert _dcp._cover_once(chunks, (2, 2)) == expected
         verdicts.add(expected)
     assert verdicts == {True, False}
 
@@ -246,7 +247,7 @@ def test_pickles_past_the_limits(path, monkeypatch):
     monkeypatch.setattr(_pickle, "MAX_INSTRUCTIONS", 100)
     with pytest.raises(ValueError, match="limit of 100 instructions"):
         interop.read(path)
-    monkeypatch.setattr(_torch_file, "MAX_PICKLE_BYTES", 100)
+    monkeypatch.setattr(_torch, "MAX_PICKLE_BYTES", 100)
     with pytest.raises(ValueError, match="bytes, past the limit"):
         interop.read(path)
 

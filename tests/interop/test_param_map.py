@@ -1,3 +1,6 @@
+import pickle
+import pickletools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +8,7 @@ import pytest
 
 import fnopt
 from fnopt.interop import ParamMap
-from fnopt.interop._pickle import Placeholder
+from fnopt.interop.formats import Placeholder
 from tests.interop.helpers import assert_same
 
 LAYOUTS = {"fc.weight": "linear"}
@@ -77,6 +80,13 @@ def test_layouts(layout, weight, kernel):
 def test_nothing_is_guessed(shape, options, cause):
     with pytest.raises(ValueError, match=cause):
         ParamMap({"weight": ramp(2, 3)}, {"kernel": jnp.zeros(shape)}, **options)
+
+
+def test_a_pickle_names_only_the_public_class():
+    pickled = pickle.dumps(MAP, 2)
+    named = [arg for opcode, arg, _ in pickletools.genops(pickled) if opcode.name == "GLOBAL"]
+    assert named == ["fnopt.interop ParamMap"]
+    assert vars(pickle.loads(pickled)) == vars(MAP)
 
 
 def test_ambiguous_names():

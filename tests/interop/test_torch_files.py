@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import state_dict as dsd  # noqa: E402
 
 import fnopt  # noqa: E402
 from fnopt import interop  # noqa: E402
-from fnopt.interop import _dtypes, _stored  # noqa: E402
+from fnopt.interop.formats import _dtypes, _files  # noqa: E402
 from tests.interop import fuzz  # noqa: E402
 from tests.interop.helpers import as_numpy, assert_same, sample  # noqa: E402
 
@@ -119,7 +119,7 @@ def test_packed_dtypes_are_read_as_bytes(path, format):
 
 @pytest.mark.parametrize("format", ["torch", "legacy", "dcp"])
 def test_random_views(path, format, monkeypatch):
-    monkeypatch.setattr(_stored, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(_files, "_BLOCK_BYTES", 64)
     rng, base = random.Random(0), torch.randn(4, 5, 6, dtype=torch.complex64)
     views = {"expanded": base[0, :1].expand(7, 6), "windows": base.flatten().unfold(0, 9, 2)}
     for i in range(40):

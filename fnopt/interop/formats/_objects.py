@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fnopt.interop import _dtypes
-from fnopt.interop._pickle import Placeholder
+from fnopt.interop.formats import _dtypes
+from fnopt.interop.formats._pickle import Placeholder
 
 MAX_DEPTH = 100
 MAX_REPEATS = 2**23

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.interop._trees import is_array
+from fnopt.interop.formats._trees import is_array
 
 
 def is_flattened(node: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fnopt._common.names import listing
-from fnopt.interop._links import Link, bare
+from fnopt.interop.mapping._links import Link, bare
 from fnopt.optim.state_dict import HYPERPARAMETERS, Names, names_by_key
 
 # The entries of a param group that mean the same in both frameworks.
@@ -81,7 +81,7 @@ def _moved(name: str, entry: Mapping[str, Any], move: Callable[[str, Any], Any])
     # Counts and such have no layout.
     return {
         field: move(f"The {field} of {name!r}", value)
-        if field != "step" and getattr(value, "shape", ())
+        if field != "step" and np.ndim(value)
         else value
         for field, value in entry.items()
     }

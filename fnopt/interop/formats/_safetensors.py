@@ -2,16 +2,17 @@
 
 import json
 import math
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fnopt._common.errors import decoding
+from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
-from fnopt.interop import _dtypes
-from fnopt.interop._files import Span, naturals
-from fnopt.interop._stored import Strided, raw_bytes, row_major, strided
-from fnopt.interop._trees import is_array, named_leaves
+from fnopt.interop.formats import _dtypes
+from fnopt.interop.formats._files import Span, naturals, raw_bytes, row_major, strided
+from fnopt.interop.formats._trees import is_array, named_leaves
 
 MAX_JSON_BYTES = 100_000_000
 
@@ -19,7 +20,7 @@ _NAMES = {code: name for name, code in _dtypes.SAFETENSORS.items()} | {"F4": "fl
 _METADATA = "__metadata__"
 
 
-def load(file: Span) -> dict[str, Strided]:
+def load(file: Span) -> dict[str, LazyArray]:
     """Returns the arrays by name, still on disk."""
     length = int.from_bytes(file.part(0, 8).read(), "little")
     header = load_json(file.part(8, length))
@@ -29,11 +30,11 @@ def load(file: Span) -> dict[str, Strided]:
         if name != _METADATA:
             with decoding(repr(name)):
                 arrays[name] = _array(entry, data)
-    end = data.start
-    for span in sorted(array.span for array in arrays.values()):
-        if span.start != end:
+    end = 0
+    for start, stop in sorted(header[name]["data_offsets"] for name in arrays):
+        if start != end:
             raise ValueError("It is damaged: its arrays overlap or leave a gap.")
-        end += span.size
+        end = stop
     return arrays
 
 
@@ -44,7 +45,7 @@ def load_json(text: Span) -> Any:
     return json.loads(text.read())
 
 
-def dump(tree: Any, file: BinaryIO) -> None:
+def save(tree: Any, path: Path) -> None:
     """Writes a tree of arrays under their dotted names, one at a time."""
     leaves = named_leaves(tree)
     if unfit := [name for name, leaf in leaves.items() if not _fits(name, leaf)]:
@@ -62,12 +63,13 @@ def dump(tree: Any, file: BinaryIO) -> None:
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, array in arrays:
-        file.write(raw_bytes(array))
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in arrays:
+            file.write(raw_bytes(array))
 
 
-def _array(entry: dict[str, Any], data: Span) -> Strided:
+def _array(entry: dict[str, Any], data: Span) -> LazyArray:
     if entry["dtype"] not in _NAMES:
         raise ValueError(f"The dtype {entry['dtype']!r} is not supported.")
     dtype: np.dtype = _dtypes.from_torch(f"torch.{_NAMES[entry['dtype']]}")

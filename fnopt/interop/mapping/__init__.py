@@ -1,0 +1,5 @@
+"""Links a PyTorch model's tensors to a JAX model's parameters."""
+
+from fnopt.interop.mapping._param_map import ParamMap
+
+__all__ = ["ParamMap"]
