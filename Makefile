@@ -19,10 +19,9 @@ lint: .venv/dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The tests that need no PyTorch, with the newest of every dependency. NNX can lag JAX and fail
-# to import. Its tests then skip, but looking for doctests in a module that needs it would not.
+# The tests that need no PyTorch, with the newest of every dependency.
 test-newest: .venv-newest/test
-	.venv-newest/bin/python $(PYTEST) --ignore=fnopt/flax/_optimizer.py
+	.venv-newest/bin/python $(PYTEST)
 
 test-packaging: .venv/dev
 	.venv/bin/python $(PYTEST) tests/installs.py

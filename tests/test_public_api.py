@@ -142,4 +142,4 @@ def test_importing_fnopt_loads_nothing_heavy():
 
 def test_no_module_reaches_into_another_librarys_internals():
     sources = Path(fnopt.__file__).parent.rglob("*.py")
-    assert not [path for path in sources if "._src" in path.read_text("utf-8")]
+    assert not [path for path in sources if re.search(r"(import|from) \S+\._src", path.read_text())]

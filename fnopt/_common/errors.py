@@ -12,6 +12,8 @@ _BAD_ZIP = (zipfile.BadZipFile, NotImplementedError)
 class DamageError(ValueError):
     """A checkpoint is there, and is no longer what was saved."""
 
+    problems: Sequence[str] = ()  # Each of them, where a check went on past the first.
+
 
 class NotSyncedError(OSError):
     """A result is in place, but may not outlast a power cut. The message names it."""
@@ -19,10 +21,12 @@ class NotSyncedError(OSError):
 
 def raise_all(problems: Sequence[str], kind: type[ValueError] = ValueError) -> None:
     """Raises one error for all the problems, if there are any."""
-    if len(problems) > 1:
-        raise kind("\n  ".join([f"{len(problems)} problems:", *problems]))
     if problems:
-        raise kind(problems[0])
+        count = [f"{len(problems)} problems:"] if len(problems) > 1 else []
+        error = kind("\n  ".join([*count, *problems]))
+        if isinstance(error, DamageError):
+            error.problems = problems
+        raise error
 
 
 @contextlib.contextmanager

@@ -1,12 +1,30 @@
 """Keeps Ctrl-C out of the few lines that must run whole."""
 
 import contextlib
+import queue
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+
+class Latch:
+    """Like `threading.Event`, which Ctrl-C in a waiter can leave locked for good."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._wake.put(None)
+
+    def wait(self) -> None:
+        while not self.is_set:
+            with contextlib.suppress(queue.Empty):
+                self._wake.put(self._wake.get(timeout=0.5))  # It wakes the next waiter too.
 
 
 @contextlib.contextmanager

@@ -75,7 +75,12 @@ def walk(tree: PyTree, is_leaf: IsLeaf = None) -> Iterator[tuple[Path, Any]]:
         return isinstance(node, boxes) or (is_leaf is not None and is_leaf(node))
 
     def below(prefix: Path, subtree: PyTree) -> Iterator[tuple[Path, Any]]:
-        for path, node in jax.tree.leaves_with_path(subtree, is_leaf=stops):
+        try:
+            nodes = jax.tree.leaves_with_path(subtree, is_leaf=stops)
+        except (TypeError, ValueError):
+            _refuse_mixed_keys(prefix, subtree)
+            raise
+        for path, node in nodes:
             if isinstance(node, boxes):
                 for content in tree_util.flatten_one_level(node)[0]:
                     yield from below((*prefix, *path), content)
@@ -83,6 +88,21 @@ def walk(tree: PyTree, is_leaf: IsLeaf = None) -> Iterator[tuple[Path, Any]]:
                 yield (*prefix, *path), node
 
     return below((), tree)
+
+
+def _refuse_mixed_keys(prefix: Path, tree: PyTree) -> None:
+    """Names the dict whose keys JAX failed to sort, if that is what went wrong."""
+
+    def is_mixed(node: Any) -> bool:
+        return isinstance(node, dict) and 0 < sum(isinstance(k, str) for k in node) < len(node)
+
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_mixed):
+        if is_mixed(node):
+            where = f" at {name_of((*prefix, *path))!r}" if prefix or path else ""
+            raise ValueError(
+                f"The dict{where} mixes strings with other keys, which JAX cannot sort: "
+                f"{listing(node)}. Give its keys one type."
+            )
 
 
 def box_types() -> tuple[type, ...]:

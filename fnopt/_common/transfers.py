@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from jax.typing import DTypeLike
 
+from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape, from_slices, slices, whole
 
 
@@ -32,16 +33,14 @@ def from_chunks(
     for chunk, devices in holders.items():
         values = read(chunk)
         # Each replica gets memory of its own, or a step in place would be taken twice.
-        own = [
-            values.copy() if i and d.platform == "cpu" else values for i, d in enumerate(devices)
-        ]
+        own = [values, *(values.copy() if d.platform == "cpu" else values for d in devices[1:])]
         places = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
         shards += jax.device_put(own, places, may_alias=True)
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
 
 def to_device(value: Any, sharding: Sharding | None, dtype: DTypeLike | None = None) -> Array:
-    """Returns a copy of a JAX, NumPy or torch array, which is safe to donate.
+    """Returns a copy of a JAX, NumPy, torch or lazy array, which is safe to donate.
 
     Each process places only its own shards of a host array, and waits for no other.
     """
@@ -53,10 +52,12 @@ def to_device(value: Any, sharding: Sharding | None, dtype: DTypeLike | None = N
             moved = jax.device_put(value if dtype is None else value.astype(dtype), sharding)
             # While it reshards, JAX reuses a buffer that fits, whatever may_alias says.
             return jax.device_put(moved, may_alias=False)
-    host = to_host(value)
+    host = value if isinstance(value, LazyArray) else to_host(value)
     dtype = jax.dtypes.canonicalize_dtype(host.dtype if dtype is None else dtype)
 
     def copy(chunk: Chunk) -> np.ndarray:
+        if isinstance(host, LazyArray):
+            return host.read(chunk).astype(dtype, copy=False)
         return np.array(host[slices(chunk, whole(host.shape))], dtype, order="C")
 
     return from_chunks(host.shape, dtype, sharding, copy)

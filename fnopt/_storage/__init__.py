@@ -5,8 +5,9 @@ import re
 
 from fnopt._storage._disk import DiskLocation
 from fnopt._storage._location import Draft, Kind, Location, PathLike
+from fnopt._storage._tensorstore import wait
 
-__all__ = ["DiskLocation", "Draft", "Kind", "Location", "PathLike", "locate", "on_disk"]
+__all__ = ["DiskLocation", "Draft", "Kind", "Location", "PathLike", "locate", "on_disk", "wait"]
 
 
 def locate(path: PathLike) -> Location:

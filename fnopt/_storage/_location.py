@@ -25,7 +25,7 @@ class Location(Protocol):
         """A file's bytes, or `None` if there is no such file. Over `most` is a `ValueError`."""
 
     def children(self) -> list[str]:
-        """The names within a folder. None, if there is no such folder."""
+        """The names within a folder, which are none if there is no such folder."""
 
     def kvstore(self) -> dict[str, Any]:
         """Describes a folder to TensorStore."""

@@ -13,6 +13,7 @@ import math
 import google_crc32c
 import numpy as np
 
+from fnopt._common.errors import DamageError
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tile_shape
 from fnopt.checkpoint._entries import ArrayMetadata
 
@@ -75,10 +76,10 @@ def encode(values: np.ndarray, dtype: np.dtype, cell: Shape) -> bytes:
 def decode(stored: bytes, dtype: np.dtype, cell: Shape, box: Chunk) -> np.ndarray:
     """A view of the values in `box`, once they have passed their checksum."""
     if len(stored) != math.prod(cell) * dtype.itemsize + 4:
-        raise ValueError("its data is missing or has the wrong size.")
+        raise DamageError("its data is missing or has the wrong size.")
     raw = np.frombuffer(stored, np.uint8)[:-4]
     if google_crc32c.value(raw) != int.from_bytes(stored[-4:], "little"):
-        raise ValueError("its data does not match its checksum.")
+        raise DamageError("its data does not match its checksum.")
     values = raw.view(dtype).reshape(cell)
     return values if box.sizes == cell else values[slices(box, box)]
 

@@ -54,6 +54,7 @@ def _encode(entry: Entry) -> dict[str, Any]:
         "dtype": dtype_name(entry.dtype),
         "chunks": list(entry.chunks),
         **{field: value for field, value in optional.items() if value is not None},
+        **({"weak_type": True} if entry.weak_type else {}),
     }
 
 
@@ -71,6 +72,7 @@ def _decode(record: dict[str, Any]) -> Entry:
         prng=record.get("prng"),
         elements=tuple(record["elements"]) if "elements" in record else None,
         same_as=record.get("same_as"),
+        weak_type=record.get("weak_type") is True,
     )
 
 

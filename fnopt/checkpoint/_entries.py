@@ -27,6 +27,7 @@ class ArrayMetadata:
         elements: For a vector with one element per leaf, such as an optimizer's
             `steps`, the names of those leaves.
         same_as: The name whose bytes it shares, if one array has two names.
+        weak_type: Whether JAX held it as weakly typed, like `jnp.asarray(0.5)`.
     """
 
     shape: Shape
@@ -37,6 +38,7 @@ class ArrayMetadata:
     prng: str | None = None
     elements: tuple[str, ...] | None = None
     same_as: str | None = None
+    weak_type: bool = False
 
     @property
     def nbytes(self) -> int:

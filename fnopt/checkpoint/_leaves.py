@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt._common.tiling import Chunk, Chunks, Shape, from_slices, whole
-from fnopt._common.transfers import start_to_host
+from fnopt._common.tiling import Chunks, Shape, from_slices, whole
 from fnopt.checkpoint._paths import is_empty
 
 
@@ -63,11 +62,6 @@ def held_chunks(sharding: jax.sharding.Sharding | None, shape: Shape, process: i
     indices: Any = sharding.devices_indices_map(shape).items()
     held = {from_slices(index, shape) for d, index in indices if d.process_index == process}
     return Chunks.of(sorted(held), len(shape))
-
-
-def on_host(array: Any, chunk: Chunk) -> np.ndarray:
-    """The values of a chunk that this process holds. On the CPU, a view."""
-    return start_to_host(array, chunk)() if isinstance(array, jax.Array) else np.asarray(array)
 
 
 def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:

@@ -10,14 +10,15 @@ from fnopt._common.errors import naming, raise_all
 from fnopt._common.names import PyTree, index
 from fnopt._common.patterns import Pattern
 from fnopt._common.tiling import slices, whole
+from fnopt._common.transfers import to_host
 from fnopt._common.vectors import vector_names
+from fnopt._storage import PathLike, locate
 from fnopt.checkpoint import _load_plan, _paths
-from fnopt.checkpoint._commit import PathLike
 from fnopt.checkpoint._entries import ArrayMetadata, ValueMetadata, is_hollow
 from fnopt.checkpoint._load_plan import Fill
 from fnopt.checkpoint._planners import LoadPlanner
 from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import Source, open_source
+from fnopt.checkpoint._source import Source, reading
 from fnopt.checkpoint._targets import Buffers, Target, build, wanted_chunks
 
 
@@ -57,8 +58,7 @@ def load(
     if like is None and (allow_partial or strict or cast):
         raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
     planner = planner or LoadPlanner()
-    with naming(f"Cannot load {path}"):
-        source = open_source(path)
+    with naming(f"Cannot load {path}"), reading(locate(path)) as source:
         saved = _load_plan.renamed(source.entries, rename or str)
         leaves = {} if like is None else {n: x for n, (_, x) in index(like, _is_none).items()}
         known = {name: item.entry for name, item in saved.items()} | leaves
@@ -74,6 +74,8 @@ def load(
                 return loaded
             return _paths.nest((saved[name].entry.path, leaf) for name, leaf in loaded.items())
 
+        like = _load_plan.with_saved_containers(like, saved, chosen)
+        leaves = {name: leaf for name, (_, leaf) in index(like, _is_none).items()}
         expected = {n: x if x is None else planner.expect(n, x) for n, x in leaves.items()}
         options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
         fills, more = _load_plan.plan_into(saved, chosen, expected, vector_names(like), **options)
@@ -123,10 +125,10 @@ def _remap(
     """Moves elements to their wanted positions. The rest are the template's, or else 0."""
     vector = np.zeros(target.shape, target.dtype)
     if None in positions and not isinstance(template, jax.ShapeDtypeStruct):
-        vector[:] = np.asarray(template)
+        vector[:] = to_host(template)
     for wanted, position in enumerate(positions):
         if position is not None:
-            vector[wanted] = saved[position]
+            vector[..., wanted] = saved[..., position]
     return vector
 
 

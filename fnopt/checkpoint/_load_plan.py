@@ -5,10 +5,14 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from fnopt._common.errors import raise_all
+from fnopt._common.names import PyTree, index
 from fnopt._common.patterns import Pattern, select
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, is_hollow
 from fnopt.checkpoint._leaves import is_value
+from fnopt.checkpoint._paths import is_empty, name_of, nest
 from fnopt.checkpoint._targets import AS_SAVED, Target, mismatch, natural_target, target_of
 
 
@@ -54,13 +58,76 @@ def choose(keys: Iterable[Pattern], leaves: Mapping[str, Any]) -> tuple[set[str]
     for key in keys:
         found = select(key, leaves)
         if isinstance(key, str):
-            # "/" follows "." in order, so the names with this prefix lie between the two.
-            low, high = (bisect.bisect_left(names, key + end) for end in "./")
-            found += names[low:high]
+            found += _below(key, names)
         if not found:
             problems.append(f"The key {key!r} matches nothing.")
         chosen.update(found)
     return chosen, problems
+
+
+def with_saved_containers(like: PyTree, saved: Mapping[str, Saved], chosen: set[str]) -> PyTree:
+    """Gives the template room for the containers of Python values that were saved.
+
+    Such a list is one value, whose length nobody can know in advance. It replaces a list or
+    tuple of another length, an empty container and `None`. A dict with keys is read by name.
+    """
+    names = sorted(saved)
+
+    def widen(node: Any, prefix: str) -> Any:
+        found = _saved_container(prefix, saved, _below(prefix, names) if prefix else names, chosen)
+        if isinstance(found, list | tuple) and isinstance(node, list | tuple):
+            if len(found) != len(node):
+                return type(node)(found)
+        elif not node:
+            return node if found is None or not jax.tree.leaves(found) else found
+        items = (within(x, f"{prefix}.{i}" if prefix else str(i)) for i, x in enumerate(node))
+        return type(node)(items)
+
+    def within(tree: PyTree, prefix: str) -> PyTree:
+        nodes = [
+            widen(node, ".".join(filter(None, (prefix, name)))) if _has_room(node) else node
+            for name, (_, node) in index(tree, _has_room).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(tree, _has_room), nodes)
+
+    return within(like, "")
+
+
+def _has_room(node: Any) -> bool:
+    def is_plain(x: Any) -> bool:
+        if type(x) in (list, tuple, dict):
+            return all(map(is_plain, x.values() if isinstance(x, dict) else x))
+        return x is None or (is_value(x) and not is_empty(x))
+
+    if type(node) in (list, tuple):
+        return is_plain(node)
+    return node is None or (type(node) is dict and not node)
+
+
+def _saved_container(
+    prefix: str, saved: Mapping[str, Saved], members: list[str], chosen: set[str]
+) -> PyTree:
+    """What was saved under `prefix`, if it is a container with only chosen Python values."""
+    if prefix in saved:
+        entry = saved[prefix].entry
+        return entry.value if prefix in chosen and is_hollow(entry) else None  # type: ignore[union-attr]
+    leaves = []
+    for name in members:
+        entry, rest = saved[name].entry, name[len(prefix) + bool(prefix) :]
+        # After `rename`, only the end of the saved path is still that of the name.
+        tails = (entry.path[i:] for i in range(len(entry.path)))
+        path = next((tail for tail in tails if name_of(tail) == rest), None)
+        if isinstance(entry, ArrayMetadata) or name not in chosen or path is None:
+            return None
+        leaves.append((path, entry.value))
+    return nest(leaves) if leaves else None
+
+
+def _below(prefix: str, names: list[str]) -> list[str]:
+    """Those of the sorted `names` that lie within the subtree `prefix`."""
+    # "/" follows "." in order, so the names with this prefix lie between the two.
+    low, high = (bisect.bisect_left(names, prefix + end) for end in "./")
+    return names[low:high]
 
 
 def plan_all(saved: Mapping[str, Saved], chosen: set[str]) -> dict[str, Fill]:
@@ -121,7 +188,7 @@ def _fill(
     if isinstance(entry, ArrayMetadata) and entry.elements is not None:
         if wanted is not None:
             positions = _positions(entry.elements, wanted, _followed(wanted, chosen))
-            entry = dataclasses.replace(entry, shape=target.shape)
+            entry = dataclasses.replace(entry, shape=(*entry.shape[:-1], target.shape[-1]))
         elif entry.elements:
             positions = _positions(entry.elements, sorted(entry.elements), set(entry.elements))
     if problem := mismatch(entry, target, cast=cast):

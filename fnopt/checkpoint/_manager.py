@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from fnopt._common.names import PyTree, listing
-from fnopt.checkpoint import _commit
+from fnopt._storage import PathLike, on_disk
+from fnopt.checkpoint._folder import is_checkpoint
 from fnopt.checkpoint._load import load
 from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save import save
-
-_STEP_NAMES = ocp.step.standard_name_format()
 
 
 class Manager:
@@ -30,10 +28,10 @@ class Manager:
         keep: How many of the highest steps to keep, or `None` for all.
     """
 
-    def __init__(self, directory: _commit.PathLike, *, keep: int | None = 3) -> None:
+    def __init__(self, directory: PathLike, *, keep: int | None = 3) -> None:
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"`keep` must be at least 1, or None to keep every step; got {keep}.")
-        self._directory, self._keep = _commit.local_path(directory), keep
+        self._directory, self._keep = on_disk(directory).path, keep
 
     def save(self, step: int, tree: PyTree, *, planner: SavePlanner | None = None) -> None:
         """Saves a new step, and only then deletes old ones. Clears what killed saves left."""
@@ -42,12 +40,15 @@ class Manager:
             raise ValueError(f"A step cannot be negative; got {step}.")
         in_charge = jax.process_index() == 0
         if in_charge and self._directory.is_dir():
-            _commit.clear_leftovers(self._directory, r"\d+")
+            on_disk(self._directory).clear_leftovers(r"\d+")
         save(self._path(step), tree, planner=planner)
         if in_charge and self._keep is not None:
             for old in self._steps()[: -self._keep]:
                 if old != step:
-                    _commit.discard(self._path(old))
+                    try:
+                        on_disk(self._path(old)).delete()
+                    except OSError as error:
+                        warnings.warn(f"Cannot delete step {old}: {error}", stacklevel=2)
 
     def latest_step(self) -> int | None:
         """The highest step that is saved whole, or `None` if there is none."""
@@ -69,13 +70,14 @@ class Manager:
         return load(self._path(step), like, **options)
 
     def _path(self, step: int) -> Path:
-        return self._directory / _STEP_NAMES.build_name(step)
+        return self._directory / str(step)
 
     def _steps(self) -> list[int]:
-        found = _STEP_NAMES.find_all(self._directory)
-        return sorted(step.step for step in found if _commit.is_checkpoint(Path(step.path)))
+        run = on_disk(self._directory)
+        numbers = (name for name in run.children() if re.fullmatch(r"0|[1-9][0-9]*", name))
+        return sorted(int(name) for name in numbers if is_checkpoint(run / name))
 
     def _steps_named_otherwise(self) -> list[str]:
         """Orbax can give the names of steps a prefix, or pad them with zeros."""
         named = (p for p in self._directory.glob("*") if re.fullmatch(r".+_\d+|0\d+", p.name))
-        return sorted(path.name for path in named if _commit.is_checkpoint(path))
+        return sorted(path.name for path in named if is_checkpoint(on_disk(path)))

@@ -4,7 +4,6 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import google_crc32c
@@ -31,8 +30,8 @@ class Manifest(NamedTuple):
     files: dict[str, int]
 
 
-def write(folder: Path, manifest: Manifest) -> None:
-    """Writes the manifest, unless `read` would refuse it."""
+def encode(manifest: Manifest) -> bytes:
+    """Returns the file's bytes, unless a reader would refuse them."""
     records = encode_entries(manifest.entries)
     for name, record in zip(manifest.entries, records, strict=True):
         if name in manifest.cells:
@@ -42,13 +41,11 @@ def write(folder: Path, manifest: Manifest) -> None:
     checksum = google_crc32c.value(content)
     text = b'{"version":%d,"crc32c":%d,"content":%b}\n' % (VERSION, checksum, content)
     _check_size(len(text))
-    (folder / FILE).write_bytes(text)
+    return text
 
 
-def read(folder: Path) -> Manifest:
+def decode(text: bytes) -> Manifest:
     """Reads the manifest, and checks its version, checksum and chunks."""
-    _check_size((folder / FILE).stat().st_size)
-    text = (folder / FILE).read_bytes()
     if (version := _VERSION.match(text)) and int(version[1]) > VERSION:
         raise ValueError(
             f"{FILE} has format version {int(version[1])}, and this fnopt reads "
@@ -67,10 +64,10 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
-def file_checksum(path: Path) -> int:
+def file_checksum(content: bytes) -> int:
     """The checksum by which the manifest knows one of Orbax's files."""
     # Not CRC-32C: an index ends in its own, which gives every index the same one.
-    return zlib.crc32(path.read_bytes())
+    return zlib.crc32(content)
 
 
 def check_values(values: Iterable[ValueMetadata]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from fnopt._common.errors import DamageError, naming
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
 from fnopt._common.vectors import vector_names
-from fnopt.checkpoint import _commit, _manifest, _orbax_tree, _paths, _store
+from fnopt._storage import Location, wait
+from fnopt.checkpoint import _folder, _manifest, _orbax_tree, _paths, _store
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata
-from fnopt.checkpoint._store import wait
 
 _EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
 
@@ -22,14 +21,16 @@ _EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
 class OrbaxSource:
     """An Orbax pytree, in Zarr version 2 or 3, with or without OCDBT. It has no checksums."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.entries: dict[str, Entry] = {}
         self.cells: dict[str, Shape] = {}
         self._arrays: dict[str, ts.TensorStore] = {}
+        if b'"fnopt": true' in (_folder.read(folder, _orbax_tree.STEP) or b""):
+            raise DamageError(f"{_manifest.FILE} is missing.")
         try:
             self._index(_find_tree(folder))
         except (AttributeError, LookupError, RecursionError, TypeError) as error:
-            raise ValueError(f"Orbax's metadata is malformed: {error!r}.") from error
+            raise DamageError(f"Orbax's metadata is malformed: {error!r}.") from error
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits for its values."""
@@ -37,12 +38,9 @@ class OrbaxSource:
         future = array[slices(box, whole(array.shape))].read()
         return lambda: wait(future)
 
-    def _index(self, folder: Path) -> None:
-        tree = _read_json(folder / _orbax_tree.TREE)
-        if (folder / _orbax_tree.STEP).is_file():
-            custom = _read_json(folder / _orbax_tree.STEP).get("custom_metadata") or {}
-            if "fnopt" in custom:
-                raise DamageError(f"{_manifest.FILE} is missing.")
+    def _index(self, folder: Location) -> None:
+        tree = _read_json(folder, _orbax_tree.TREE)
+        tree.setdefault("use_ocdbt", _folder.read(folder, _store.INDEX) is not None)
         leaves = {
             tuple(map(_step, leaf["key_metadata"])): leaf["value_metadata"]
             for leaf in tree["tree_metadata"].values()
@@ -54,7 +52,7 @@ class OrbaxSource:
             if not leaf["skip_deserialize"] and leaf["value_type"] != "string"
         }
         has_strings = any(leaf["value_type"] == "string" for leaf in leaves.values())
-        strings = _read_json(folder / _orbax_tree.STRINGS) if has_strings else {}
+        strings = _read_json(folder, _orbax_tree.STRINGS) if has_strings else {}
         arrays = {}
         for path, future in opening.items():
             with naming(repr(_paths.name_of(path))):
@@ -90,24 +88,26 @@ class OrbaxSource:
                 )
 
 
-def _find_tree(folder: Path) -> Path:
+def _find_tree(folder: Location) -> Location:
     """Orbax keeps a tree in the checkpoint's folder, or in a folder per item."""
-    if (folder / _orbax_tree.TREE).is_file():
+    if _orbax_tree.TREE in (children := folder.children()):
         return folder
-    trees = [path for path in folder.iterdir() if (path / _orbax_tree.TREE).is_file()]
-    if _commit.is_checkpoint(folder) and len(trees) == 1:
-        return trees[0]
-    if inner := sorted(filter(_commit.is_checkpoint, folder.iterdir())):
-        names = listing(path.name for path in inner)
-        raise ValueError(f"It is no single checkpoint. Name one of its folders: {names}.")
+    inner = [name for name in children if _folder.is_checkpoint(folder / name)]
+    trees = [name for name in inner if _orbax_tree.TREE in (folder / name).children()]
+    if _folder.is_checkpoint(folder) and len(trees) == 1:
+        return folder / trees[0]
+    if inner:
+        raise ValueError(f"It is no single checkpoint. Name one of its folders: {listing(inner)}.")
     raise ValueError(
         f"It is no checkpoint: it has neither {_manifest.FILE} nor {_orbax_tree.TREE}."
     )
 
 
-def _open_array(folder: Path, name: str, tree: dict[str, Any], context: ts.Context) -> ts.Future:
-    store: dict[str, Any] = {"driver": "file", "path": f"{folder / name}"}
-    if tree.get("use_ocdbt", (folder / _store.INDEX).exists()):
+def _open_array(
+    folder: Location, name: str, tree: dict[str, Any], context: ts.Context
+) -> ts.Future:
+    store: dict[str, Any] = (folder / name).kvstore()
+    if tree["use_ocdbt"]:
         store = _store.spec(folder, path=name)
     spec = {
         "driver": "zarr3" if tree.get("use_zarr3") else "zarr",
@@ -126,10 +126,11 @@ def _vector_names(arrays: dict[_paths.Path, ts.TensorStore]) -> dict[str, tuple[
     }
 
 
-def _prng_names(folder: Path) -> dict[str, str]:
+def _prng_names(folder: Location) -> dict[str, str]:
     names = {}
-    for path in folder.glob("array_metadatas/process_*"):
-        for record in _read_json(path)["array_metadatas"]:
+    folder /= "array_metadatas"
+    for file in (name for name in folder.children() if name.startswith("process_")):
+        for record in _read_json(folder, file)["array_metadatas"]:
             array = record["array_metadata"]
             if impl := (array.get("ext_metadata") or {}).get("random_key_impl"):
                 names[array["param_name"]] = impl
@@ -142,8 +143,10 @@ def _step(key: dict[str, Any]) -> _paths.Step:
     return _paths.Step("dict", key["key"])
 
 
-def _read_json(path: Path) -> Any:
-    if path.stat().st_size > _manifest.MAX_BYTES:
-        raise ValueError(f"{path.name} is past the limit of {_manifest.MAX_BYTES:,} bytes.")
-    with naming(f"{path.name} is damaged"):
-        return json.loads(path.read_bytes())
+def _read_json(folder: Location, name: str) -> Any:
+    if (content := _folder.read(folder, name)) is None:
+        raise DamageError(f"{name} is missing.")
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        raise DamageError(f"{name} is damaged: {error}") from error

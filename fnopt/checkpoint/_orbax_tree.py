@@ -3,11 +3,9 @@
 import json
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
 
 from fnopt._common.tiling import Shape, whole
 from fnopt.checkpoint import _cells
@@ -21,6 +19,8 @@ COMMITTED = "commit_success.txt"
 SEQUENCE_KEY, DICT_KEY = 1, 2
 EMPTY_TYPES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
 
+# What Orbax records for a pytree. To ask it would cost every save the import of Orbax.
+_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 _TYPE_NAMES = {str: "string"} | {kind: name for name, kind in EMPTY_TYPES.items()}
 
 
@@ -37,7 +37,7 @@ def store_values(
             yield _cells.cell_key(name, whole(()), ()), _cells.encode(scalar, scalar.dtype, ())
 
 
-def write(folder: Path, entries: Mapping[str, Entry]) -> None:
+def files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
     """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
     tree, strings = {}, {}
     for name, entry in entries.items():
@@ -54,16 +54,16 @@ def write(folder: Path, entries: Mapping[str, Entry]) -> None:
             strings[name] = entry.value
     # With the last of these, Orbax reports a missing cell and does not fill it in.
     options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
-    (folder / TREE).write_text(json.dumps({"tree_metadata": tree, **options}))
-    (folder / STRINGS).write_text(json.dumps(strings))
     step = {
-        "item_handlers": ocp.PyTreeCheckpointHandler.typestr(),
+        "item_handlers": _HANDLER,
         "commit_timestamp_nsecs": time.time_ns(),
         # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
         "custom_metadata": {"fnopt": True},
     }
-    (folder / STEP).write_text(json.dumps(step))
-    (folder / COMMITTED).touch()
+    contents = {TREE: {"tree_metadata": tree, **options}, STRINGS: strings, STEP: step}
+    return {name: json.dumps(fields).encode() for name, fields in contents.items()} | {
+        COMMITTED: b""
+    }
 
 
 def _type_name(entry: Entry) -> str:

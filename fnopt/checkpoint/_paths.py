@@ -69,9 +69,14 @@ def _refuse_bottomless(tree: PyTree) -> None:
     level = [tree]
     for _ in range(2 * MAX_DEPTH):  # A Flax box is a level that adds nothing to the path.
         nodes = {id(node): node for node in level if not tree_util.all_leaves([node])}
-        level = [child for node in nodes.values() for child in tree_util.flatten_one_level(node)[0]]
+        level = [child for node in nodes.values() for child in _children(node)]
     if level:
         raise ValueError(_TOO_DEEP)
+
+
+def _children(node: Any) -> Iterable[Any]:
+    # Keys that JAX cannot sort are for `walk` to report, which knows where they are.
+    return node.values() if isinstance(node, dict) else tree_util.flatten_one_level(node)[0]
 
 
 def _tuple_paths(tree: PyTree, prefix: _names.Path) -> Iterator[_names.Path]:

@@ -78,6 +78,7 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
                 if name in vectors and data.shape == original.shape
                 else None,
                 same_as=None if first == name else first,
+                weak_type=bool(getattr(data, "weak_type", False)),
             )
     raise_all(problems)
     return contents
@@ -120,6 +121,8 @@ def _obstacle(leaf: Any) -> str | None:
         return "is being traced. Save outside `jit` and other transformations"
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         return "has been deleted, perhaps by donation. Save what the last step returned"
+    if getattr(getattr(getattr(leaf, "sharding", None), "spec", None), "unreduced", None):
+        return "is unreduced, so each device holds only a summand. Sum it with `jax.reshard`"
     if not _leaves.is_array(leaf):
         dtype = f" of {leaf.dtype}" if hasattr(leaf, "dtype") else ""
         return (

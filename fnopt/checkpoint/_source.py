@@ -1,19 +1,19 @@
 """Opens a checkpoint folder as a source of cells."""
 
+import contextlib
 import errno
 import time
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
 
 from fnopt._common.errors import DamageError
 from fnopt._common.tiling import Chunk, Shape
-from fnopt.checkpoint import _cells, _commit, _manifest, _store
+from fnopt._storage import Location, wait
+from fnopt.checkpoint import _cells, _folder, _manifest, _orbax_tree, _store
 from fnopt.checkpoint._entries import Entry, arrays_of
 from fnopt.checkpoint._orbax_source import OrbaxSource
-from fnopt.checkpoint._store import wait
 
 
 class Source(Protocol):
@@ -32,17 +32,19 @@ class Source(Protocol):
 
 
 class FnoptSource:
-    """A checkpoint with a manifest and checksums."""
+    """A checkpoint with a manifest and checksums.
 
-    def __init__(self, folder: Path) -> None:
-        self.entries, self.cells, self._files = _manifest.read(folder)
+    Reads use the index that the manifest vouches for. Should the checkpoint be replaced
+    meanwhile, they miss their files and fail, and never mix the values of two checkpoints.
+    """
+
+    def __init__(self, folder: Location, manifest: bytes) -> None:
+        self.entries, self.cells, self._files = _manifest.decode(manifest)
         self._arrays, self._folder = arrays_of(self.entries), folder
-        # Reads use the index as it is now. Should the checkpoint be replaced meanwhile,
-        # they miss their files and fail, and never mix the values of two checkpoints.
-        self._store, self._opened = _store.open_store(folder), time.time()
+        root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
+        self._store = _store.Database(folder, root, _store.new_context()).keys
+        self._opened = time.time()
         self._store.read("", staleness_bound=self._opened).exception()
-        if damage := self.damaged_files(self._files.keys() & {_store.INDEX}):
-            raise DamageError(damage[0])
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits and checks it."""
@@ -50,31 +52,49 @@ class FnoptSource:
         future = self._store.read(_cells.cell_key(name, box, cell), staleness_bound=self._opened)
         return lambda: _cells.decode(wait(future).value, self._arrays[name].dtype, cell, box)
 
-    def damaged_files(self, names: Iterable[str] | None = None) -> list[str]:
-        """Checks the named files of Orbax, or all, against the manifest."""
+    def damaged_files(self) -> list[str]:
+        """Checks the files of Orbax against the manifest."""
         problems = []
-        for name in self._files if names is None else names:
-            path = self._folder / Path(name).name
-            if not path.is_file():
-                problems.append(f"{name} is missing.")
-            elif _manifest.file_checksum(path) != self._files[name]:
-                problems.append(f"{name} is damaged: it does not match its checksum.")
+        for name in self._files:
+            try:
+                self._checked_file(name)
+            except DamageError as error:
+                problems.append(str(error))
         return problems
 
     def damaged_index(self) -> list[str]:
         """Checks all of the index, of which some parts serve only Orbax."""
         try:
             wait(self._store.list())
-        except (OSError, ValueError) as error:
+        except DamageError as error:
             return [f"The index cannot be read: {error}"]
         return []
 
+    def _checked_file(self, name: str) -> bytes:
+        if (content := _folder.read(self._folder, name.rpartition("/")[2])) is None:
+            raise DamageError(f"{name} is missing.")
+        if _manifest.file_checksum(content) != self._files[name]:
+            raise DamageError(f"{name} is damaged: it does not match its checksum.")
+        return content
 
-def open_source(path: _commit.PathLike) -> FnoptSource | OrbaxSource:
-    """Opens a checkpoint that fnopt or Orbax wrote."""
-    folder = _commit.current(_commit.local_path(path))
-    if not folder.exists():
-        raise FileNotFoundError(errno.ENOENT, "There is no such folder.")
-    if not folder.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "It is a file, and a checkpoint is a folder.")
-    return FnoptSource(folder) if (folder / _manifest.FILE).exists() else OrbaxSource(folder)
+
+@contextlib.contextmanager
+def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
+    """Opens a checkpoint that fnopt or Orbax wrote, for the block.
+
+    What looks like damage within it is reported as what it is, if a writer was the cause.
+    """
+    folder = location.current()
+    manifest = _folder.read(folder, _manifest.FILE)
+    opened = manifest or _folder.read(folder, _orbax_tree.STEP)
+    try:
+        if manifest is None and not folder.children():
+            raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
+        yield OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+    except (OSError, ValueError) as error:
+        now = _folder.identity(location.current())
+        if now == opened and location.current() == folder:
+            raise
+        if now is None:
+            raise OSError(errno.ENOENT, f"{location} was deleted while it was read.") from error
+        raise OSError(errno.ESTALE, f"{location} was replaced while it was read.") from error

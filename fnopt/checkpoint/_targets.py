@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from fnopt._common.tiling import Chunk, Shape, whole
 from fnopt._common.transfers import from_chunks, sharding_of
@@ -27,6 +28,8 @@ class Target(NamedTuple):
     dtype: np.dtype
     sharding: Any = None
     prng: str | None = None
+    weak_type: bool = False
+    layout: Any = None  # Only where the template asks for one.
 
 
 AS_SAVED = Target("value", (), np.dtype(object))  # A Python value, which is taken as it is.
@@ -36,7 +39,7 @@ def natural_target(entry: Entry, positions: Sequence[Any] | None) -> Target:
     """The target of a load without a template."""
     if not isinstance(entry, ArrayMetadata):
         return AS_SAVED
-    shape = entry.shape if positions is None else (len(positions),)
+    shape = entry.shape if positions is None else (*entry.shape[:-1], len(positions))
     return Target("jax" if entry.prng else "numpy", shape, entry.dtype, prng=entry.prng)
 
 
@@ -54,11 +57,15 @@ def target_of(leaf: Any, entry: Entry) -> Target:
         form: Any = "numpy scalar" if isinstance(leaf, np.generic) else "numpy"
         return Target(form, tuple(leaf.shape), leaf.dtype.newbyteorder("="))
     sharding, prng = sharding_of(leaf), None
+    is_deleted = isinstance(leaf, jax.Array) and leaf.is_deleted()
+    layout = None if sharding is None or is_deleted or _leaves.is_key(leaf) else leaf.format.layout
     if _leaves.is_key(leaf):
         leaf, prng = _leaves.key_data(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
         raise ValueError(f"JAX would round {leaf.dtype}. Enable `jax_enable_x64`, or use NumPy.")
-    return Target("jax", leaf.shape, leaf.dtype, sharding, prng)
+    # As it was saved, and not as the template is: a resumed run must promote as before.
+    weak_type = isinstance(entry, ArrayMetadata) and entry.weak_type and entry.dtype == leaf.dtype
+    return Target("jax", leaf.shape, leaf.dtype, sharding, prng, weak_type, layout)
 
 
 def mismatch(entry: Entry, target: Target, *, cast: bool) -> str | None:
@@ -101,7 +108,7 @@ def build(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[Any]:
                 yield _on_host(target, buffers[whole(target.shape)])
                 continue
             array = next(placed) if target.sharding is None else _sharded(target, buffers)
-            yield jax.random.wrap_key_data(array, impl=target.prng) if target.prng else array
+            yield _finished(target, array)
 
 
 def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Target, Buffers]]]:
@@ -118,6 +125,17 @@ def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Tar
 
 def _sharded(target: Target, buffers: Buffers) -> jax.Array:
     return from_chunks(target.shape, target.dtype, target.sharding, buffers.__getitem__)
+
+
+def _finished(target: Target, array: jax.Array) -> jax.Array:
+    if target.prng:
+        return jax.random.wrap_key_data(array, impl=target.prng)
+    if target.weak_type:
+        options = {"new_dtype": target.dtype, "weak_type": True, "sharding": None}
+        array = jax.lax.convert_element_type_p.bind(array, **options)
+    if isinstance(target.layout, Layout) and target.layout != array.format.layout:
+        array = jax.device_put(array, Format(target.layout, array.sharding))
+    return array
 
 
 def _on_host(target: Target, values: np.ndarray) -> Any:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from fnopt._common.errors import naming, raise_all
+from fnopt._common.errors import DamageError, naming, raise_all
 from fnopt._common.tiling import tiles, whole
-from fnopt.checkpoint._commit import PathLike
+from fnopt._storage import PathLike, locate
 from fnopt.checkpoint._entries import Metadata, arrays_of
 from fnopt.checkpoint._read import prefetch
-from fnopt.checkpoint._source import FnoptSource, Source, open_source
+from fnopt.checkpoint._source import FnoptSource, Source, reading
 
 
 def metadata(path: PathLike) -> Metadata:
@@ -15,8 +15,8 @@ def metadata(path: PathLike) -> Metadata:
 
     An array's entry is an `ArrayMetadata`. That of a Python value has it as `value`.
     """
-    with naming(f"Cannot read {path}"):
-        return Metadata(open_source(path).entries)
+    with naming(f"Cannot read {path}"), reading(locate(path)) as source:
+        return Metadata(source.entries)
 
 
 def verify(path: PathLike) -> None:
@@ -28,12 +28,12 @@ def verify(path: PathLike) -> None:
         ValueError: With every entry and file that is damaged.
         OSError: If the checkpoint cannot be opened.
     """
-    with naming(f"{path} fails verification"):
-        raise_all(find_damage(open_source(path), lambda _: None))
+    with naming(f"{path} fails verification"), reading(locate(path)) as source:
+        check(source, lambda _: None)
 
 
-def find_damage(source: Source, advance: Callable[[int], None]) -> list[str]:
-    """Returns a line per damaged entry or file. `advance` is told of the bytes read."""
+def check(source: Source, advance: Callable[[int], None]) -> None:
+    """Raises with a line per damaged entry or file. `advance` is told of the bytes read."""
     cells = [
         (name, box)
         for name, array in arrays_of(source.entries).items()
@@ -43,8 +43,9 @@ def find_damage(source: Source, advance: Callable[[int], None]) -> list[str]:
     for (name, _), result in zip(cells, prefetch(source, cells), strict=True):
         try:
             advance(result().nbytes)
-        except (OSError, ValueError) as error:
+        except DamageError as error:
             damage.setdefault(name, f"{name!r} cannot be read: {error}")
-    if not isinstance(source, FnoptSource):
-        return [*damage.values()]
-    return [*(damage.values() or source.damaged_index()), *source.damaged_files()]
+    problems = [*damage.values()]
+    if isinstance(source, FnoptSource):
+        problems = [*(problems or source.damaged_index()), *source.damaged_files()]
+    raise_all(problems, DamageError)

@@ -1,25 +1,45 @@
-"""Carries out a save, in two rounds: plan and stage, then write and publish."""
+"""One save, in three rounds among the processes: plan, stage, and then write and publish."""
 
+import base64
 import contextlib
 import errno
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from fnopt._common.errors import raise_all
+from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Shape, slices, tiles
-from fnopt.checkpoint import _cells, _commit, _manifest, _orbax_tree, _store
+from fnopt._common.transfers import start_to_host
+from fnopt._storage import Draft, Location, PathLike, locate
+from fnopt.checkpoint import _cells, _manifest, _orbax_tree, _store
 from fnopt.checkpoint._entries import Entry, arrays_of
-from fnopt.checkpoint._exchange import Exchange
-from fnopt.checkpoint._group import together
-from fnopt.checkpoint._save_plan import GlobalPlan, LocalPlan, global_plan, writes_by_process
+from fnopt.checkpoint._exchange import Call
+from fnopt.checkpoint._folder import CHECKPOINT
+from fnopt.checkpoint._messages import PlanMessages
+from fnopt.checkpoint._planners import SavePlanner
+from fnopt.checkpoint._save_plan import (
+    GlobalPlan,
+    describe,
+    global_plan,
+    local_plan,
+    writes_by_process,
+)
 
-Fetch: TypeAlias = Callable[[str, Chunk], np.ndarray]
 
-_exchange = Exchange()
+class Destination:
+    """Where a save goes."""
+
+    def __init__(self, path: PathLike, *, overwrite: bool) -> None:
+        self.path, self.overwrite = path, overwrite
+
+    def stage(self, location: Location) -> contextlib.AbstractContextManager[Draft]:
+        """Runs on process 0, once the saves before this one have ended."""
+        return location.stage(CHECKPOINT, overwrite=self.overwrite)
 
 
 class Order(NamedTuple):
@@ -31,55 +51,123 @@ class Order(NamedTuple):
     aliases: list[str]
 
 
-def write_checkpoint(
-    target: Path,
-    local: LocalPlan,
-    fetch: Fetch,
-    *,
-    overwrite: bool,
-    lowest_rank: bool,
-) -> None:
-    """Saves one process's part. `fetch` gives a chunk's values."""
-    entries: dict[str, Entry] = {}  # These two are filled on process 0 only.
-    cells: dict[str, Shape] = {}
-    alone = jax.process_count() == 1  # Then there is no need to encode the plan.
+class Save:
+    """One process's part of a save. Call `plan`, perhaps `snapshot`, and then `write`."""
 
-    def stage(messages: list[Any]) -> list[Any]:
-        plans = [local] if alone else _exchange.unpack(messages)
-        plan = global_plan(plans, lowest_rank=lowest_rank)
-        entries.update(plan.entries)
-        cells.update({name: _cells.cell_shape(e) for name, e in arrays_of(entries).items()})
-        token = cleanup.enter_context(_commit.staging(target, overwrite=overwrite))
-        return [(token, orders) for orders in _orders(plan, cells, len(plans))]
+    def __init__(
+        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner
+    ) -> None:
+        self._call, self._destination, self._location = call, destination, locate(destination.path)
+        contents = describe(tree, planner.transform)
+        abstract = [n for n, x in contents.data.items() if isinstance(x, jax.ShapeDtypeStruct)]
+        raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
+        _manifest.check_values(contents.values.values())
+        self._data, self._local = contents.data, local_plan(contents, jax.process_index())
+        self._lowest_rank = planner.dedup_save_to_lowest_rank
+        self._orders: list[Order] = []
+        self._copies: dict[tuple[str, Chunk], np.ndarray] | None = None
+        # Only process 0 fills these.
+        self._entries: dict[str, Entry] = {}
+        self._cells: dict[str, Shape] = {}
+        self._draft: Draft
 
-    def write() -> bool:
-        if not folder.is_dir():
-            raise OSError(errno.ENOENT, "All processes must save to one path on a shared disk.")
-        values = _cell_values(orders, local, fetch)
-        values = itertools.chain(values, _orbax_tree.store_values(entries, cells))
-        return _store.write(folder, jax.process_index(), values, _links(orders, local))
+    def plan(self, messages: PlanMessages) -> None:
+        """Learns which chunks this process writes."""
+        alone = jax.process_count() == 1  # Then there is no need to encode the plan.
 
-    def publish(wrote: list[bool]) -> list[None]:
-        _store.merge(folder, writers=sum(wrote))
-        _orbax_tree.write(folder, entries)
-        _manifest.write(folder, _manifest.Manifest(entries, cells, _checksums(folder)))
-        _commit.publish(folder, target, overwrite=overwrite)
-        return [None] * len(wrote)
+        def assign(reports: list[Any]) -> list[list[Order]]:
+            plans = [self._local] if alone else messages.unpack(reports)
+            plan = global_plan(plans, lowest_rank=self._lowest_rank)
+            self._entries = plan.entries
+            self._cells = {n: _cells.cell_shape(e) for n, e in arrays_of(plan.entries).items()}
+            return _orders(plan, self._cells, len(plans))
 
-    with contextlib.ExitStack() as cleanup:
-        token, fields = together(lambda: None if alone else _exchange.pack(local), stage)
-        _exchange.confirm()
-        folder, orders = _commit.scratch(target, token), [_as_order(*order) for order in fields]
-        together(write, publish)
+        report = None if alone else messages.pack(self._local)
+        orders = self._call.together(lambda: report, assign)
+        messages.confirm()
+        self._orders = [_as_order(*order) for order in orders]
 
+    def snapshot(self) -> None:
+        """Takes the values of those chunks to the host, so that the tree is free to change."""
+        started = [(key, self._start_transfer(*key)) for key in self._chunks()]
+        self._copies = {key: np.array(wait()) for key, wait in started}
+        self._data = {}
 
-def withdraw(error: Exception) -> None:
-    """Raises `error` within the first round of a save, so that every process raises it."""
+    def write(self) -> None:
+        """Returns once process 0 has published what every process wrote."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
+            token = self._call.together(self._check_wanted, functools.partial(self._stage, cleanup))
+            try:
+                self._call.together(functools.partial(self._write_part, token), self._publish)
+            except BaseException as error:
+                is_mishap = jax.process_index() == 0 and not isinstance(error, OSError)
+                if is_mishap and self._draft.published:  # The others must not take it for lost.
+                    self._call.answer([None] * jax.process_count())
+                raise
 
-    def fail(*_: Any) -> Any:
-        raise error
+    def _stage(self, cleanup: contextlib.ExitStack, reports: list[None]) -> list[str]:
+        self._draft = cleanup.enter_context(self._destination.stage(self._location))
+        return [self._draft.token] * len(reports)
 
-    together(fail, fail)
+    def _write_part(self, token: str) -> str | None:
+        values = itertools.chain(
+            self._cell_values(), _orbax_tree.store_values(self._entries, self._cells)
+        )
+        root = _store.write(self._location.join(token), jax.process_index(), values, self._links())
+        self._check_wanted()
+        return root and base64.b64encode(root).decode()  # type: ignore[return-value]
+
+    def _publish(self, reports: list[str | None]) -> list[None]:
+        roots = {process: base64.b64decode(root) for process, root in enumerate(reports) if root}
+        files = _orbax_tree.files(self._entries)
+        if roots:
+            files[_store.INDEX] = _store.merge(self._location.join(self._draft.token), roots)
+        checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
+        manifest = _manifest.encode(_manifest.Manifest(self._entries, self._cells, checksums))
+        self._draft.publish(files | {_manifest.FILE: manifest})
+        return [None] * len(reports)
+
+    def _check_wanted(self) -> None:
+        """Once the caller of `save` has left, the tree may change, and what is read is no use."""
+        if self._call.abandoned and self._copies is None:
+            raise InterruptedError(errno.EINTR, "The save was interrupted.")
+
+    def _release(self) -> None:
+        self._data, self._copies = {}, None
+
+    def _chunks(self) -> list[tuple[str, Chunk]]:
+        return [(order.name, chunk) for order in self._orders for chunk in order.chunks]
+
+    def _start_transfer(self, name: str, chunk: Chunk) -> Callable[[], np.ndarray]:
+        array = self._data[name]
+        if isinstance(array, jax.Array):
+            return start_to_host(array, chunk)
+        return functools.partial(np.asarray, array)
+
+    def _cell_values(self) -> Iterator[tuple[str, bytes]]:
+        for name, cell, chunks, _ in self._orders:
+            array = self._local.arrays[name]
+            for chunk in chunks:
+                self._check_wanted()
+                if self._copies is None:
+                    values = self._start_transfer(name, chunk)()
+                else:
+                    values = self._copies.pop((name, chunk))
+                if values.shape != chunk.sizes:
+                    raise ValueError(
+                        f"{name!r} claims the shape {chunk.sizes} and has {values.shape}."
+                    )
+                for box in tiles(chunk, cell, array.shape):
+                    stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
+                    yield _cells.cell_key(name, box, cell), stored
+                del values  # Or two fetched arrays would be in memory at once.
+
+    def _links(self) -> Iterator[tuple[str, str]]:
+        for name, cell, chunks, aliases in self._orders:
+            for alias, chunk in itertools.product(aliases, chunks):
+                for box in tiles(chunk, cell, self._local.arrays[name].shape):
+                    yield _cells.cell_key(name, box, cell), _cells.cell_key(alias, box, cell)
 
 
 def _orders(plan: GlobalPlan, cells: dict[str, Shape], processes: int) -> list[list[Order]]:
@@ -95,30 +183,3 @@ def _orders(plan: GlobalPlan, cells: dict[str, Shape], processes: int) -> list[l
 def _as_order(name: str, cell: list[int], chunks: list[Any], aliases: list[str]) -> Order:
     """Restores the tuples that became lists on the way from process 0."""
     return Order(name, tuple(cell), [Chunk(*map(tuple, chunk)) for chunk in chunks], aliases)
-
-
-def _cell_values(
-    orders: list[Order], local: LocalPlan, fetch: Fetch
-) -> Iterator[tuple[str, bytes]]:
-    for name, cell, chunks, _ in orders:
-        array = local.arrays[name]
-        for chunk in chunks:
-            values = fetch(name, chunk)
-            if values.shape != chunk.sizes:
-                raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
-            for box in tiles(chunk, cell, array.shape):
-                stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
-                yield _cells.cell_key(name, box, cell), stored
-            del values  # Or two fetched arrays would be in memory at once.
-
-
-def _links(orders: list[Order], local: LocalPlan) -> Iterator[tuple[str, str]]:
-    for name, cell, chunks, aliases in orders:
-        for alias, chunk in itertools.product(aliases, chunks):
-            for box in tiles(chunk, cell, local.arrays[name].shape):
-                yield _cells.cell_key(name, box, cell), _cells.cell_key(alias, box, cell)
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return {path.name: _manifest.file_checksum(path) for path in files}

@@ -7,16 +7,21 @@ from rich import progress
 from rich.console import Console
 
 from fnopt._common.errors import naming
-from fnopt.checkpoint._source import Source, open_source
+from fnopt._storage import locate
+from fnopt.checkpoint._source import Source, reading
 from fnopt.interop._bridge import ForeignSource, is_foreign
 
 
-def open_path(path: str) -> Source:
-    """Opens what `inspect` and `diff` are given, in fnopt's format or one of PyTorch's."""
-    if is_foreign(path):
-        return ForeignSource(path)
-    with naming(f"Cannot read {path}"):
-        return open_source(path)
+@contextlib.contextmanager
+def open_path(path: str) -> Iterator[Source]:
+    """Opens a checkpoint in fnopt's format, Orbax's or one of PyTorch's."""
+    with contextlib.ExitStack() as stack:
+        if is_foreign(path):
+            source: Source = ForeignSource(path)
+        else:
+            with naming(f"Cannot read {path}"):
+                source = stack.enter_context(reading(locate(path)))
+        yield source
 
 
 @contextlib.contextmanager

@@ -51,7 +51,17 @@ def run(args: argparse.Namespace) -> int:
     format: Any = args.format or _SUFFIXES.get(destination.suffix.lower(), "fnopt")
     if not args.overwrite and (destination.is_file() or any(destination.glob("*"))):
         raise OSError(errno.EEXIST, f"{args.destination} exists. --overwrite replaces it.")
-    tree = _open(args.source, format)
+    if is_foreign(args.source):
+        return _convert(args, open_tree(args.source), destination, format)
+    with open_path(args.source) as source:
+        if format == "fnopt":
+            raise ValueError(
+                f"fnopt loads {args.source} as it is. To leave for PyTorch, pass --format."
+            )
+        return _convert(args, tree_of(source, f"Cannot read {args.source}"), destination, format)
+
+
+def _convert(args: argparse.Namespace, tree: Any, destination: Path, format: Any) -> int:
     with naming(f"Cannot read {args.source}"):
         tree = select(tree, args.keys) if args.keys else tree
         unknown = {leaf.name for leaf in _leaves(tree, Placeholder)}
@@ -74,15 +84,6 @@ def run(args: argparse.Namespace) -> int:
     sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
     print(printable(f"Wrote {args.destination} as {format} ({sizes})."))
     return 0
-
-
-def _open(path: str, format: str) -> Any:
-    if is_foreign(path):
-        return open_tree(path)
-    source = open_path(path)
-    if format == "fnopt":
-        raise ValueError(f"fnopt loads {path} as it is. To leave for PyTorch, pass --format.")
-    return tree_of(source, f"Cannot read {path}")
 
 
 def _leaves(tree: Any, kind: Any) -> set[Any]:

@@ -33,7 +33,11 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Prints a line per name that differs, and a count."""
-    a, b = open_path(args.first), open_path(args.second)
+    with open_path(args.first) as a, open_path(args.second) as b:
+        return _compare(args, a, b)
+
+
+def _compare(args: argparse.Namespace, a: Source, b: Source) -> int:
     names = sorted(a.entries.keys() | b.entries.keys())
     lines = {name: _compare_entries(a.entries.get(name), b.entries.get(name)) for name in names}
     arrays = {name: array for name, array in arrays_of(a.entries).items() if not lines[name]}

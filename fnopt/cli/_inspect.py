@@ -28,7 +28,8 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Prints the entries as a tree, or as JSON."""
-    entries = open_path(args.path).entries
+    with open_path(args.path) as source:
+        entries = source.entries
     if args.json:
         print(json.dumps({name: _record(entry) for name, entry in entries.items()}, indent=2))
     else:

@@ -2,6 +2,8 @@
 
 import argparse
 import io
+import os
+import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -42,7 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A name or a sample may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return args.run(args)
+        code = args.run(args)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would flush again, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (ValueError, OSError) as error:
         print("fnopt:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2

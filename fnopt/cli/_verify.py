@@ -7,9 +7,10 @@ from rich import filesize
 
 from fnopt._common.errors import DamageError, naming
 from fnopt._common.tables import printable
+from fnopt._storage import locate
 from fnopt.checkpoint._entries import arrays_of
-from fnopt.checkpoint._source import FnoptSource, open_source
-from fnopt.checkpoint._verify import find_damage
+from fnopt.checkpoint._source import FnoptSource, reading
+from fnopt.checkpoint._verify import check
 from fnopt.cli._checkpoints import byte_progress, count
 
 
@@ -29,22 +30,17 @@ def run(args: argparse.Namespace) -> int:
     """Prints a verdict, and a line per damaged entry or file."""
     with naming(f"Cannot read {args.path}"):
         try:
-            source = open_source(args.path)
+            with reading(locate(args.path)) as source:
+                arrays = arrays_of(source.entries)
+                total = sum(array.nbytes for array in arrays.values())
+                with byte_progress("Verifying", total) as advance:
+                    check(source, advance)
         except DamageError as error:
-            return _report(args.path, [str(error)])
-    arrays = arrays_of(source.entries)
-    total = sum(array.nbytes for array in arrays.values())
-    with byte_progress("Verifying", total) as advance:
-        damage = find_damage(source, advance)
-    if damage:
-        return _report(args.path, damage)
+            lines = [f"{args.path} is damaged:", *(error.problems or [str(error)])]
+            print(*map(printable, lines), sep="\n  ")
+            return 1
     checked = isinstance(source, FnoptSource)
     verdict = "intact" if checked else "readable, but plain Orbax saves no checksums"
     sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
     print(printable(f"{args.path} is {verdict} ({sizes})."))
     return 0
-
-
-def _report(path: str, damage: list[str]) -> int:
-    print(*map(printable, [f"{path} is damaged:", *damage]), sep="\n  ")
-    return 1

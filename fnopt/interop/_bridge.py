@@ -13,7 +13,8 @@ import numpy as np
 
 from fnopt._common.errors import naming
 from fnopt._common.tiling import Chunk, whole
-from fnopt.checkpoint import _commit, _paths
+from fnopt._storage import on_disk
+from fnopt.checkpoint import _folder, _paths
 from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
 from fnopt.checkpoint._read import Read, read
 from fnopt.checkpoint._source import Source
@@ -52,7 +53,7 @@ class ForeignSource:
 def is_foreign(path: str) -> bool:
     """Whether `path` is for `interop` to open, and not for `checkpoint`."""
     location = Path(path).expanduser()
-    if location.is_dir() and not _commit.is_checkpoint(location):
+    if location.is_dir() and not _folder.is_checkpoint(on_disk(location)):
         return bool(entry_points(location)) or any(location.glob("*.distcp"))
     return location.is_file()
 

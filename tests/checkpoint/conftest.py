@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from fnopt.checkpoint import _cells, _source, _store
@@ -13,6 +15,15 @@ def small_cells(monkeypatch):
     """Makes small arrays take many cells, and many batches."""
     monkeypatch.setattr(_cells, "CELL_BYTES", 2048)
     monkeypatch.setattr(_store, "BATCH_BYTES", 2**16)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """An event for which every save waits before it writes."""
+    event, write = threading.Event(), _store.write
+    monkeypatch.setattr(_store, "write", lambda *args: event.wait() and write(*args))
+    yield event
+    event.set()
 
 
 @pytest.fixture

@@ -15,6 +15,12 @@ def sharding(shape, *spec, devices=None):
     return NamedSharding(Mesh(devices, ("x", "y")[: devices.ndim]), PartitionSpec(*spec))
 
 
+def spread(values, *spec, devices=None):
+    devices = devices or jax.devices()
+    target = sharding((len(devices),), *spec, devices=devices)
+    return jax.make_array_from_callback(values.shape, target, values.__getitem__, values.dtype)
+
+
 def fingerprint(leaf):
     if not hasattr(leaf, "dtype"):
         return type(leaf), repr(leaf)

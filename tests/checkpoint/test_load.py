@@ -1,15 +1,18 @@
+import os
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 from fnopt import checkpoint
+from fnopt._storage import locate
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import open_source
-from tests.checkpoint.helpers import assert_same, sharding
+from fnopt.checkpoint._source import reading
+from tests.checkpoint.helpers import assert_same, data_files, sharding
 
 
 def test_all_problems_come_together_before_any_read(path, requests):
@@ -128,7 +131,8 @@ def test_a_shard_reads_only_the_cells_that_it_touches(path, small_cells, request
     x = np.arange(64 * 256, dtype=np.float32).reshape(64, 256)
     checkpoint.save(path, {"w": jax.device_put(x, sharding((2,), None, "x"))})
     wanted = Chunk((6, 0), (4, 100))
-    [buffers] = read(open_source(path), [Read("w", (wanted,), x.dtype)])
+    with reading(locate(path)) as source:
+        [buffers] = read(source, [Read("w", (wanted,), x.dtype)])
     assert_same(buffers[wanted], x[6:10, :100])
     assert requests == [("w", Chunk((4, 0), (4, 128))), ("w", Chunk((8, 0), (4, 128)))]
 
@@ -181,3 +185,85 @@ def test_metadata_is_a_read_only_table_that_needs_no_data(path, requests):
     with pytest.raises(TypeError):
         metadata["new"] = None
     assert not requests
+
+
+@pytest.mark.parametrize(
+    ("saved", "like", "expected"),
+    [
+        *(([3, 1, 2], like, [3, 1, 2]) for like in ([0], [], None, [0] * 5)),
+        ([3, 1, 2], (0,), (3, 1, 2)),
+        ([], [0], []),
+        ([[1, 2], ["a"]], [[0], []], [[1, 2], ["a"]]),
+        ([{"loss": 1.0}, {"loss": 2.0}], [{"loss": 0.0}], [{"loss": 1.0}, {"loss": 2.0}]),
+        *(({"a": (1, None), "b": {}}, like, {"a": (1, None), "b": {}}) for like in ({}, None)),
+        ({"a": 1, "b": 2}, {"a": 0}, {"a": 1}),
+        ([1, np.ones(2)], None, None),
+        ({"frozen": None}, None, None),
+    ],
+)
+def test_containers_of_python_values_load_whole(path, saved, like, expected):
+    checkpoint.save(path, {"x": saved})
+    assert_same(checkpoint.load(path, {"x": like}), {"x": expected})
+    renamed = checkpoint.load(path, {"a": {"b": like}}, rename=lambda name: f"a.b{name[1:]}")
+    assert_same(renamed, {"a": {"b": expected}})
+
+
+def test_a_container_that_keys_leave_out_stays_as_it_is(path):
+    checkpoint.save(path, {"a": [1, 2], "b": [3, 4]})
+    like = {"a": [0], "b": [0]}
+    assert checkpoint.load(path, like, keys="a", strict=True) == {"a": [1, 2], "b": [0]}
+
+
+def test_a_weak_type_comes_back_as_it_was_saved(path):
+    weak, strong = jnp.asarray(0.5), jnp.float32(0.5)
+    spread = jax.device_put(jnp.full(8, 0.5), sharding((8,), "x"))
+    checkpoint.save(path, [weak, strong, spread])
+    loaded = checkpoint.load(path, [strong, weak, spread])
+    assert [x.weak_type for x in loaded] == [True, False, True]
+    assert (loaded[0] * jnp.ones((), jnp.bfloat16)).dtype == jnp.bfloat16
+    assert (loaded[0].committed, loaded[2].sharding) == (False, spread.sharding)
+
+
+def test_a_template_with_a_format_gives_its_layout(path):
+    x = np.arange(32, dtype=np.float32).reshape(8, 4)
+    checkpoint.save(path, x)
+    columns = Format(Layout(major_to_minor=(1, 0)), sharding((2,), "x"))
+    loaded = checkpoint.load(path, jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=columns))
+    assert loaded.format.layout.major_to_minor == (1, 0)
+    assert checkpoint.load(path, loaded).format == loaded.format
+    checkpoint.save(path, loaded, overwrite=True)
+    assert_same(checkpoint.load(path), x)
+
+
+def test_vmapped_counts_follow_their_names(path):
+    def state(**counts):
+        steps = np.int32([counts[name] for name in sorted(counts)]).T
+        return {"count": np.int32([9, 9]), "steps": steps, "m": dict.fromkeys(counts, np.ones(2))}
+
+    checkpoint.save(path, state(a=[1, 2], b=[3, 4], c=[5, 6]))
+    like = state(z=[0, 0], b=[0, 0], c=[0, 0])
+    loaded = checkpoint.load(path, like, rename=lambda name: name.replace("m.a", "m.z"))
+    assert_same(loaded, state(z=[1, 2], b=[3, 4], c=[5, 6]))
+    assert checkpoint.load(path, keys=["steps", "m.b"])["steps"].tolist() == [[3], [4]]
+
+
+def test_a_dict_with_mixed_keys_is_named(path):
+    tree = {"outer": [{1: 1.0, "a": 2.0}]}
+    with pytest.raises(ValueError, match="The dict at 'outer.0' mixes strings with other keys"):
+        checkpoint.save(path, tree)
+
+
+def test_an_unreduced_array_is_named(path):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        a, b = jax.reshard((jnp.ones((2, 2)),) * 2, (jax.P(None, "x"), jax.P("x")))
+        partial = jnp.dot(a, b, out_sharding=jax.P(unreduced={"x"}))
+        with pytest.raises(ValueError, match="'g' is unreduced"):
+            checkpoint.save(path, {"g": partial})
+
+
+def test_a_truncated_data_file_is_named(path):
+    checkpoint.save(path, {"w": np.ones(1000)})
+    [file] = data_files(path)
+    os.truncate(file, 100)
+    with pytest.raises(ValueError, match="'w' cannot be read: .* is truncated"):
+        checkpoint.load(path)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _commit
+from fnopt._storage import locate
+from fnopt.checkpoint._folder import CHECKPOINT
 
 
 def names(folder):
@@ -42,18 +43,18 @@ def test_a_failed_save_deletes_nothing_and_a_late_one_survives(path):
 
 
 def test_clears_dead_saves_and_nothing_else(path):
-    for name in ("1", "99", "logs", _commit.scratch(path / "7", "0" * 16)):
+    for name in ("1", "99", "logs", f"7.orbax-checkpoint-tmp-{0:016}"):
         (path / name).mkdir(parents=True)
         (path / name / "file").touch()
     (path / "98").touch()
     manager = checkpoint.Manager(path, keep=1)
     assert manager.latest_step() is None
-    with _commit.staging(path / "8", overwrite=False) as token:
+    with locate(path / "8").stage(CHECKPOINT, overwrite=False) as draft:
         manager.save(2, 2)
         assert names(path) == [
             "1",
             "2",
-            _commit.scratch(path / "8", token).name,
+            draft.path.parent.name,
             "98",
             "99",
             "logs",

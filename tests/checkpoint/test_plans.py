@@ -9,7 +9,7 @@ from fnopt import checkpoint
 from fnopt._common.tiling import intersect, tiles, whole
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint._cells import CELL_BYTES, cell_shape
-from fnopt.checkpoint._exchange import Exchange
+from fnopt.checkpoint._messages import PlanMessages
 from fnopt.checkpoint._save_plan import describe, global_plan, local_plan, writes_by_process
 from tests.checkpoint.helpers import grid, sharding, simulated_plans
 
@@ -81,7 +81,7 @@ def test_bytes_are_shared_only_if_every_process_shares_them():
 
 
 def test_unchanged_parts_travel_as_digests():
-    sender, receiver = Exchange(), Exchange()
+    sender, receiver = PlanMessages(), PlanMessages()
 
     def send(step, confirm=True):
         plan = plan_of({"step": step, "w": np.ones((2, 3))})

@@ -1,7 +1,9 @@
 """Saves and loads on real processes, each with two devices."""
 
+import logging
 import os
 import signal
+import time
 
 import jax
 import numpy as np
@@ -9,19 +11,14 @@ import orbax.checkpoint as ocp
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _source
-from tests import processes
-from tests.checkpoint.helpers import assert_same, data_files, sharding
+from fnopt.checkpoint import _exchange, _source
+from tests import interrupts, processes
+from tests.checkpoint import interrupted_saves
+from tests.checkpoint.helpers import assert_same, data_files, spread
 
 X = np.arange(24 * 600, dtype=np.float32).reshape(24, 600)
 SAVED = {"rows": X, "tied": X, "a": X + 1, "b": X + 2, "last": X[:4] + 3, "step": 3}
 SAVED |= {"only0": X[0], "only1": X[1]}
-
-
-def spread(values, *spec, devices=None):
-    devices = devices or jax.devices()
-    target = sharding((len(devices),), *spec, devices=devices)
-    return jax.make_array_from_callback(values.shape, target, values.__getitem__, values.dtype)
 
 
 def failure(*args, **options):
@@ -37,13 +34,17 @@ def save_in_every_way(folder):
     tree = {"rows": rows, "tied": rows, "a": spread(X + 1), "b": X + 2, "step": 3}
     tree |= {"last": spread(X[:4] + 3, "x", devices=jax.devices()[2:]), f"only{rank}": X[rank]}
     checkpoint.save(folder / "balanced", tree)
+    _exchange.PATIENCE_SECONDS = 1
     errors = {
         "values": failure(folder / "bad", {"step": rank}),
         "leaf": failure(folder / "bad", {"x": object() if rank else 1}),
         "first leaf": failure(folder / "bad", {"x": 1 if rank else object()}),
         "paths": failure(folder / f"bad{rank}", tree),
         "taken": failure(folder / "balanced", tree),
+        "future": checkpoint.save_async(folder / "bad", {"step": rank}).exception(),
+        "disks": failure(folder / f"../disk{rank}/bad", tree),
     }
+    _exchange.PATIENCE_SECONDS = 10
     planner = checkpoint.SavePlanner(dedup_save_to_lowest_rank=True)
     checkpoint.save_async(folder / "lowest", tree, planner=planner).result()
     manager = checkpoint.Manager(folder / "run", keep=1)
@@ -83,7 +84,7 @@ def save_and_die(path, victim):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
+    folder = tmp_path_factory.mktemp("disks") / "job"
     return folder, processes.run(save_in_every_way, 2, folder)
 
 
@@ -121,6 +122,8 @@ def test_bytes_on_disk_match_the_plan(job, name, chunks):
         ("leaf", ValueError, "'x' is a object"),
         ("first leaf", ValueError, "'x' is a object"),
         ("paths", FileNotFoundError, "one path on a shared disk"),
+        ("disks", FileNotFoundError, "one path on a shared disk"),
+        ("future", ValueError, "'step' differs between processes"),
         ("taken", FileExistsError, "overwrite=True"),
     ],
 )
@@ -137,3 +140,33 @@ def test_when_one_is_killed_the_other_fails_and_nothing_is_published(path, victi
     assert outcomes[victim].returncode == -signal.SIGKILL
     assert outcomes[1 - victim].returncode != 0
     assert checkpoint.load(path) == "old"
+
+
+def test_an_interrupt_anywhere_fails_a_save_on_both_or_commits_it_on_both(tmp_path):
+    outcomes = interrupted_saves.run(tmp_path, lines=8, signals=20)
+    assert outcomes.total() == 6 * 8 + 20
+    assert outcomes["line", "failed on both"] > 10
+
+
+def save_alone_until_ctrl_c(folder):
+    rank, log, seconds = jax.process_index(), [], None
+    if rank == 0:
+        _exchange.PATIENCE_SECONDS = 0.1
+        logging.getLogger("fnopt.checkpoint").addFilter(lambda r: log.append(r.getMessage()))
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt), interrupts.sigint_after(2):
+            checkpoint.save(folder / "alone", 1)
+        seconds, _exchange.PATIENCE_SECONDS = time.monotonic() - start, 10
+    checkpoint.save(folder / "elsewhere", {f"rank{rank}": rank})
+    late = failure(folder / "alone", 1) if rank else None
+    checkpoint.save(folder / "alone", {f"rank{rank}": rank})
+    return log, seconds, late
+
+
+def test_ctrl_c_ends_a_wait_and_later_saves_work(tmp_path):
+    (log, seconds, _), (_, _, late) = processes.run(save_alone_until_ctrl_c, 2, tmp_path)
+    assert "for process 1, at the checkpoint 'alone'" in log[0]
+    assert seconds < _exchange.TIMEOUT_SECONDS / 100
+    assert "Process 0 was stopped by KeyboardInterrupt" in str(late)
+    for name in ("elsewhere", "alone"):
+        assert checkpoint.load(tmp_path / name) == {"rank0": 0, "rank1": 1}

@@ -3,7 +3,6 @@ import collections
 import enum
 import random
 import shutil
-import threading
 import weakref
 
 import jax
@@ -13,7 +12,6 @@ import optax
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _save
 from tests.checkpoint.helpers import assert_same, data_files, sharding
 
 # JAX gives each of its dtypes a scalar type of this class.
@@ -231,10 +229,8 @@ def test_inside_a_running_event_loop(path):
     assert_same(asyncio.run(notebook_cell()), np.ones(2))
 
 
-def test_save_async_holds_the_values_of_the_call(path):
+def test_save_async_holds_the_values_of_the_call(path, gate):
     tree = {"device": jnp.arange(4096.0), "host": np.arange(9), "list": [1]}
-    busy = threading.Event()
-    _save._background.submit(busy.wait)
     try:
         future = checkpoint.save_async(path, tree)
         jax.jit(lambda x: x + 1, donate_argnums=0)(tree["device"]).block_until_ready()
@@ -243,7 +239,7 @@ def test_save_async_holds_the_values_of_the_call(path):
         assert tree["device"].is_deleted()
         assert not future.done()
     finally:
-        busy.set()
+        gate.set()
     future.result()
     expected = {"device": jnp.arange(4096.0), "host": np.arange(9), "list": [1]}
     assert_same(checkpoint.load(path), expected)

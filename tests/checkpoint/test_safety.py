@@ -1,12 +1,16 @@
 """Nothing is lost by a save that fails, and nothing is garbled by a load that does not."""
 
 import errno
+import fcntl
+import gc
 import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 from pathlib import Path
 
 import google_crc32c
@@ -14,9 +18,12 @@ import numpy as np
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _commit, _manifest
-from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import open_source
+from fnopt._common.errors import DamageError
+from fnopt._storage import _disk, locate
+from fnopt.checkpoint import _manifest, _store
+from fnopt.checkpoint._folder import CHECKPOINT
+from fnopt.checkpoint._source import FnoptSource
+from fnopt.checkpoint._write import Save
 from tests import processes
 from tests.checkpoint.faults import flip_bits, generation, kill_overwrites
 from tests.checkpoint.helpers import assert_same, data_files, flip
@@ -67,7 +74,7 @@ def test_a_file_name_alone_makes_no_checkpoint(tmp_path, name):
 
 
 def test_a_rival_save_is_not_replaced_without_consent(saved, monkeypatch):
-    monkeypatch.setattr(_commit, "_check_target", lambda target, overwrite: None)
+    monkeypatch.setattr(_disk, "_is_taken", lambda target, kind: False)
     with pytest.raises(OSError, match="Cannot save"):
         checkpoint.save(saved, 2)
     assert_only(saved, 1)
@@ -85,22 +92,22 @@ def test_overwriting_where_folders_cannot_be_swapped(saved, monkeypatch, renames
     rename, allowed = Path.rename, iter(range(renames))
 
     def failing_rename(self, target):
-        if next(allowed, None) is None:
+        if "probe" not in self.name and next(allowed, None) is None:
             raise OSError(errno.EIO, "Gone")
         return rename(self, target)
 
-    monkeypatch.setattr(_commit, "_exchange", lambda a, b: False)
+    monkeypatch.setattr(_disk, "_exchange", lambda a, b: False)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", failing_rename)
         error = checkpoint.save_async(saved, generation(2), overwrite=True).exception()
-    assert (error is None) == (renames == 3)
+    assert (error is None) == (renames >= 2)
     assert_same(checkpoint.load(saved), generation(1 if renames < 2 else 2))
     checkpoint.save(saved, generation(3), overwrite=True)
     assert_only(saved, 3)
 
 
 def test_an_empty_folder_does_not_hide_the_checkpoint_set_aside(saved):
-    saved.rename(_commit._aside(saved))
+    saved.rename(f"{saved}.orbax-checkpoint-tmp-previous")
     saved.mkdir()
     assert_same(checkpoint.load(saved), generation(1))
     with pytest.raises(FileExistsError, match="overwrite=True"):
@@ -119,8 +126,12 @@ def test_all_is_synced_before_the_rename_and_the_parent_after(path, monkeypatch)
 
 
 def test_data_that_process_0_cannot_see_is_not_published(saved, monkeypatch):
-    monkeypatch.setattr(Path, "glob", lambda self, pattern: [])
-    with pytest.raises(OSError, match="Only 0 of 1 processes' data is visible"):
+    def merge(folder, roots, merge=_store.merge):
+        shutil.rmtree(folder.path / "ocdbt.process_0")
+        return merge(folder, roots)
+
+    monkeypatch.setattr(_store, "merge", merge)
+    with pytest.raises(OSError, match="process 0 is not visible"):
         checkpoint.save(saved, generation(2), overwrite=True)
     assert_only(saved, 1)
 
@@ -157,19 +168,114 @@ def test_saves_as_python_exits(tmp_path):
 import atexit, sys
 from fnopt import checkpoint
 atexit.register(checkpoint.save, sys.argv[1] + "/hook", 3)
+atexit.register(checkpoint.save_async, sys.argv[1] + "/late", 4)
+manager = checkpoint.Manager(sys.argv[1] + "/run", keep=1)
+for step in (6, 5):
+    atexit.register(manager.save, step, step)
 for number in (1, 2):
     checkpoint.save_async(sys.argv[1] + "/pending", number, overwrite=True)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
-    assert [checkpoint.load(tmp_path / name) for name in ("pending", "hook")] == [2, 3]
+    names = "pending", "hook", "late", "run/6"
+    assert [checkpoint.load(tmp_path / name) for name in names] == [2, 3, 4, 6]
+    assert not (tmp_path / "run/5").exists()
 
 
-def test_a_reader_never_mixes_two_checkpoints(saved):
-    source = open_source(saved)
-    checkpoint.save(saved, generation(2), overwrite=True)
-    array = source.entries["arrays.3"]
-    with pytest.raises((ValueError, OSError), match="'arrays.3' cannot be read"):
-        next(read(source, [Read("arrays.3", tuple(array.chunks), array.dtype)]))
+@pytest.mark.parametrize("verb", ["replaced", "deleted"])
+@pytest.mark.parametrize("function", [checkpoint.load, checkpoint.verify])
+def test_a_reader_is_told_what_a_writer_did_meanwhile(saved, monkeypatch, verb, function):
+    def request(self, name, box, request=FnoptSource.request):
+        monkeypatch.undo()
+        if verb == "replaced":
+            checkpoint.save(saved, generation(2), overwrite=True)
+        else:
+            locate(saved).delete()
+        return request(self, name, box)
+
+    monkeypatch.setattr(FnoptSource, "request", request)
+    with pytest.raises(OSError, match=f"was {verb} while it was read"):
+        function(saved)
+
+
+def test_a_failed_last_sync_says_that_the_new_one_is_in_place(saved, monkeypatch):
+    def fsync(descriptor, fsync=os.fsync):
+        if os.path.samestat(os.fstat(descriptor), saved.parent.stat()):
+            raise OSError(errno.EIO, "Gone")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match=r"^\[Errno 5\] The new checkpoint is in place at"):
+        checkpoint.save(saved, generation(2), overwrite=True)
+    assert_only(saved, 2)
+
+
+def test_a_mount_that_cannot_rename_folders_is_refused_before_any_write(path, monkeypatch):
+    def rename(self, target):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(Path, "rename", rename)
+    monkeypatch.delattr(_store, "write")
+    with pytest.raises(OSError, match="cannot rename folders.*gs://"):
+        checkpoint.save(path, generation(1))
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("without_locks", [(), ("first",), ("second",), ("first", "second")])
+def test_a_live_save_is_never_cleared_away(path, monkeypatch, without_locks):
+    def flock(file, operation, flock=fcntl.flock):
+        assert Path(file.name).is_file()  # Other hosts do not see the lock of a folder.
+        if writer in without_locks:
+            raise OSError(errno.ENOSYS, "No locks")
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    writer = "first"
+    with locate(path).stage(CHECKPOINT, overwrite=True) as draft:
+        writer = "second"
+        checkpoint.save(path, generation(2))
+        assert draft.path.is_dir()
+    assert_only(path, 2)
+
+
+def test_a_save_that_was_cleared_away_publishes_nothing(saved, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda file, operation: None)  # As between two hosts.
+    with locate(saved).stage(CHECKPOINT, overwrite=True) as draft:
+        checkpoint.save(saved, generation(2), overwrite=True)
+        draft.path.mkdir(parents=True)  # As TensorStore would, to go on writing.
+        with pytest.raises(OSError, match="took this one for dead"):
+            draft.publish()
+    assert_only(saved, 2)
+
+
+def test_a_failed_future_holds_no_array(saved):
+    class Lazy:
+        shape, dtype = (4,), np.dtype("float32")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(self.shape, self.dtype)
+
+    def copies():
+        gc.collect()
+        holders = [vars(x) for x in gc.get_objects() if isinstance(x, Save)]
+        return [fields for fields in holders if fields["_copies"] or fields["_data"]]
+
+    tree = [Lazy(), np.ones(5)]
+    references = [weakref.ref(leaf) for leaf in tree]
+    future = checkpoint.save_async(saved, tree)
+    del tree
+    assert isinstance(future.exception(), FileExistsError)
+    assert not copies()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_save_from_a_done_callback_with_another_queued(tmp_path, gate):
+    first, second = (checkpoint.save_async(tmp_path / name, name) for name in "ab")
+    done = threading.Event()
+    first.add_done_callback(lambda _: (checkpoint.save(tmp_path / "c", "c"), done.set()))
+    gate.set()
+    assert done.wait(60)
+    assert second.done()
+    assert [checkpoint.load(tmp_path / name) for name in "abc"] == list("abc")
 
 
 def test_the_index_of_another_checkpoint_is_refused(saved, tmp_path):
@@ -201,7 +307,7 @@ def test_damage_names_the_entry_and_spares_the_others(saved):
 def test_missing_and_truncated_files(saved, harm, file):
     harm(next(saved.glob(file)))
     for function in (checkpoint.load, checkpoint.verify):
-        with pytest.raises((ValueError, OSError), match="checkpoint") as error:
+        with pytest.raises(DamageError, match="checkpoint") as error:
             function(saved)
         assert max(map(len, str(error.value).replace(str(saved), "").splitlines())) < 160
 

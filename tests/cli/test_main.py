@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import pytest
 
@@ -31,3 +33,10 @@ def test_output_survives_a_narrow_encoding(tmp_path, monkeypatch):
     assert main(["inspect", str(tmp_path / "run")]) == 0
     stdout.seek(0)
     assert "\\u91cd" in stdout.read()
+
+
+def test_a_reader_that_leaves_early_is_no_error(tmp_path):
+    fnopt.checkpoint.save(tmp_path / "run", list(range(5000)))
+    command = f"{sys.executable} -m fnopt inspect {tmp_path / 'run'} | head -1"
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == (f"{tmp_path / 'run'}\n", "")

@@ -1,0 +1,144 @@
+"""Interrupts one of two real processes within a save. Tests take a sample, benchmarks all."""
+
+import collections
+import contextlib
+import itertools
+import random
+import time
+
+import jax
+import numpy as np
+
+from fnopt import checkpoint
+from fnopt.checkpoint import _exchange, _saver
+from tests import interrupts, processes
+from tests.checkpoint.helpers import spread
+
+_meetings = itertools.count()
+
+
+def run(folder, lines, signals, seed=0):
+    """Counts the outcomes of interrupts at `lines` lines of each kind (or all), and of signals."""
+    counts, _ = processes.run(_sweep, 2, folder / "run", lines, signals, seed, timeout=3000)
+    return counts
+
+
+def _sweep(path, lines, signals, seed):
+    rng, outcomes, numbers = random.Random(seed), collections.Counter(), itertools.count(0, 2)
+    ways = {"save": checkpoint.save, "save_async": _save_async}
+
+    def trial(way, victim, fault):
+        return _trial(
+            path, next(numbers), ways[way], fault if jax.process_index() == victim else None
+        )
+
+    trial("save", None, None)
+    for (way, tracer), victim in itertools.product(
+        [("save", interrupts.AtLine), ("save_async", interrupts.AtLine), ("save", _OnThread)],
+        (0, 1),
+    ):
+        counter = tracer()
+        trial(way, victim, counter)
+        numbered = _gather([] if jax.process_index() != victim else _distinct(counter))[victim]
+        for line in numbered if lines is None else rng.sample(numbered, lines):
+            outcomes["line", trial(way, victim, tracer(line))] += 1
+    start = time.perf_counter()
+    checkpoint.save(path, _tree(0), overwrite=True)
+    seconds = max(_gather(time.perf_counter() - start))
+    for _ in range(signals):
+        way, victim, delay = rng.choice(list(ways)), rng.randrange(2), rng.uniform(0, seconds)
+        outcomes["signal", trial(way, victim, _Signal(delay))] += 1
+    return outcomes
+
+
+def _trial(path, number, save, fault):
+    """Saves `number` under a fault, and then the next number, at once and to the same path."""
+    tree, following, verdict = _tree(number), _tree(number + 1), "saved"
+    try:
+        with fault or contextlib.nullcontext():
+            save(path, tree, overwrite=True)
+    except KeyboardInterrupt:
+        verdict = "interrupted"
+    except (OSError, ValueError) as error:
+        if "nterrupt" not in str(error):
+            raise
+        verdict = "failed"
+    # It starts only when the first has ended, and reads what that one left.
+    checkpoint.save(path.with_name("marker"), number, overwrite=True)
+    verdicts, found = _gather(verdict), _number_in(path)
+    assert ("failed" in verdicts) == (found != number) or set(verdicts) == {"interrupted"}, verdicts
+    _gather(None)
+    checkpoint.save(path, following, overwrite=True)
+    assert _number_in(path) == number + 1
+    _gather(None)
+    return "committed on both" if found == number else "failed on both"
+
+
+def _tree(number):
+    rows = spread(np.full((4, 300), number, np.float32), "x")
+    return {"rows": rows, f"only{jax.process_index()}": np.int32(number)}
+
+
+def _number_in(path):
+    checkpoint.verify(path)
+    [number] = {x for leaf in checkpoint.load(path).values() for x in leaf.flat}
+    return number
+
+
+def _save_async(*args, **options):
+    outcome = checkpoint.save_async(*args, **options)
+    while not outcome.done():
+        time.sleep(0.002)
+    outcome.result()
+
+
+def _distinct(counter):
+    """The first and last time that each line runs, from the moment that the save is entered."""
+    start = next((i for i, line in enumerate(counter.lines) if line[1] == "_enter"), 1) - 1
+    lines = list(enumerate(counter.lines))[start:]
+    first, last = ({line: i for i, line in order} for order in (reversed(lines), lines))
+    return sorted({*first.values(), *last.values()})
+
+
+def _gather(value):
+    key, client = f"tests/{next(_meetings)}", _exchange.client()
+    client.key_value_set(f"{key}/{jax.process_index()}", repr(value))
+    return [eval(client.blocking_key_value_get(f"{key}/{rank}", 60_000)) for rank in (0, 1)]
+
+
+class _OnThread(interrupts.AtLine):
+    """Raises within the writing itself, which runs on a thread that no signal reaches."""
+
+    def __enter__(self):
+        self._write = write = _saver.Save.write
+
+        def traced(save):
+            with contextlib.ExitStack() as stack:
+                interrupts.AtLine.__enter__(self)
+                stack.callback(interrupts.AtLine.__exit__, self)
+                write(save)
+
+        _saver.Save.write = traced
+
+    def __exit__(self, *_):
+        _saver.Save.write = self._write
+
+
+class _Signal:
+    """A real SIGINT, some time after the save is entered."""
+
+    def __init__(self, delay):
+        self._delay, self._stack = delay, contextlib.ExitStack()
+
+    def __enter__(self):
+        exchange = _saver.SAVER.exchange
+
+        def enter(*args):
+            del exchange._enter
+            self._stack.enter_context(interrupts.sigint_after(self._delay))
+            return exchange._enter(*args)
+
+        exchange._enter = enter
+
+    def __exit__(self, *_):
+        self._stack.close()
