@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fnopt._common.names import PyTree
-from fnopt.optim._advance import OPTIONS
+from fnopt.optim._advance import OPTIONS, scalar
 from fnopt.optim._chain import require_step
 from fnopt.optim._state import counter
 
@@ -53,7 +54,10 @@ class TrainState(train_state.TrainState):
             inner, opt_state = step(
                 grads["params"], self.params["params"], self.opt_state, **options
             )
-            params = {"params": inner, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+            scales, old = grads[OVERWRITE_WITH_GRADIENT], self.params[OVERWRITE_WITH_GRADIENT]
+            if (found_inf := options.get("found_inf")) is not None:
+                scales = optax.tree.where(scalar("found_inf", found_inf) == 0, scales, old)
+            params = {"params": inner, OVERWRITE_WITH_GRADIENT: scales}
         else:
             params, opt_state = step(grads, self.params, self.opt_state, **options)
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)

@@ -64,3 +64,10 @@ def test_fp8_scales_are_overwritten_as_in_flax():
 def test_a_tx_without_step_is_refused():
     with pytest.raises(TypeError, match="needs a tx that has `step`"):
         create(fnopt.flax.TrainState, optax.chain(fnopt.adamw()))
+
+
+def test_an_overflow_stays_out_of_the_fp8_history():
+    params = {"params": {"w": jnp.ones(2)}, OVERWRITE_WITH_GRADIENT: {"amax": jnp.ones(4)}}
+    state = fnopt.flax.TrainState.create(apply_fn=None, params=params, tx=fnopt.adamw())
+    new = state.apply_gradients(grads=optax.tree.scale(jnp.inf, params), found_inf=True)
+    assert_same_bits(new.params, params)
