@@ -4,12 +4,13 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.tables import Table
 from fnopt.optim import (
@@ -30,6 +31,8 @@ from fnopt.optim._settings import Layout, Settings
 from fnopt.optim._state import Progress
 from fnopt.optim._transform import Transform, known
 
+T = TypeVar("T")
+
 
 class NamedOptimizer:
     """Holds parameters and their optimizer state, and steps them in place.
@@ -38,7 +41,7 @@ class NamedOptimizer:
     lives until the next step; use `jnp.copy` to keep one longer.
 
     Args:
-        params: Any pytree of arrays.
+        params: Any pytree of arrays, or `(name, array)` pairs.
         optimizer: `fnopt.adamw` or `fnopt.adamax`.
         param_groups: Dicts with the key "params", a list of names or patterns, and
             any hyperparameters. Only the listed parameters are optimized.
@@ -56,6 +59,9 @@ class NamedOptimizer:
         (1.0, 0.9)
     """
 
+    _base: Settings
+    _layout: Layout
+    _group_of: dict[str, int]
     _progress: Progress
 
     def __init__(
@@ -71,6 +77,7 @@ class NamedOptimizer:
             raise TypeError(
                 f"optimizer must be the function fnopt.adamw or fnopt.adamax, not {optimizer!r}."
             )
+        params = _param_groups.as_tree(params)
         base, flat = tx._settings, flatten(params)
         if param_groups is None:
             groups = _param_groups.from_settings(base, flat)
@@ -85,7 +92,7 @@ class NamedOptimizer:
 
         self._params = jax.tree.map(jnp.array, _steps.as_arrays(params))
         self._names = dict.fromkeys(flat)
-        self._become(groups, base, Saved({}, [], 0))
+        vars(self).update(self._restored(groups, base, Saved({}, [], 0)))
         self.param_groups = groups
         if param_groups is not None:
             warnings.warn(
@@ -121,9 +128,12 @@ class NamedOptimizer:
         loss, grads = (None, grads) if closure is None else closure(self.params)
         layout, controls = self._prepare(options)
         controls, grads = self._unaliased((controls, grads))
-        params, progress = _step(layout, controls, grads, self._params, self._progress)
-        _refuse_tracers([progress.count])
-        self._params, self._progress = params, progress
+
+        def keep(result: tuple[PyTree, Progress]) -> None:
+            _refuse_tracers([result[1].count])
+            self._params, self._progress = result
+
+        _uninterrupted(partial(_step, layout, controls, grads, self._params, self._progress), keep)
         return loss
 
     def step_param(self, name: str, grad: Array | None, **options: Any) -> None:
@@ -140,7 +150,8 @@ class NamedOptimizer:
             return
         count, steps, moments = self._progress
         members = next(members for members in moments if name in members)
-        param, own = _step_param(
+        run = partial(
+            _step_param,
             layout,
             controls,
             name,
@@ -150,19 +161,24 @@ class NamedOptimizer:
             flatten(self._params)[name],
             Progress(count, steps, {members: moments[members]}),
         )
-        _refuse_tracers([param])
-        self._params = map_named(lambda key, old: param if key == name else old, self._params)
-        self._progress = own._replace(moments=moments | own.moments)
+
+        def keep(result: tuple[Array, Progress]) -> None:
+            param, own = result
+            _refuse_tracers([param])
+            self._params = map_named(lambda key, old: param if key == name else old, self._params)
+            self._progress = own._replace(moments=moments | own.moments)
+
+        _uninterrupted(run, keep)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         """Starts to optimize more of the parameters, from their step 0."""
         group = _param_groups.completed(param_group, self._base, flatten(self._params))
-        self._follow([*self.param_groups, group])
-        self.param_groups.append(group)
+        groups = [*self.param_groups, group]
+        self._adopt(self._regrouped(groups)[1], groups, groups)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the state and the groups, in PyTorch's shape and keyed by name."""
-        settings = self._follow(self.param_groups)
+        settings = self._follow()
         count = int(self._progress.count)
         groups = [
             _state_dict.describe_group(settings, group | values, count)
@@ -179,14 +195,12 @@ class NamedOptimizer:
         """
         saved = _saved.read(state_dict, self._names, names)
         _saved.check_algorithm(saved, self._base.rule)
-        self._follow(self.param_groups)
+        self._follow()
         adopted = _param_groups.adopt(self.param_groups, saved, self._base.rule)
-        groups = [part for parts in adopted for part in parts]
-        self._become(groups, self._base.sharing(saved.shared()), saved)
-        # Callers may hold the dicts and the list, as PyTorch's schedulers do.
-        for group, parts in zip(self.param_groups, adopted, strict=True):
-            group.update(parts[0])
-        self.param_groups.extend(part for parts in adopted for part in parts[1:])
+        split_off = [part for parts in adopted for part in parts[1:]]
+        groups = [parts[0] for parts in adopted] + split_off
+        attributes = self._restored(groups, self._base.sharing(saved.shared()), saved)
+        self._adopt(attributes, [*self.param_groups, *split_off], groups)
 
     def __repr__(self) -> str:
         return self._table().text()
@@ -203,10 +217,27 @@ class NamedOptimizer:
     def _prepare(self, options: dict[str, Any]) -> tuple[Layout, Controls]:
         if "hyperparams" in known(options):
             raise TypeError("NamedOptimizer takes no hyperparams=. Edit its param_groups.")
-        return prepare(self._follow(self.param_groups), **options)
+        return prepare(self._follow(), **options)
 
-    def _follow(self, groups: list[ParamGroup]) -> Settings:
-        """Returns the settings for `groups`, and regroups the state if their members changed."""
+    def _follow(self) -> Settings:
+        settings, attributes = self._regrouped(self.param_groups)
+        vars(self).update(attributes)
+        return settings
+
+    def _adopt(
+        self, attributes: dict[str, Any], groups: list[ParamGroup], values: list[ParamGroup]
+    ) -> None:
+        def keep(_: object) -> None:
+            vars(self).update(attributes)
+            # Callers may hold the dicts and the list, as PyTorch's schedulers do.
+            self.param_groups[:] = groups
+            for group, own in zip(groups, values, strict=True):
+                group.update(own)
+
+        _uninterrupted(tuple, keep)
+
+    def _regrouped(self, groups: list[ParamGroup]) -> tuple[Settings, dict[str, Any]]:
+        """Returns the settings for `groups`, and new attributes if their members changed."""
         settings = _param_groups.to_settings(groups, self._base, self._names)
         layout = settings.layout()
         if (layout.groups, layout.amsgrad) != (self._layout.groups, self._layout.amsgrad):
@@ -217,11 +248,12 @@ class NamedOptimizer:
                 for name, entry in _state_dict.entries(self.state).items()
                 if name in listed
             }
-            self._become(groups, self._base, Saved(entries, [], int(self._progress.count)))
-        return settings
+            saved = Saved(entries, [], int(self._progress.count))
+            return settings, self._restored(groups, self._base, saved)
+        return settings, {}
 
-    def _become(self, groups: list[ParamGroup], base: Settings, saved: Saved) -> None:
-        """Takes on the state in `saved`, or raises and changes nothing."""
+    def _restored(self, groups: list[ParamGroup], base: Settings, saved: Saved) -> dict[str, Any]:
+        """The attributes that hold the state in `saved`."""
         flat = flatten(self._params)
         _param_groups.check_names(groups, flat)
         layout = _param_groups.to_settings(groups, base, flat).layout()
@@ -230,7 +262,7 @@ class NamedOptimizer:
         progress = _state.to_progress(layout, state, group_of, flat)
         if base.fused is not False and _kernel.instruction_sets():
             progress = _packing.pack(progress, flat)
-        self._base, self._layout, self._group_of, self._progress = base, layout, group_of, progress
+        return {"_base": base, "_layout": layout, "_group_of": group_of, "_progress": progress}
 
     def _unaliased(self, inputs: PyTree) -> PyTree:
         """Copies any input that is one of the buffers which the step is about to donate."""
@@ -240,6 +272,22 @@ class NamedOptimizer:
         if own.isdisjoint(map(id, leaves)):
             return inputs
         return jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in own else leaf, inputs)
+
+
+def _uninterrupted(run: Callable[[], T], keep: Callable[[T], None]) -> None:
+    """Calls `keep(run())`, which no Ctrl-C can cut short once `run` has donated the old arrays.
+
+    `keep` must be safe to repeat, since a debugger can raise where no signal can.
+    """
+    results: list[T] = []
+    with deferred_signals():
+        try:
+            results.append(run())
+            keep(results[0])
+        except KeyboardInterrupt:
+            for result in results:
+                keep(result)
+            raise
 
 
 def _refuse_tracers(leaves: list[Any]) -> None:

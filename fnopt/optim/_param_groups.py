@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fnopt._common.names import listing
@@ -40,6 +40,7 @@ def completed(group: Any, base: Settings, params: Mapping[str, Any]) -> ParamGro
     listed = check_group(group)["params"]
     names: list[Any] = []
     for entry in [listed] if isinstance(listed, str) or callable(listed) else listed:
+        entry = entry[0] if is_named(entry) else entry
         if not isinstance(entry, str) and not callable(entry):
             raise TypeError(
                 f"A param group lists parameters by name, but this has a {type(entry).__name__}."
@@ -47,6 +48,22 @@ def completed(group: Any, base: Settings, params: Mapping[str, Any]) -> ParamGro
         # A name that matches nothing stays, for `check_names` to report.
         names += [entry] if entry in params else select(entry, params) or [entry]
     return {"params": names, **dict(base.defaults), **group} | {"params": names}
+
+
+def is_named(entry: Any) -> bool:
+    """Whether this is a `(name, parameter)` pair, as from PyTorch's `named_parameters`."""
+    pair = isinstance(entry, tuple) and len(entry) == 2
+    return pair and isinstance(entry[0], str) and not isinstance(entry[1], str)
+
+
+def as_tree(params: Any) -> Any:
+    """Turns `(name, parameter)` pairs into a dict, and leaves any other tree alone."""
+    params = list(params) if isinstance(params, Iterator | ItemsView) else params
+    if not isinstance(params, list | tuple) or not params or not all(map(is_named, params)):
+        return params
+    if repeated := [name for name, times in Counter(n for n, _ in params).items() if times > 1]:
+        raise ValueError(f"The parameters have {listing(repeated)} more than once.")
+    return dict(params)
 
 
 def check_names(groups: Sequence[ParamGroup], params: Mapping[str, Any]) -> None:

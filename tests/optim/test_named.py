@@ -234,3 +234,13 @@ def test_allow_empty():
     opt.add_param_group({"params": ["c"]})
     opt.step(arrays(1))
     assert (int(opt.state.count), opt.state.steps.tolist()) == (2, [1])
+
+
+def test_parameters_may_be_pairs_of_a_name_and_an_array():
+    params = arrays(0)
+    for pairs in (params.items(), list(params.items()), iter(params.items())):
+        opt = NamedOptimizer(pairs, param_groups=[{"params": [("b", params["b"])]}])
+        assert_same_bits(opt.params, params)
+        assert opt.param_groups[0]["params"] == ["b"]
+    with pytest.raises(ValueError, match="'a' more than once"):
+        NamedOptimizer([("a", 1.0), ("a", 2.0)])
