@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
+from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import AdamaxState, AdamWState, _state
 from fnopt.optim._leaf import compute_dtype
 
@@ -51,7 +52,9 @@ def from_optax(
         def moment(name: str, param: Any) -> jax.Array | None:
             if name not in saved:
                 return None
-            return _exact_copy(name, saved[name], jnp.zeros_like(param, compute_dtype(param.dtype)))
+            return _exact_copy(
+                name, saved[name], _state.zeros_beside(param, compute_dtype(param.dtype))
+            )
 
         return map_named(moment, params)
 
@@ -86,7 +89,7 @@ def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.Opt
     wanted = [name for adam in adams for name in flatten(adam.mu)]
     if difference := name_difference(expected=wanted, found=first):
         raise ValueError(f"The state does not have the moments of `like`: {difference}.")
-    step_of = dict(zip(sorted(first), np.asarray(state.steps).tolist(), strict=False))
+    step_of = dict(zip(sorted(first), to_host(state.steps).tolist(), strict=False))
 
     def fill(name: str, node: Any) -> Any:
         if not _is_adam(node):
@@ -131,13 +134,13 @@ def _exact_copy(name: str, value: Any, like: Any) -> jax.Array:
     """`value` in a buffer of its own, with the dtype and placement of `like`."""
     if jnp.iscomplexobj(value) or jnp.iscomplexobj(like):
         raise ValueError(f"{name!r} is complex. Optax keeps one second moment for it, fnopt two.")
-    copy = jnp.array(value, like.dtype)
-    if copy.shape != like.shape or not jnp.array_equal(copy.astype(value.dtype), value, True):
+    xp, copy = jnp if isinstance(value, jax.Array) else np, value.astype(like.dtype)
+    if copy.shape != like.shape or not xp.array_equal(copy.astype(value.dtype), value, True):
         raise ValueError(
             f"The state of {name!r} is {value.dtype}{list(value.shape)}, "
             f"which {like.dtype}{list(like.shape)} cannot hold exactly."
         )
-    return jax.device_put(copy, like.sharding if getattr(like, "committed", False) else None)
+    return to_device_like(copy, like)
 
 
 def _is_adam(node: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from fnopt.optim._groups import assign
+from fnopt.optim._hyperparameters import number
 from fnopt.optim._saved import SHARED, Saved
 from fnopt.optim._settings import Settings
 
@@ -64,6 +65,22 @@ def lost_ties(saved: Saved, params: Mapping[str, Any]) -> list[str]:
         for name in (unlisted if twins else ())
         if (twin := twins.get(fingerprint(name))) and jnp.array_equal(params[name], params[twin])
     ]
+
+
+def stopped_schedules(saved: Saved, settings: Settings, params: Mapping[str, Any]) -> list[str]:
+    """Names each rate that a PyTorch scheduler had moved, and that nothing moves from now on."""
+    group_of = assign(settings.groups, params, whole=True)
+    given = {
+        i for i, group in enumerate(settings.groups) if callable(dict(group.overrides).get("lr"))
+    }
+    found = {
+        f"lr stays at {own['lr']:g}, where a scheduler had taken it from {first:g}, "
+        "unless lr= gives a schedule or a rate": None
+        for group, own in zip(saved.groups, saved.hyperparameters(settings.rule), strict=True)
+        if not _same(own["lr"], first := number("initial_lr", group.get("initial_lr", own["lr"])))
+        and any(name in group_of and group_of[name] not in given for name in group["params"])
+    }
+    return list(found)
 
 
 def cycled_betas(saved: Saved) -> list[str]:

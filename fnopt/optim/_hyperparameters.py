@@ -27,8 +27,10 @@ def number(what: str, value: Any, *, below: float = math.inf) -> Scalar:
     """Returns a number in [0, below) as a float, or a traced scalar unchecked."""
     if isinstance(value, str | bytes | bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{what} must be a number, but it is {value!r}.")
-    if getattr(value, "shape", ()) != ():
-        raise ValueError(f"{what} must be a scalar, but it has shape {value.shape}.")
+    if shape := getattr(value, "shape", ()):
+        if math.prod(shape) != 1:  # PyTorch takes any tensor of one element.
+            raise ValueError(f"{what} must be a scalar, but it has shape {shape}.")
+        value = value.reshape(())
     if isinstance(value, jax.core.Tracer):
         return value
     if not 0 <= float(value) < below:

@@ -21,8 +21,8 @@ def from_state_dict(
 
     The algorithm, groups, hyperparameters, moments and counts are the saved ones. A
     parameter that no saved group lists is frozen, as it was in PyTorch. It warns of a
-    schedule that does not go on from PyTorch's rate, of a saved setting that `groups=`
-    changes, and of what looks like a tied weight under two names.
+    schedule that is missing or does not go on from PyTorch's rate, of a saved setting
+    that `groups=` changes, and of what looks like a tied weight under two names.
 
     Args:
         saved: A state dict of fnopt or of PyTorch.
@@ -58,6 +58,7 @@ def from_state_dict(
     state = _state_dict.restore(tx._settings.layout(), parsed, params)
     if doubts := [
         *_drift.changed_settings(tx._settings, parsed, flat, meant=overrides),
+        *([] if "lr" in overrides else _drift.stopped_schedules(parsed, tx._settings, flat)),
         *_drift.lost_ties(parsed, flat),
         *([] if "betas" in overrides else _drift.cycled_betas(parsed)),
     ]:

@@ -1,5 +1,9 @@
 """Reads a state dict, fnopt's or PyTorch's, into a checked form that is keyed by name."""
 
+import itertools
+import re
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +23,7 @@ class Saved(NamedTuple):
     entries: Mapping[str, Mapping[str, Any]]
     groups: list[dict[str, Any]]
     count: int  # type: ignore[assignment]
+    by_position: bool = False  # Whether the names came from a list, which may be out of order.
 
     def shared(self) -> dict[str, Any]:
         """The saved settings that hold for all groups."""
@@ -28,9 +33,7 @@ class Saved(NamedTuple):
         """Each group's hyperparameters, validated and as plain Python values."""
         keys = rule.hyperparameters
         return [
-            checked(
-                {key: _item(group[key]) for key in keys if key in group}, keys, "the state dict"
-            )
+            checked({key: group[key] for key in keys if key in group}, keys, "the state dict")
             for group in self.groups
         ]
 
@@ -53,7 +56,8 @@ def read(saved: Any, params: Collection[str], names: Names) -> Saved:
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
     steps = [step_of(name, entry) for name, entry in entries.items()]
     counts = [_count("count", group["count"]) for group in groups if "count" in group]
-    return Saved(entries, groups, max(counts or steps, default=0))
+    by_position = names is not None and not isinstance(names, Mapping)
+    return Saved(entries, groups, max(counts or steps, default=0), by_position)
 
 
 def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
@@ -84,6 +88,7 @@ def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
         if len(names) != len(listed):
             raise ValueError(f"names= has {len(names)} names, but the groups list {len(listed)}.")
         names = dict(zip(listed, names, strict=True))
+        _check_order([[names[key] for key in group["params"]] for group in groups])
     name_of = {key: names.get(key, key) for key in (*listed, *state)}
     if numbered := [key for key, name in name_of.items() if not isinstance(name, str)]:
         raise ValueError(
@@ -92,6 +97,33 @@ def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
             "group by group. With several groups, that is not the model's order."
         )
     return name_of
+
+
+def _check_order(groups: list[list[str]]) -> None:
+    """Warns of names that were sorted as text, as those of a safetensors file or a JAX dict are."""
+
+    def numeric(name: str) -> list[str | int]:
+        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+
+    for names in groups:
+        if all(isinstance(name, str) for name in names) and names == sorted(names):
+            for first, second in itertools.pairwise(names):
+                if numeric(first) > numeric(second):
+                    return warn(
+                        f"names= is in alphabetical order, with {first!r} before {second!r}. "
+                        "PyTorch numbers the parameters in the order in which its optimizer got "
+                        "them, so they may get each other's state. If the order is right, pass a "
+                        "dict from each number to its name."
+                    )
+    return None
+
+
+def warn(message: str) -> None:
+    """Warns at the first line outside fnopt."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fnopt."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def check_group(group: Any) -> dict[str, Any]:
@@ -136,11 +168,6 @@ def mismatch(saved: Saved, rule: Rule) -> str | None:
 def check_algorithm(saved: Saved, rule: Rule) -> None:
     if reason := mismatch(saved, rule):
         raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
-
-
-def _item(value: Any) -> Any:
-    # PyTorch takes any tensor of one element as a rate.
-    return value.item() if getattr(value, "shape", None) == (1,) else value
 
 
 def _count(what: str, value: Any) -> int:

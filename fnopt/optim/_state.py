@@ -1,5 +1,6 @@
 """Makes optimizer states, checks them against their parameters, and views them by name."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ def init(layout: Layout, params: PyTree) -> Any:
     def zeros(field: str) -> PyTree:
         def moment(name: str, param: Any) -> Array | None:
             if name in group_of and field in moment_names(layout, group_of[name]):
-                return jnp.zeros_like(param, moment_dtype(layout, name, param))
+                return zeros_beside(param, moment_dtype(layout, name, param))
             return None
 
         return map_named(moment, params)
@@ -45,15 +46,28 @@ def init(layout: Layout, params: PyTree) -> Any:
     )
 
 
+def zeros_beside(param: Any, dtype: jnp.dtype) -> Array:
+    """Zeros in the shape and the place of `param`, which need not be committed to it."""
+    with _default_device_of(param):
+        return jnp.zeros_like(param, dtype)
+
+
+def _default_device_of(leaf: Any) -> contextlib.AbstractContextManager[None]:
+    if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and not leaf.committed:
+        return jax.default_device(*leaf.devices())
+    return contextlib.nullcontext()
+
+
 def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
     """Zeros, replicated where `params` are. Anywhere else, the second step would trace again."""
-    for leaf in jax.tree.leaves(params):
+    for leaf in (leaves := jax.tree.leaves(params)):
         if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             sharding = leaf.sharding
             if isinstance(sharding, jax.NamedSharding):
                 sharding = jax.NamedSharding(sharding.mesh, jax.P())
             return jnp.zeros(shape, jnp.int32, device=sharding)
-    return jnp.zeros(shape, jnp.int32)
+    with _default_device_of(leaves[0] if leaves else None):
+        return jnp.zeros(shape, jnp.int32)
 
 
 def trained(layout: Layout, params: Mapping[str, Any]) -> dict[str, int]:

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fnopt._common.names import PyTree, flatten, listing, name_difference
+from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import _drift, _saved, _state
 from fnopt.optim._groups import assign
 from fnopt.optim._hyperparameters import SCHEDULED
@@ -39,7 +39,7 @@ def dump(settings: Settings, state: Any, params: PyTree) -> dict[str, Any]:
 
 def entries(state: Any) -> dict[str, dict[str, Any]]:
     """The "state" part of a state dict."""
-    steps = np.asarray(state.steps).tolist()
+    steps = to_host(state.steps).tolist()
     moments = _state.moments_by_name(state).items()
     return {name: {"step": steps[row], **fields} for row, (name, fields) in enumerate(moments)}
 
@@ -79,32 +79,24 @@ def restore(layout: Layout, saved: Saved, params: PyTree) -> Any:
         if entry := saved.entries.get(name):
             steps[row] = _saved.step_of(name, entry)
             moments[name,] = tuple(
-                _moment(name, field, entry, zeros) for field, zeros in fields.items()
+                _moment(name, field, saved, zeros) for field, zeros in fields.items()
             )
     if frozen := saved.entries.keys() - fresh.keys():
         warnings.warn(
             f"The saved state of {listing(frozen)} is dropped: not trained here.", stacklevel=4
         )
-    count, vector = _placed(np.int32(saved.count), state.count), _placed(steps, state.steps)
+    count, vector = to_device_like(saved.count, state.count), to_device_like(steps, state.steps)
     return _state.from_progress(_state.Progress(count, vector, moments), state)  # type: ignore[arg-type]
 
 
-def _moment(name: str, field: str, entry: Mapping[str, Any], like: Array) -> Array:
-    if field not in entry:
+def _moment(name: str, field: str, saved: Saved, like: Array) -> Array:
+    if (value := saved.entries[name].get(field)) is None:
         raise ValueError(f"The state of {name!r} has no {field!r}: it was saved without amsgrad.")
-    value = entry[field]
-    if hasattr(value, "detach"):
-        # A torch.Tensor. Through NumPy, bfloat16 would be refused.
-        value = jnp.from_dlpack(value.detach().cpu().contiguous())
-    if np.shape(value) != like.shape or np.iscomplexobj(value) != np.iscomplexobj(like):
+    value = value if isinstance(value, Array) else to_host(value)
+    if value.shape != like.shape or np.iscomplexobj(value) != np.iscomplexobj(like):
+        hint = " names= may be out of order." if saved.by_position else ""
         raise ValueError(
-            f"The saved {field} of {name!r} is {jnp.result_type(value)}{list(np.shape(value))}, "
-            f"but its parameter calls for {like.dtype}{list(like.shape)}."
+            f"The saved {field} of {name!r} is {jnp.result_type(value)}{list(value.shape)}, "
+            f"but its parameter calls for {like.dtype}{list(like.shape)}.{hint}"
         )
-    return _placed(value, like)
-
-
-def _placed(value: Any, like: Array) -> Array:
-    """A copy of `value` with the dtype and placement of `like`, which is safe to donate."""
-    copy = (jnp if isinstance(value, Array) else np).array(value, like.dtype)
-    return jax.device_put(copy, like.sharding if like.committed else None)
+    return to_device_like(value, like)

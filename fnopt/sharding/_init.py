@@ -9,8 +9,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from fnopt._common.names import PyTree, flatten, map_named, unflatten
+from fnopt._common.transfers import to_device
 from fnopt.sharding import _model
-from fnopt.sharding._place import put
 from fnopt.sharding._plan import Plan, require_plan
 
 
@@ -75,7 +75,7 @@ def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) 
         return traced
 
     made = _compute_in_shards(build, {}, plan)
-    moved = {name: put(existing[name], placements[name].sharding) for name in sorted(existing)}
+    moved = {name: to_device(x, placements[name].sharding) for name, x in sorted(existing.items())}
     return _model.rebuilder(tree)(made | moved)
 
 
@@ -141,7 +141,7 @@ def _compute_in_shards(
 
     def on_auto(array: Any) -> Array:
         placed = getattr(getattr(array, "sharding", None), "mesh", None) == plan.mesh
-        return put(array, NamedSharding(auto, array.sharding.spec if placed else jax.P()))
+        return to_device(array, NamedSharding(auto, array.sharding.spec if placed else jax.P()))
 
     inputs = {i: on_auto(x) for i, x in inputs.items()}
     with jax.set_mesh(auto):

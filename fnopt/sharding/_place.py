@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding
 
 from fnopt._common.names import PyTree, listing
+from fnopt._common.transfers import to_device, to_host
 from fnopt.sharding import _model
 from fnopt.sharding._plan import Plan, require_plan
 
@@ -38,31 +38,20 @@ def fully_shard(params: PyTree, plan: Plan, *, sync: bool = False) -> PyTree:
             f"There are no values to move in {listing(abstract)}. Use fill or materialize."
         )
     # Collectives pair up by their order, and an ordered dict may differ between processes.
-    placed = {
-        name: put(arrays[name], placements[name].sharding, sync=sync) for name in sorted(arrays)
-    }
+    values = ((name, _from_process_zero(x) if sync else x) for name, x in sorted(arrays.items()))
+    placed = {name: to_device(x, placements[name].sharding) for name, x in values}
     return _model.rebuilder(params)(placed)
 
 
-def put(array: Any, sharding: NamedSharding, *, sync: bool = False) -> Array:
-    """Returns a copy of `array` with that sharding. Each device gets only its own shard."""
+def _from_process_zero(array: Any) -> Any:
+    """Process 0's values. An array that is split over the processes has no others."""
     if isinstance(array, Array):
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            data = put(jax.random.key_data(array), sharding, sync=sync)
+            data = _from_process_zero(jax.random.key_data(array))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        spans_processes = not array.is_fully_addressable
-        if sharding.is_fully_addressable or (
-            spans_processes and not (sync and array.is_fully_replicated)
-        ):
-            # While it reshards, JAX reuses a buffer that fits, whatever may_alias says.
-            return jax.device_put(jax.device_put(array, sharding), may_alias=False)
-        array = array.addressable_data(0) if spans_processes else array
-    host = _broadcast(np.asarray(array)) if sync else np.asarray(array)
-    # On a CPU, JAX would go on using the caller's memory if it were given a view.
-    return jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
-
-
-def _broadcast(array: np.ndarray) -> np.ndarray:
+        if not array.is_fully_addressable and not array.is_fully_replicated:
+            return array
+    array = to_host(array)
     # JAX broadcasts by adding zeros, so a float would lose the sign of its own zero.
     raw = array.flatten().view(np.uint8)
     for start in range(0, raw.size, _BROADCAST_BYTES):

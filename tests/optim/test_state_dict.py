@@ -89,6 +89,9 @@ def test_a_resume_that_would_drift_is_warned_of():
 
     with pytest.warns(UserWarning, match="gives 0.6 at step 3, but lr was 0.7"):
         fnopt.from_state_dict(saved, params, lr=lambda count: schedule(count + 1))
+    with pytest.warns(UserWarning, match="lr stays at 0.7, where a scheduler had taken it from 1"):
+        fnopt.from_state_dict(saved, params)
+    fnopt.from_state_dict(saved, params, lr=0.7)
     with pytest.warns(UserWarning, match="'a', weight_decay is 0.0, but was saved as 0.01"):
         fnopt.from_state_dict(saved, params, groups=[Group("b", lr=schedule)])
     saved["param_groups"][0]["max_momentum"] = 0.95
@@ -166,3 +169,31 @@ def test_the_algorithm_is_never_guessed():
     del adamw["param_groups"][0]["decoupled_weight_decay"]
     with pytest.raises(ValueError, match="AdamW's or Adam's"):
         fnopt.from_state_dict(adamw, params)
+
+
+def test_names_in_alphabetical_order_are_warned_of():
+    names = [f"layers.{i}.w" for i in range(12)]
+    params, tx = dict.fromkeys(names, jnp.ones(2)), fnopt.adamw()
+    saved = tx.state_dict(tx.init(params))
+    saved["state"] = dict(enumerate(saved["state"].values()))
+    saved["param_groups"][0]["params"] = list(range(12))
+    tx.load_state_dict(saved, params, names=names)
+    tx.load_state_dict(saved, params, names=dict(enumerate(sorted(names))))
+    with pytest.warns(UserWarning, match="'layers.11.w' before 'layers.2.w'") as caught:
+        tx.load_state_dict(saved, params, names=sorted(names))
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="names= may be out of order"):
+        tx.load_state_dict(saved, params | {"layers.0.w": jnp.ones(3)}, names=names)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy", "torch"])
+def test_a_loaded_state_goes_where_the_parameters_are(library, committed):
+    convert, device = pytest.importorskip(library).asarray, jax.devices()[3]
+    saved = fnopt.adamw().state_dict(fnopt.adamw().init({"w": jnp.ones(2)}))
+    saved["state"]["w"] |= {"exp_avg": convert([1.0, 2.0]), "step": convert(3.0)}
+    with jax.default_device(device):
+        params = {"w": jnp.ones(2, device=device if committed else None)}
+    _, state = fnopt.from_state_dict(saved, params)
+    assert {(x.device, x.committed) for x in jax.tree.leaves(state)} == {(device, committed)}
+    assert state.exp_avg["w"].tolist() == [1, 2]
