@@ -62,7 +62,7 @@ def advance(
     `group_of` has the parameters in the order of `progress.steps`. `controls.active`
     is by now a dict of booleans by name, with any of those names.
     """
-    count, finite = progress.count + 1, None
+    count, finite = _next(progress.count), None
     if controls.found_inf is not None:
         finite = scalar("found_inf", controls.found_inf) == 0
         count = jnp.where(finite, count, progress.count)
@@ -80,7 +80,7 @@ def advance(
     stepped = [name for members in batch for name in members]
     position = {name: i for i, name in enumerate(names)}
     order = np.array([position[name] for name in stepped])
-    steps, groups = progress.steps[order] + 1, [group_of[name] for name in stepped]
+    steps, groups = _next(progress.steps[order]), [group_of[name] for name in stepped]
 
     wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in stepped)
     dtype = jnp.float64 if wide else jnp.float32
@@ -112,7 +112,13 @@ def advance(
     moments = dict(progress.moments)
     for members, (arrays, moments[members]) in zip(batch, results, strict=True):
         outputs.update(zip(members, arrays, strict=True))
-    return outputs, Progress(count, progress.steps + active.astype(jnp.int32), moments)
+    steps = jnp.where(active, _next(progress.steps), progress.steps)
+    return outputs, Progress(count, steps, moments)
+
+
+def _next(count: Array) -> Array:
+    """One more, but never past the largest int32."""
+    return jnp.minimum(count, 2**31 - 2) + 1
 
 
 def _step_packs(

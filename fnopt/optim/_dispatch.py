@@ -6,7 +6,7 @@ carries both forms. Transformations expand it into the XLA form, and lowering,
 which does know the devices, picks the kernel where it applies.
 """
 
-import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +14,12 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
 from fnopt._common.names import PyTree
-from fnopt.optim._kernel import instruction_sets
-
-# Far from the numbers that JAX gives its own groups.
-_sharding_groups = itertools.count(1 << 32)
+from fnopt.optim._kernel import kernel_status
 
 
 class Forms(NamedTuple):
@@ -87,18 +85,27 @@ def _lower(
         obstacle = f"it is compiled for {', '.join(platforms)}"
     elif devices != 1:
         obstacle = "it spans several devices"
-    elif not instruction_sets():
-        obstacle = "fnopt was installed without a C++ compiler"
+    elif not kernel_status().instruction_sets:
+        obstacle = kernel_status().obstacle
     form = _xla_form(forms, obstacle, platforms[0]) if obstacle else forms.kernel
     results = mlir.lower_fun(form, multiple_results=True)(ctx, *operands)
     if devices > 1 and getattr(jax.config, "jax_use_shardy_partitioner", True):
         # On Auto axes the partitioner would shard a replicated parameter as its sharded
         # moments or gradient are. A group makes it give a result its operand's sharding.
-        for result, i in zip(results, ties, strict=False):
-            group = next(_sharding_groups)
+        for group, result, i in zip(_sharding_groups(ctx, len(ties)), results, ties, strict=False):
             sdy.sharding_group(operands[i], group)
             sdy.sharding_group(result, group)
     return results
+
+
+def _sharding_groups(ctx: Any, count: int) -> range:
+    """Unused group numbers. They depend on the program alone, so the compile cache finds it."""
+    attributes, key = ctx.module_context.module.operation.attributes, "fnopt.sharding_groups"
+    used = attributes[key].value if key in attributes else 0
+    attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), used + count)
+    # Far from JAX's own numbers, and from those in an exported step that this program calls.
+    start = (1 + zlib.crc32(repr([x.shape for x in ctx.avals_in]).encode()) << 24) + used
+    return range(start, start + count)
 
 
 def _evaluate(*operands: Array, forms: Forms, **_: Any) -> Any:

@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,32 @@ T = TypeVar("T")
 LEAVES_PER_CALL = 32
 
 
-@functools.cache
-def instruction_sets() -> tuple[str, ...]:
-    """Registers the kernel for each instruction set that this CPU has, and lists them, best first.
+class KernelStatus(NamedTuple):
+    """The instruction sets in which the kernel can run here, best first, or why it cannot."""
 
-    There is none where fnopt was installed without a compiler.
-    """
+    instruction_sets: tuple[str, ...]
+    obstacle: str | None = None
+
+
+@functools.cache
+def kernel_status() -> KernelStatus:
+    """Registers the kernel with XLA, and says whether that worked. It starts JAX's backends."""
     if importlib.util.find_spec("fnopt.optim._native") is None:
-        return ()
-    handlers = importlib.import_module("fnopt.optim._native").handlers()
-    for instruction_set, calls in handlers.items():
-        for call, capsule in calls.items():
-            jax.ffi.register_ffi_target(f"fnopt_{call}_{instruction_set}", capsule, platform="cpu")
-    return tuple(handlers)
+        return KernelStatus((), "fnopt was installed without a C++ compiler")
+    try:
+        # Until the backend runs, JAX only queues a handler, and a refusal would stop its start.
+        jax.devices("cpu")
+        handlers = importlib.import_module("fnopt.optim._native").handlers()
+        for name, calls in handlers.items():
+            for call, capsule in calls.items():
+                jax.ffi.register_ffi_target(f"fnopt_{call}_{name}", capsule, platform="cpu")
+    except (ImportError, RuntimeError) as error:
+        return KernelStatus((), f"JAX {jax.__version__} cannot load it ({error})")
+    return KernelStatus(tuple(handlers))
+
+
+def instruction_sets() -> tuple[str, ...]:
+    return kernel_status().instruction_sets
 
 
 def step(mode: Mode, table: Coefficients, keys: Array, packs: list[Pack]) -> Results:

@@ -38,7 +38,7 @@ def step_leaf(
     mode: Mode, c: Coefficients, key: Array | None, grad: Array, param: Array, moments: Moments
 ) -> tuple[Array, Moments]:
     """Returns the new parameter, or its update, and the new moments."""
-    c = _cast(c, param)
+    c, key = jax.tree.map(lambda x: on_mesh_of(param, x), (_cast(c, param), key))
     g, p, *wide = (
         _sharded_like(x, moments[0]).astype(compute_dtype(param.dtype))
         for x in (grad, param, *moments)
@@ -88,7 +88,7 @@ def _result(
 
 
 def _change(old: Array, new: Array) -> Array:
-    return jnp.where(new == old, 0, new - old)  # An infinite parameter stays as it is.
+    return jnp.where(jnp.isinf(old) & (new == old), 0, new - old)  # An infinite parameter stays.
 
 
 def _cast(c: Coefficients, param: Array) -> Coefficients:
@@ -105,6 +105,14 @@ def _by_parts(function: Callable[..., Any], first: Array, *rest: Any) -> Any:
         return function(first, *rest)
     parts = (function(*jax.tree.map(part, (first, *rest))) for part in (jnp.real, jnp.imag))
     return jax.tree.map(lax.complex, *parts)
+
+
+def on_mesh_of(like: Array, scalar: Array) -> Array:
+    """Moves a scalar over, where leaves lie on several meshes of the same devices."""
+    mesh, own = (jax.typeof(x).sharding.mesh for x in (like, scalar))
+    if mesh.empty or own.empty or mesh == own:
+        return scalar
+    return jax.sharding.reshard(scalar, jax.NamedSharding(mesh, jax.P()))
 
 
 def _sharded_like(x: Array, like: Array) -> Array:

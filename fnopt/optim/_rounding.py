@@ -35,6 +35,7 @@ def noise_like(array: Array, key: Array) -> Array:
     return mix(position)
 
 
+@jax.custom_jvp
 def round_randomly(x: Array, noise: Array) -> Array:
     """Rounds float32 to one of its two bfloat16 neighbours, by 16 bits of `noise`.
 
@@ -43,6 +44,11 @@ def round_randomly(x: Array, noise: Array) -> Array:
     return jnp.where(jnp.isnan(x), x, _float((_bits(x) + noise) & np.uint32(0xFFFF0000)))
 
 
+# On average the rounding changes nothing, so its slope is 1.
+round_randomly.defjvps(lambda dx, *_: dx, None)
+
+
+@jax.custom_jvp
 def bfloat16_difference(start: Array, target: Array, noise: Array) -> Array:
     """Returns a bfloat16 update that moves `start` to `target` on average.
 
@@ -56,6 +62,9 @@ def bfloat16_difference(start: Array, target: Array, noise: Array) -> Array:
     near, far = (lax.reduce_precision(start + update, 8, 7) for update in (short, past))
     draw = (noise >> 16).astype(jnp.float32) / 2**16
     return jnp.where(draw * jnp.abs(far - near) < jnp.abs(target - near), past, short)
+
+
+bfloat16_difference.defjvps(lambda dx, *_: -dx, lambda dx, *_: dx, None)
 
 
 def _bits(x: Array) -> Array:

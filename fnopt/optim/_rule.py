@@ -63,4 +63,5 @@ def sqrt(x: Array) -> Array:
     return jnp.sqrt(x)
 
 
-sqrt.defjvps(lambda tangent, root, _: tangent / jnp.where(root == 0, jnp.inf, 2 * root))
+# The inner `where` keeps the second derivative finite too.
+sqrt.defjvps(lambda dx, root, _: jnp.where(root == 0, 0, dx / jnp.where(root == 0, 1, 2 * root)))

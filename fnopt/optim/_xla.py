@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnopt.optim._leaf import Mode, compute_dtype, step_leaf
+from fnopt.optim._leaf import Mode, compute_dtype, on_mesh_of, step_leaf
 from fnopt.optim._rule import Coefficients, Moments
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
@@ -91,9 +91,9 @@ def squares(_platform: str | None, factor: Array, grads: list[Array]) -> Array:
     sums = []
     for grad in grads:
         g = grad.astype(compute_dtype(grad.dtype))
-        g *= factor.astype(g.dtype)
+        g *= on_mesh_of(g, factor.astype(g.dtype))
         sums.append(jnp.sum((g * g.conj()).real).astype(factor.dtype))
-    return jnp.stack(sums)
+    return jnp.stack([on_mesh_of(sums[0], one) for one in sums])
 
 
 def _unstack(pack: Pack) -> list[Leaf]:

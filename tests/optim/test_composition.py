@@ -213,3 +213,31 @@ def test_equinox(rule):
     new, _ = step(tx, model, tx.init(eqx.filter(model, eqx.is_array)))
     assert_same_bits(new.layers[0], model.layers[0])
     np.testing.assert_allclose(new.layers[1].bias, model.layers[1].bias - 0.1, atol=1e-3)
+
+
+def test_the_hessian_is_finite_at_a_gradient_of_zero(rule):
+    hessian = jax.hessian(lambda g: train(rule(max_grad_norm=1.0), jnp.ones(2), [g])[0].sum())
+    assert jnp.isfinite(hessian(jnp.zeros(2))).all()
+
+
+@both_routes
+@pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
+def test_stochastic_rounding_has_the_slope_of_the_unrounded_step(rule, route, grad_dtype):
+    def total(lr, dtype, **settings):
+        params, grads = jnp.ones(8, dtype), [jnp.ones(8, grad_dtype)]
+        return train(rule(lr, **settings), params, grads, route)[0].sum(dtype="float32")
+
+    slope = jax.grad(total)(1e-4, "bfloat16", state_dtype="bfloat16", rounding="stochastic")
+    np.testing.assert_allclose(slope, jax.grad(total)(1e-4, "float32"), rtol=1e-6)
+    assert slope < -7.9
+
+
+def test_inside_shard_map_each_shard_is_clipped_alone(rule):
+    tx, mesh, split = rule(max_grad_norm=1.0), jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x")
+    local = jax.shard_map(
+        lambda g: tx.step(g, 0 * g, tx.init(g))[1].exp_avg,
+        mesh=mesh,
+        in_specs=split,
+        out_specs=split,
+    )
+    np.testing.assert_allclose(jax.jit(local)(jnp.array([3.0, 4.0])), [0.1, 0.1], rtol=1e-6)

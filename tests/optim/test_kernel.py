@@ -1,6 +1,9 @@
 """The kernel equals the XLA form, and runs exactly where it should."""
 
+import importlib.util
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -148,9 +151,36 @@ def test_fused_true_raises_under_transformations(transform, reason):
 
 
 def test_without_the_extension(monkeypatch):
-    monkeypatch.setattr(_dispatch, "instruction_sets", tuple)
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if "_native" in name else find_spec(name)
+    )
+    monkeypatch.setattr(_dispatch, "kernel_status", _kernel.kernel_status.__wrapped__)
     params = arrays(0, shapes={"only here": (3,)})
     expected = train(fnopt.adamw(fused=False), params, [params])
     assert_same_bits(train(fnopt.adamw(), params, [params]), expected)
     with pytest.raises(ValueError, match="without a C\\+\\+ compiler"):
         train(fnopt.adamw(fused=True), params, [params])
+
+
+REFUSED = """
+import ctypes, jax, fnopt.optim._native as native
+from fnopt.optim.backends import kernel_status
+
+# A handler that reports no version of the FFI, which XLA refuses as it would one that is too old.
+handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+native.handlers = lambda: {"portable": {"step": jax.ffi.pycapsule(handler)}}
+print(kernel_status())  # Before the backend has started.
+
+import fnopt
+optimizer = fnopt.NamedOptimizer({"a": 1.0, "b": 1.0}, lr=0.5, weight_decay=0, max_grad_norm=1.0)
+optimizer.step(optimizer.params)
+print(round(float(optimizer.params["a"]), 4))
+"""
+
+
+def test_a_kernel_that_xla_refuses_leaves_the_xla_form():
+    *status, stepped = subprocess.check_output([sys.executable, "-c", REFUSED], text=True).split()
+    assert "instruction_sets=()," in status[0]
+    assert "cannot load it" in " ".join(status)
+    assert stepped == "0.5"

@@ -209,3 +209,18 @@ def test_64_bit_mode_keeps_32_bit_parameters(x64):
         "int32",
     )
     assert new["wide"].dtype == state.exp_avg["wide"].dtype == "float64"
+
+
+@both_rules
+@both_forms
+def test_the_counts_saturate(rule, fused):
+    tx, largest = rule(0.1, weight_decay=0, fused=fused), 2**31 - 1
+    state = tx.init(1.0)._replace(count=jnp.int32(largest), steps=jnp.full(1, largest, "int32"))
+    param, state = tx.step(1.0, 1.0, state)
+    assert (int(state.count), state.steps.tolist()) == (largest, [largest])
+    assert 0 < param < 1
+
+
+def test_a_number_may_be_an_array_of_one_element():
+    lr, betas = np.array([[0.5]]), (jnp.array([0.5]), np.array([0.75]))
+    assert fnopt.adamw(lr, betas=betas) == fnopt.adamw(0.5, betas=(0.5, 0.75))

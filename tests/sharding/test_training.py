@@ -1,5 +1,6 @@
 """Sharded steps follow single-device ones, keep every sharding, and trace once."""
 
+import importlib.util
 import re
 from functools import partial
 
@@ -122,6 +123,30 @@ def test_a_run_resumes_on_another_mesh(tmp_path, expected):
     assert_same_shardings(result, like)
 
 
+def test_a_step_lowers_to_the_same_text_each_time():
+    params, state = start(make_mesh(x=8), "optimizer_state")
+
+    def text():
+        jax.clear_caches()
+        return jax.jit(lambda p, s: TX.step(p, *TX.step(p, p, s))).lower(params, state).as_text()
+
+    assert text() == text()
+
+
+@both_routes
+def test_leaves_on_two_explicit_meshes(route):
+    tx = fnopt.adamw(max_grad_norm=1.0, state_dtype="bfloat16", rounding="stochastic")
+    tree = normal(0, shapes={"u": (8, 4), "v": (8, 4)})
+    shardings = {
+        "u": jax.NamedSharding(make_mesh(AxisType.Explicit, x=8), jax.P("x")),
+        "v": jax.NamedSharding(make_mesh(AxisType.Explicit, a=2, b=4), jax.P("a", "b")),
+    }
+    params = jax.device_put(tree, shardings)
+    stepped, _ = train(tx, params, [params] * 2, route, found_inf=False)
+    assert_close(stepped, train(tx, tree, [tree] * 2)[0])
+    assert_same_shardings(stepped, params)
+
+
 def whole(tree):
     mesh = jax.tree.leaves(tree)[0].sharding.mesh
     return jax.device_get(
@@ -147,7 +172,22 @@ def on_two_processes():
 
     with pytest.raises(ValueError, match="sync=True") as error:
         sharding.fully_shard(tree | {"w": np.ones((8, 4 + process), "float32")}, plan, sync=True)
+    load_without_the_other_process(mesh)
     return trained, whole(synced), str(error.value)
+
+
+def load_without_the_other_process(mesh):
+    """Had the load any collective, process 0 would wait for good."""
+    values = normal(0, shapes={"w": (8, 4)})
+    params = sharding.fully_shard(values, sharding.plan(values, mesh, min_size=0))
+    saved = TX.state_dict(TX.init(params))
+    convert = importlib.import_module("torch" if importlib.util.find_spec("torch") else "numpy")
+    saved["state"]["w"] |= dict.fromkeys(fnopt.AdamWState._fields[2:], convert.asarray(values["w"]))
+    if jax.process_index() == 0:
+        _, state = fnopt.from_state_dict(saved, params)
+        assert_same_shardings(state.exp_avg, params)
+        for shard in state.exp_avg["w"].addressable_shards:
+            np.testing.assert_array_equal(shard.data, values["w"][shard.index])
 
 
 def test_two_real_processes(expected):
