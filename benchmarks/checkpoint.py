@@ -19,7 +19,7 @@ from benchmarks.measuring import in_new_process, peak_mib, timed
 from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
 from fnopt.checkpoint import Chunk
-from fnopt.checkpoint._save_plan import global_plan
+from fnopt.checkpoint.plan._save import global_plan
 from tests.checkpoint import faults
 from tests.checkpoint.helpers import simulated_plans
 

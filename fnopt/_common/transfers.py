@@ -122,6 +122,6 @@ def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
         # JAX keeps an array's host copy for as long as the array. A second handle on
         # the same buffer takes the copy with it, and is worth its cost for a large one.
         data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-    if data.device.platform != "cpu":
+    if next(iter(data.devices())).platform != "cpu":
         data.copy_to_host_async()
     return lambda: np.asarray(data)

@@ -1,13 +1,11 @@
 """Checkpoints that reshard, that Orbax can read, and that are never lost or garbled."""
 
 from fnopt._common.tiling import Chunk
-from fnopt.checkpoint._entries import ArrayMetadata
-from fnopt.checkpoint._load import load
+from fnopt.checkpoint._load import load, metadata, verify
 from fnopt.checkpoint._manager import Manager
-from fnopt.checkpoint._planners import LoadPlanner, SavePlanner
 from fnopt.checkpoint._save import save, save_async
-from fnopt.checkpoint._validate import validate
-from fnopt.checkpoint._verify import metadata, verify
+from fnopt.checkpoint.entries import ArrayMetadata, validate
+from fnopt.checkpoint.plan import LoadPlanner, SavePlanner
 
 __all__ = [
     "ArrayMetadata",

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`, and looking into a checkpoint without loading it: `metadata` and `verify`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnopt._common import paths
 from fnopt._common.errors import naming, raise_all
 from fnopt._common.names import PyTree, index
 from fnopt._common.patterns import Pattern
@@ -13,13 +14,10 @@ from fnopt._common.tiling import slices, whole
 from fnopt._common.transfers import to_host
 from fnopt._common.vectors import vector_names
 from fnopt._storage import PathLike, locate
-from fnopt.checkpoint import _load_plan, _paths
-from fnopt.checkpoint._entries import ArrayMetadata, ValueMetadata, is_hollow
-from fnopt.checkpoint._load_plan import Fill
-from fnopt.checkpoint._planners import LoadPlanner
-from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import Source, reading
-from fnopt.checkpoint._targets import Buffers, Target, build, wanted_chunks
+from fnopt.checkpoint import plan
+from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
+from fnopt.checkpoint.format import Read, Source, check, read, reading
+from fnopt.checkpoint.plan import Buffers, Fill, LoadPlanner, Target, build, wanted_chunks
 
 
 def load(
@@ -59,29 +57,51 @@ def load(
         raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
     planner = planner or LoadPlanner()
     with naming(f"Cannot load {path}"), reading(locate(path)) as source:
-        saved = _load_plan.renamed(source.entries, rename or str)
+        saved = plan.renamed(source.entries, rename or str)
         leaves = {} if like is None else {n: x for n, (_, x) in index(like, _is_none).items()}
         known = {name: item.entry for name, item in saved.items()} | leaves
         chosen, problems = set(known), list[str]()
         if keys is not None:
             patterns = [keys] if isinstance(keys, str) or callable(keys) else keys
-            chosen, problems = _load_plan.choose(patterns, known)
+            chosen, problems = plan.choose(patterns, known)
 
         if like is None:
             raise_all(problems)
-            loaded = _run(source, _load_plan.plan_all(saved, chosen), leaves, planner)
+            loaded = _run(source, plan.plan_all(saved, chosen), leaves, planner)
             if rename:
                 return loaded
-            return _paths.nest((saved[name].entry.path, leaf) for name, leaf in loaded.items())
+            return paths.nest((saved[name].entry.path, leaf) for name, leaf in loaded.items())
 
-        like = _load_plan.with_saved_containers(like, saved, chosen)
+        like = plan.with_saved_containers(like, saved, chosen)
         leaves = {name: leaf for name, (_, leaf) in index(like, _is_none).items()}
         expected = {n: x if x is None else planner.expect(n, x) for n, x in leaves.items()}
         options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
-        fills, more = _load_plan.plan_into(saved, chosen, expected, vector_names(like), **options)
+        fills, more = plan.plan_into(saved, chosen, expected, vector_names(like), **options)
         raise_all(problems + more)
         loaded = _run(source, fills, leaves, planner)
         return jax.tree.unflatten(jax.tree.structure(like, _is_none), (leaves | loaded).values())
+
+
+def metadata(path: PathLike) -> Metadata:
+    """Returns each entry of a checkpoint by name, and reads no array data.
+
+    An array's entry is an `ArrayMetadata`. That of a Python value has it as `value`.
+    """
+    with naming(f"Cannot read {path}"), reading(locate(path)) as source:
+        return Metadata(source.entries)
+
+
+def verify(path: PathLike) -> None:
+    """Reads all of a checkpoint, in bounded memory, and checks it against its checksums.
+
+    A checkpoint of plain Orbax has none, so it is only checked to be readable.
+
+    Raises:
+        ValueError: With every entry and file that is damaged.
+        OSError: If the checkpoint cannot be opened.
+    """
+    with naming(f"{path} fails verification"), reading(locate(path)) as source:
+        check(source, lambda _: None)
 
 
 def _run(
@@ -94,7 +114,7 @@ def _run(
             leaf = entry.value
         else:
             leaf = next(arrays)
-        loaded[name] = leaf if is_hollow(entry) else planner.transform(name, leaf)
+        loaded[name] = leaf if is_empty_entry(entry) else planner.transform(name, leaf)
     return loaded
 
 

@@ -11,10 +11,10 @@ import jax
 
 from fnopt._common.names import PyTree, listing
 from fnopt._storage import PathLike, on_disk
-from fnopt.checkpoint._folder import is_checkpoint
 from fnopt.checkpoint._load import load
-from fnopt.checkpoint._planners import SavePlanner
 from fnopt.checkpoint._save import save
+from fnopt.checkpoint.format import is_checkpoint
+from fnopt.checkpoint.plan import SavePlanner
 
 
 class Manager:

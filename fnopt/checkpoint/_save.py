@@ -1,12 +1,23 @@
-"""`save` and `save_async`."""
+"""`save` and `save_async`: from the call to the commit, in the order of the calls."""
 
+import functools
+import itertools
+import logging
+import threading
+import traceback
+from collections.abc import Callable
 from concurrent import futures
+from typing import Any, NoReturn
 
+import jax
+
+from fnopt._common.errors import naming
+from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree
 from fnopt._storage import PathLike
-from fnopt.checkpoint._planners import SavePlanner
-from fnopt.checkpoint._saver import SAVER
-from fnopt.checkpoint._write import Destination
+from fnopt.checkpoint._write import Destination, Save
+from fnopt.checkpoint.distributed import Call, Exchange, PlanMessages
+from fnopt.checkpoint.plan import SavePlanner
 
 
 def save(
@@ -47,3 +58,114 @@ def save_async(
         path,
         lambda call: SAVER.save_async(call, Destination(path, overwrite=overwrite), tree, planner),
     )
+
+
+class Saver:
+    """What outlasts a save: the saves under way, and what this process has told the others."""
+
+    def __init__(self) -> None:
+        self.exchange = Exchange()
+        self._messages = PlanMessages()
+        self._under_way: list[Call] = []
+
+    def save(
+        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
+    ) -> None:
+        """Returns once the tree is committed."""
+        with naming(f"Cannot save {destination.path}"):
+            save = self._describe(call, destination, tree, planner)
+            _hanging_up(call, functools.partial(save.plan, self._messages))
+            if jax.process_count() == 1:  # Nobody else depends on it, so Ctrl-C may cut it short.
+                self._wait_for_earlier(call)
+                return save.write()
+        outcome = self._hand_over(call, destination.path, save.write)
+        call.done.wait()
+        return outcome.result()
+
+    def save_async(
+        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
+    ) -> futures.Future[None]:
+        """Returns once this process has a copy of what it will write."""
+        with naming(f"Cannot save {destination.path}"):
+            save = self._describe(call, destination, tree, planner)
+            try:
+                save.plan(self._messages)
+            except (OSError, ValueError) as error:  # From the other processes, so not for the call.
+                call.hang_up(error)
+                rest: Callable[[], None] = functools.partial(_raise, error)
+            else:
+                _hanging_up(call, save.snapshot)
+                rest = save.write
+        outcome = self._hand_over(call, destination.path, rest)
+        outcome.add_done_callback(_log_failure)
+        return outcome
+
+    def _describe(
+        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
+    ) -> Save:
+        return _hanging_up(call, lambda: Save(call, destination, tree, planner or SavePlanner()))
+
+    def _hand_over(
+        self, call: Call, path: PathLike, rest: Callable[[], None]
+    ) -> futures.Future[None]:
+        """Runs the rest of a call on a thread of its own, after the saves before it."""
+        outcome: futures.Future[None] = futures.Future()
+
+        def run() -> None:
+            if not call.take_over():
+                return
+            try:
+                with naming(f"Cannot save {path}"):
+                    self._wait_for_earlier(call)
+                    _hanging_up(call, rest)
+            except BaseException as error:
+                call.hang_up(error)
+                outcome.set_exception(_without_locals(error))
+            else:
+                outcome.set_result(None)
+
+        with deferred_signals():
+            outcome.set_running_or_notify_cancel()  # The others would wait for a cancelled save.
+            # Before any callback of the user's, which may then save again.
+            outcome.add_done_callback(lambda _: call.done.set())
+            self._under_way = [*(c for c in self._under_way if not c.done.is_set), call]
+            if threading.main_thread().is_alive():
+                threading.Thread(target=run, name="fnopt-checkpoint", daemon=False).start()
+                return outcome
+        run()  # Python is exiting, and would neither start a thread nor wait for it.
+        return outcome
+
+    def _wait_for_earlier(self, call: Call) -> None:
+        for earlier in itertools.takewhile(lambda other: other is not call, self._under_way):
+            earlier.done.wait()
+
+
+def _hanging_up(call: Call, work: Callable[[], Any]) -> Any:
+    """Passes an error on before it is given the path, which each process adds for itself."""
+    try:
+        return work()
+    except BaseException as error:
+        call.hang_up(error)
+        raise
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _without_locals(error: BaseException) -> BaseException:
+    """A future keeps its error, and the error's frames would keep the arrays."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
+
+
+def _log_failure(outcome: futures.Future[None]) -> None:
+    # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
+    if error := outcome.exception():
+        logging.getLogger("fnopt.checkpoint").error("%s", str(error) or repr(error))
+
+
+SAVER = Saver()

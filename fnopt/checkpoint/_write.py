@@ -4,26 +4,24 @@ import base64
 import contextlib
 import errno
 import functools
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree
-from fnopt._common.tiling import Chunk, Shape, slices, tiles
+from fnopt._common.tiling import Chunk, Shape
 from fnopt._common.transfers import start_to_host
 from fnopt._storage import Draft, Location, PathLike, locate
-from fnopt.checkpoint import _cells, _manifest, _orbax_tree, _store
-from fnopt.checkpoint._entries import Entry, arrays_of
-from fnopt.checkpoint._exchange import Call
-from fnopt.checkpoint._folder import CHECKPOINT
-from fnopt.checkpoint._messages import PlanMessages
-from fnopt.checkpoint._planners import SavePlanner
-from fnopt.checkpoint._save_plan import (
+from fnopt.checkpoint import format
+from fnopt.checkpoint.distributed import Call, PlanMessages
+from fnopt.checkpoint.entries import Entry, arrays_of
+from fnopt.checkpoint.format import CHECKPOINT, Order
+from fnopt.checkpoint.plan import (
     GlobalPlan,
+    SavePlanner,
     describe,
     global_plan,
     local_plan,
@@ -42,15 +40,6 @@ class Destination:
         return location.stage(CHECKPOINT, overwrite=self.overwrite)
 
 
-class Order(NamedTuple):
-    """What one process writes of one array, and the other names that share those bytes."""
-
-    name: str
-    cell: Shape
-    chunks: list[Chunk]
-    aliases: list[str]
-
-
 class Save:
     """One process's part of a save. Call `plan`, perhaps `snapshot`, and then `write`."""
 
@@ -61,7 +50,7 @@ class Save:
         contents = describe(tree, planner.transform)
         abstract = [n for n, x in contents.data.items() if isinstance(x, jax.ShapeDtypeStruct)]
         raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
-        _manifest.check_values(contents.values.values())
+        format.check_values(contents.values.values())
         self._data, self._local = contents.data, local_plan(contents, jax.process_index())
         self._lowest_rank = planner.dedup_save_to_lowest_rank
         self._orders: list[Order] = []
@@ -79,7 +68,7 @@ class Save:
             plans = [self._local] if alone else messages.unpack(reports)
             plan = global_plan(plans, lowest_rank=self._lowest_rank)
             self._entries = plan.entries
-            self._cells = {n: _cells.cell_shape(e) for n, e in arrays_of(plan.entries).items()}
+            self._cells = {n: format.cell_shape(e) for n, e in arrays_of(plan.entries).items()}
             return _orders(plan, self._cells, len(plans))
 
         report = None if alone else messages.pack(self._local)
@@ -111,21 +100,16 @@ class Save:
         return [self._draft.token] * len(reports)
 
     def _write_part(self, token: str) -> str | None:
-        values = itertools.chain(
-            self._cell_values(), _orbax_tree.store_values(self._entries, self._cells)
-        )
-        root = _store.write(self._location.join(token), jax.process_index(), values, self._links())
+        part = format.Part(jax.process_index(), self._orders, self._local.arrays)
+        folder = self._location.join(token)
+        root = format.write_part(folder, part, self._chunk_values(), self._entries, self._cells)
         self._check_wanted()
         return root and base64.b64encode(root).decode()  # type: ignore[return-value]
 
     def _publish(self, reports: list[str | None]) -> list[None]:
         roots = {process: base64.b64decode(root) for process, root in enumerate(reports) if root}
-        files = _orbax_tree.files(self._entries)
-        if roots:
-            files[_store.INDEX] = _store.merge(self._location.join(self._draft.token), roots)
-        checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
-        manifest = _manifest.encode(_manifest.Manifest(self._entries, self._cells, checksums))
-        self._draft.publish(files | {_manifest.FILE: manifest})
+        folder = self._location.join(self._draft.token)
+        self._draft.publish(format.finish(folder, roots, self._entries, self._cells))
         return [None] * len(reports)
 
     def _check_wanted(self) -> None:
@@ -145,29 +129,10 @@ class Save:
             return start_to_host(array, chunk)
         return functools.partial(np.asarray, array)
 
-    def _cell_values(self) -> Iterator[tuple[str, bytes]]:
-        for name, cell, chunks, _ in self._orders:
-            array = self._local.arrays[name]
-            for chunk in chunks:
-                self._check_wanted()
-                if self._copies is None:
-                    values = self._start_transfer(name, chunk)()
-                else:
-                    values = self._copies.pop((name, chunk))
-                if values.shape != chunk.sizes:
-                    raise ValueError(
-                        f"{name!r} claims the shape {chunk.sizes} and has {values.shape}."
-                    )
-                for box in tiles(chunk, cell, array.shape):
-                    stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
-                    yield _cells.cell_key(name, box, cell), stored
-                del values  # Or two fetched arrays would be in memory at once.
-
-    def _links(self) -> Iterator[tuple[str, str]]:
-        for name, cell, chunks, aliases in self._orders:
-            for alias, chunk in itertools.product(aliases, chunks):
-                for box in tiles(chunk, cell, self._local.arrays[name].shape):
-                    yield _cells.cell_key(name, box, cell), _cells.cell_key(alias, box, cell)
+    def _chunk_values(self) -> Iterator[np.ndarray]:
+        for key in self._chunks():
+            self._check_wanted()
+            yield self._start_transfer(*key)() if self._copies is None else self._copies.pop(key)
 
 
 def _orders(plan: GlobalPlan, cells: dict[str, Shape], processes: int) -> list[list[Order]]:

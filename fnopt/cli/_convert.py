@@ -2,7 +2,6 @@
 
 import argparse
 import errno
-import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,38 +10,17 @@ from typing import Any
 import numpy as np
 from rich import filesize
 
-from fnopt import checkpoint, interop
+from fnopt import checkpoint
 from fnopt._common.errors import naming
+from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.tables import printable
-from fnopt.cli._checkpoints import byte_progress, count, open_path
-from fnopt.interop._bridge import Deferred, is_foreign, sortable, tree_of
-from fnopt.interop._formats import open_tree
-from fnopt.interop._pickle import Placeholder
-from fnopt.interop._stored import Stored
-from fnopt.interop._trees import map_leaves, plain, select
-from fnopt.interop._write import FORMATS
+from fnopt._common.tiling import Chunk
+from fnopt.cli._output import byte_progress, count
+from fnopt.cli._sources import is_foreign, open_path, sortable, tree_of
+from fnopt.interop.formats import Placeholder, map_leaves, open_tree, plain, select, write
 
 _SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
-
-
-def register(subparsers: Any) -> None:
-    """Adds the command."""
-    parser = subparsers.add_parser(
-        "convert",
-        help="convert between fnopt's and PyTorch's formats",
-        description="Rewrite a checkpoint in another format. Names and values stay as they are.",
-    )
-    parser.add_argument("source", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
-    parser.add_argument("destination", help="where to write")
-    parser.add_argument(
-        "--format",
-        choices=("fnopt", *FORMATS),
-        help=f"by default, the one that {', '.join(_SUFFIXES)} stands for, or else fnopt",
-    )
-    parser.add_argument("--keys", nargs="+", metavar="KEY", help="names, prefixes or patterns")
-    parser.add_argument("--overwrite", action="store_true", help="replace the destination")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -71,16 +49,16 @@ def _convert(args: argparse.Namespace, tree: Any, destination: Path, format: Any
             f"fnopt: objects of {listing(unknown)} become dicts of their fields.", file=sys.stderr
         )
 
-    arrays = _leaves(tree, Stored | Deferred)
-    total = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    arrays = _leaves(tree, LazyArray)
+    total = sum(array.nbytes for array in arrays)
     with byte_progress("Converting", total) as advance:
         # Views that are equal become one object, which the writers store once.
         counted = {array: _counted(array, advance) for array in arrays}
-        tree = map_leaves(lambda _, x: counted[x] if isinstance(x, Stored | Deferred) else x, tree)
+        tree = map_leaves(lambda _, x: counted[x] if isinstance(x, LazyArray) else x, tree)
         if format == "fnopt":
             checkpoint.save(destination, sortable(tree), overwrite=args.overwrite)
         else:
-            interop.write(destination, tree, format, overwrite=args.overwrite)
+            write(destination, tree, format, overwrite=args.overwrite)
     sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
     print(printable(f"Wrote {args.destination} as {format} ({sizes})."))
     return 0
@@ -92,10 +70,9 @@ def _leaves(tree: Any, kind: Any) -> set[Any]:
     return found
 
 
-def _counted(array: Any, advance: Callable[[int], None]) -> Deferred:
-    def load() -> np.ndarray:
-        values = np.asarray(array)
-        advance(values.nbytes)
-        return values
+def _counted(array: LazyArray, advance: Callable[[int], None]) -> LazyArray:
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        array.fill(chunk, out)
+        advance(out.nbytes)
 
-    return Deferred(array.shape, array.dtype, load)
+    return LazyArray(array.shape, array.dtype, fill)

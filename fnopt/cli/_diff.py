@@ -3,32 +3,25 @@
 import argparse
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from fnopt._common.errors import naming
 from fnopt._common.tables import printable
 from fnopt._common.tiling import tile_shape, tiles, whole
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, essence, is_hollow, summary
-from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import Source
-from fnopt.cli._checkpoints import byte_progress, count, open_path
+from fnopt.checkpoint.entries import (
+    ArrayMetadata,
+    Entry,
+    arrays_of,
+    comparison_key,
+    is_empty_entry,
+    summary,
+)
+from fnopt.checkpoint.format import Read, Source, read
+from fnopt.cli._output import byte_progress, count
+from fnopt.cli._sources import open_path
 
 _BLOCK_ELEMENTS = 2**21
-
-
-def register(subparsers: Any) -> None:
-    """Adds the command."""
-    parser = subparsers.add_parser(
-        "diff",
-        help="compare two checkpoints",
-        description="Compare two checkpoints by name, bit for bit, however they are sharded.",
-        epilog="Exit code: 0 if they are equal, 1 if they differ, 2 if one cannot be read.",
-    )
-    parser.add_argument("first", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
-    parser.add_argument("second", help="the checkpoint to compare it with")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,7 +52,7 @@ def _compare_entries(a: Entry | None, b: Entry | None) -> str:
     if a is None or b is None:
         return f"only in the {'second' if a is None else 'first'}"
     # Formats differ on what holds nothing: Orbax saves an empty named tuple as `None`.
-    if essence(a) == essence(b) or (is_hollow(a) and is_hollow(b)):
+    if comparison_key(a) == comparison_key(b) or (is_empty_entry(a) and is_empty_entry(b)):
         return ""
     return f"{summary(a)} in the first, {summary(b)} in the second"
 

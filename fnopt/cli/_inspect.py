@@ -1,6 +1,7 @@
 """`fnopt inspect`: lists what a checkpoint holds."""
 
 import argparse
+import io
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -8,22 +9,17 @@ from typing import Any
 
 from rich import filesize
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
 
 from fnopt._common.tables import printable
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of, summary
-from fnopt.cli._checkpoints import count, open_path
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, summary
+from fnopt.cli._output import count
+from fnopt.cli._sources import open_path
 
 # Entries with what remains of their paths.
 _Branch = list[tuple[tuple[Any, ...], Entry]]
-
-
-def register(subparsers: Any) -> None:
-    """Adds the command."""
-    text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."
-    parser = subparsers.add_parser("inspect", help="list a checkpoint", description=text)
-    parser.add_argument("path", help="an fnopt, Orbax, torch.save, DCP or safetensors checkpoint")
-    parser.add_argument("--json", action="store_true", help="print JSON, with a record per name")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,7 +56,10 @@ def _is_json(value: Any) -> bool:
 
 def _table(title: str, entries: Mapping[str, Entry]) -> Iterator[str]:
     root = [(tuple(step.key for step in entry.path), entry) for entry in entries.values()]
-    rows = [tuple(map(printable, row)) for row in _rows(root, "", "")]
+    tree, console = _NarrowTree(""), Console(file=io.StringIO(), width=2**16)
+    columns = [tuple(map(printable, row)) for row in _grow(tree, root)]
+    labels = ["".join(s.text for s in line) for line in console.render_lines(tree, pad=False)]
+    rows = [(label, *row) for label, row in zip(labels, columns, strict=True)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     yield printable(title)
     for label, content, size in rows:
@@ -71,21 +70,22 @@ def _table(title: str, entries: Mapping[str, Entry]) -> Iterator[str]:
     yield f"{count(arrays, 'array')}, {count(len(entries) - arrays, 'other value')}, {_size(root)}"
 
 
-def _rows(branch: _Branch, label: str, indent: str) -> Iterator[tuple[str, str, str]]:
+class _NarrowTree(Tree):
+    TREE_GUIDES = [("   ", "│  ", "├─ ", "└─ ")] * 3
+
+
+def _grow(tree: Tree, branch: _Branch) -> Iterator[tuple[str, str]]:
+    """Adds the branch's nodes to `tree`, and yields the content and size of each in turn."""
     children: dict[Any, _Branch] = {}
     for keys, entry in branch:
         if not keys:
-            yield label, *_leaf_columns(entry)
+            yield _leaf_columns(entry)
             return
         children.setdefault(keys[0], []).append((keys[1:], entry))
-    yield label, "", _size(branch)
+    yield "", _size(branch)
     # Lengths first, so that layer_10 follows layer_9.
-    order = sorted(
-        children, key=lambda key: (str(key).rstrip("0123456789"), len(str(key)), str(key))
-    )
-    for key in order:
-        fork, stem = ("└─ ", "   ") if key is order[-1] else ("├─ ", "│  ")
-        yield from _rows(children[key], f"{indent}{fork}{key}", indent + stem)
+    for key in sorted(children, key=lambda k: (str(k).rstrip("0123456789"), len(str(k)), str(k))):
+        yield from _grow(tree.add(Text(printable(str(key)), no_wrap=True)), children[key])
 
 
 def _leaf_columns(entry: Entry) -> tuple[str, str]:

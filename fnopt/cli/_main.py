@@ -1,23 +1,20 @@
 """Parses the command line and turns errors into exit codes."""
 
 import argparse
+import importlib
 import io
 import os
 import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from types import ModuleType
+from pathlib import Path
 
 import jax
 
 import fnopt
 from fnopt._common.tables import printable
-from fnopt.cli import _convert, _demo, _diff, _inspect, _verify
-from fnopt.optim._kernel import instruction_sets
-
-# Each has `register(subparsers)`, which sets a default `run(args) -> exit code`.
-_COMMANDS: tuple[ModuleType, ...] = (_demo, _inspect, _verify, _diff, _convert)
+from fnopt.interop.formats import FORMATS
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -25,9 +22,64 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--version", action="store_true", help="show the version, the devices and the kernel"
     )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in _COMMANDS:
-        command.register(subparsers)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    any_checkpoint = "an fnopt, Orbax, torch.save, DCP or safetensors checkpoint"
+
+    command = commands.add_parser(
+        "demo",
+        help="train a small language model",
+        description="Trains a byte-level transformer, and prints a sample. A rerun resumes.",
+    )
+    command.add_argument(
+        "text",
+        nargs="?",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="UTF-8 text, 1 kB to 1 GiB (default: Python's language reference)",
+    )
+    command.add_argument(
+        "--steps", type=int, default=1000, metavar="N", help="train up to step N (default: 1000)"
+    )
+    command.add_argument(
+        "--dir", type=Path, metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
+    )
+
+    text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."
+    command = commands.add_parser("inspect", help="list a checkpoint", description=text)
+    command.add_argument("path", help=any_checkpoint)
+    command.add_argument("--json", action="store_true", help="print JSON, with a record per name")
+
+    command = commands.add_parser(
+        "verify",
+        help="check a checkpoint for damage",
+        description="Read all of a checkpoint and compare it with its checksums.",
+        epilog="Exit code: 0 if intact, 1 if damaged, 2 if it cannot be checked.",
+    )
+    command.add_argument("path", help="a checkpoint's folder")
+
+    command = commands.add_parser(
+        "diff",
+        help="compare two checkpoints",
+        description="Compare two checkpoints by name, bit for bit, however they are sharded.",
+        epilog="Exit code: 0 if they are equal, 1 if they differ, 2 if one cannot be read.",
+    )
+    command.add_argument("first", help=any_checkpoint)
+    command.add_argument("second", help="the checkpoint to compare it with")
+
+    command = commands.add_parser(
+        "convert",
+        help="convert between fnopt's and PyTorch's formats",
+        description="Rewrite a checkpoint in another format. Names and values stay as they are.",
+    )
+    command.add_argument("source", help=any_checkpoint)
+    command.add_argument("destination", help="where to write")
+    command.add_argument(
+        "--format",
+        choices=("fnopt", *FORMATS),
+        help="by default, the one that .pt, .pth, .bin or .safetensors stands for, or else fnopt",
+    )
+    command.add_argument("--keys", nargs="+", metavar="KEY", help="names, prefixes or patterns")
+    command.add_argument("--overwrite", action="store_true", help="replace the destination")
     return parser
 
 
@@ -38,13 +90,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.version:
         print(_version())
         return 0
-    if "run" not in args:
+    if args.command is None:
         parser.error("a command is required")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name or a sample may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = args.run(args)
+        # Only now, since most commands need neither Flax nor optax, which are slow to import.
+        code = importlib.import_module(f"fnopt.cli._{args.command}").run(args)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -59,6 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _version() -> str:
+    from fnopt.optim._kernel import instruction_sets
+
     kinds = Counter(device.device_kind for device in jax.devices())
     if not instruction_sets():
         kernel = "not built, so steps run in XLA. Reinstall fnopt with a C++ compiler at hand."

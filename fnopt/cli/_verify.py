@@ -1,29 +1,15 @@
 """`fnopt verify`: reads a whole checkpoint and reports any damage."""
 
 import argparse
-from typing import Any
 
 from rich import filesize
 
 from fnopt._common.errors import DamageError, naming
 from fnopt._common.tables import printable
 from fnopt._storage import locate
-from fnopt.checkpoint._entries import arrays_of
-from fnopt.checkpoint._source import FnoptSource, reading
-from fnopt.checkpoint._verify import check
-from fnopt.cli._checkpoints import byte_progress, count
-
-
-def register(subparsers: Any) -> None:
-    """Adds the command."""
-    parser = subparsers.add_parser(
-        "verify",
-        help="check a checkpoint for damage",
-        description="Read all of a checkpoint and compare it with its checksums.",
-        epilog="Exit code: 0 if intact, 1 if damaged, 2 if it cannot be checked.",
-    )
-    parser.add_argument("path", help="a checkpoint's folder")
-    parser.set_defaults(run=run)
+from fnopt.checkpoint.entries import arrays_of
+from fnopt.checkpoint.format import FnoptSource, check, reading
+from fnopt.cli._output import byte_progress, count
 
 
 def run(args: argparse.Namespace) -> int:

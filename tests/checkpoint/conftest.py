@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from fnopt.checkpoint import _cells, _source, _store
+from fnopt.checkpoint.format import _cells, _source, _store
 
 
 @pytest.fixture

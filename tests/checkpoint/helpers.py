@@ -6,7 +6,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnopt._common.tiling import Chunks
 from fnopt.checkpoint import ArrayMetadata, Chunk
-from fnopt.checkpoint._save_plan import LocalPlan
+from fnopt.checkpoint.plan._save import LocalPlan
 
 
 def sharding(shape, *spec, devices=None):

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _exchange, _saver
+from fnopt.checkpoint import _save
+from fnopt.checkpoint.distributed import _exchange
 from tests import interrupts, processes
 from tests.checkpoint.helpers import spread
 
@@ -110,7 +111,7 @@ class _OnThread(interrupts.AtLine):
     """Raises within the writing itself, which runs on a thread that no signal reaches."""
 
     def __enter__(self):
-        self._write = write = _saver.Save.write
+        self._write = write = _save.Save.write
 
         def traced(save):
             with contextlib.ExitStack() as stack:
@@ -118,10 +119,10 @@ class _OnThread(interrupts.AtLine):
                 stack.callback(interrupts.AtLine.__exit__, self)
                 write(save)
 
-        _saver.Save.write = traced
+        _save.Save.write = traced
 
     def __exit__(self, *_):
-        _saver.Save.write = self._write
+        _save.Save.write = self._write
 
 
 class _Signal:
@@ -131,7 +132,7 @@ class _Signal:
         self._delay, self._stack = delay, contextlib.ExitStack()
 
     def __enter__(self):
-        exchange = _saver.SAVER.exchange
+        exchange = _save.SAVER.exchange
 
         def enter(*args):
             del exchange._enter

@@ -7,8 +7,8 @@ import pytest
 
 from fnopt._common.tiling import Chunks
 from fnopt.checkpoint import ArrayMetadata, validate
-from fnopt.checkpoint._read_plan import read_items
-from fnopt.checkpoint._save_plan import global_plan, writes_by_process
+from fnopt.checkpoint.format._read import read_items
+from fnopt.checkpoint.plan._save import global_plan, writes_by_process
 from tests.checkpoint.helpers import random_layout, random_tiling, simulated_plans
 
 torch = pytest.importorskip("torch")

@@ -10,8 +10,8 @@ from jax.experimental.layout import Format, Layout
 from fnopt import checkpoint
 from fnopt._storage import locate
 from fnopt.checkpoint import Chunk
-from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import reading
+from fnopt.checkpoint.format._read import Read, read
+from fnopt.checkpoint.format._source import reading
 from tests.checkpoint.helpers import assert_same, data_files, sharding
 
 

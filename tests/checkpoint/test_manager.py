@@ -6,7 +6,7 @@ import pytest
 
 from fnopt import checkpoint
 from fnopt._storage import locate
-from fnopt.checkpoint._folder import CHECKPOINT
+from fnopt.checkpoint.format._folder import CHECKPOINT
 
 
 def names(folder):

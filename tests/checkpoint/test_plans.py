@@ -8,9 +8,9 @@ import pytest
 from fnopt import checkpoint
 from fnopt._common.tiling import intersect, tiles, whole
 from fnopt.checkpoint import Chunk
-from fnopt.checkpoint._cells import CELL_BYTES, cell_shape
-from fnopt.checkpoint._messages import PlanMessages
-from fnopt.checkpoint._save_plan import describe, global_plan, local_plan, writes_by_process
+from fnopt.checkpoint.distributed._messages import PlanMessages
+from fnopt.checkpoint.format._cells import CELL_BYTES, cell_shape
+from fnopt.checkpoint.plan._save import describe, global_plan, local_plan, writes_by_process
 from tests.checkpoint.helpers import grid, sharding, simulated_plans
 
 

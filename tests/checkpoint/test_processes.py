@@ -11,7 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _exchange, _source
+from fnopt.checkpoint.distributed import _exchange
+from fnopt.checkpoint.format import _source
 from tests import interrupts, processes
 from tests.checkpoint import interrupted_saves
 from tests.checkpoint.helpers import assert_same, data_files, spread

@@ -20,10 +20,10 @@ import pytest
 from fnopt import checkpoint
 from fnopt._common.errors import DamageError
 from fnopt._storage import _disk, locate
-from fnopt.checkpoint import _manifest, _store
-from fnopt.checkpoint._folder import CHECKPOINT
-from fnopt.checkpoint._source import FnoptSource
 from fnopt.checkpoint._write import Save
+from fnopt.checkpoint.format import _manifest, _store
+from fnopt.checkpoint.format._folder import CHECKPOINT
+from fnopt.checkpoint.format._source import FnoptSource
 from tests import processes
 from tests.checkpoint.faults import flip_bits, generation, kill_overwrites
 from tests.checkpoint.helpers import assert_same, data_files, flip
@@ -256,7 +256,7 @@ def test_a_failed_future_holds_no_array(saved):
 
     def copies():
         gc.collect()
-        holders = [vars(x) for x in gc.get_objects() if isinstance(x, Save)]
+        holders = [vars(x) for x in gc.get_objects() if type(x) is Save]
         return [fields for fields in holders if fields["_copies"] or fields["_data"]]
 
     tree = [Lazy(), np.ones(5)]

@@ -1,5 +1,5 @@
 """`fnopt demo`: trains a small language model."""
 
-from fnopt.cli._demo._command import register
+from fnopt.cli._demo._command import run
 
-__all__ = ["register"]
+__all__ = ["run"]

@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import math
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,28 +17,6 @@ from fnopt.cli._demo import _model, _text
 from fnopt.flax import TrainState
 
 _REPORT_EVERY = 100
-
-
-def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "demo",
-        help="train a small language model",
-        description="Trains a byte-level transformer, and prints a sample. A rerun resumes.",
-    )
-    parser.add_argument(
-        "text",
-        nargs="?",
-        type=Path,
-        metavar="TEXT_FILE",
-        help="UTF-8 text, 1 kB to 1 GiB (default: Python's language reference)",
-    )
-    parser.add_argument(
-        "--steps", type=int, default=1000, metavar="N", help="train up to step N (default: 1000)"
-    )
-    parser.add_argument(
-        "--dir", type=Path, metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
-    )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,8 +11,8 @@ from jax.experimental.layout import Format, Layout
 
 from fnopt._common.tiling import Chunk, Shape, whole
 from fnopt._common.transfers import from_chunks, sharding_of
-from fnopt.checkpoint import _leaves
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, summary
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, summary
+from fnopt.checkpoint.plan import _leaves
 
 Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
 
@@ -57,8 +57,7 @@ def target_of(leaf: Any, entry: Entry) -> Target:
         form: Any = "numpy scalar" if isinstance(leaf, np.generic) else "numpy"
         return Target(form, tuple(leaf.shape), leaf.dtype.newbyteorder("="))
     sharding, prng = sharding_of(leaf), None
-    is_deleted = isinstance(leaf, jax.Array) and leaf.is_deleted()
-    layout = None if sharding is None or is_deleted or _leaves.is_key(leaf) else leaf.format.layout
+    layout = None if sharding is None else _layout_of(leaf)
     if _leaves.is_key(leaf):
         leaf, prng = _leaves.key_data(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
@@ -127,7 +126,12 @@ def _sharded(target: Target, buffers: Buffers) -> jax.Array:
     return from_chunks(target.shape, target.dtype, target.sharding, buffers.__getitem__)
 
 
-def _finished(target: Target, array: jax.Array) -> jax.Array:
+def _layout_of(leaf: Any) -> Any:
+    is_deleted = isinstance(leaf, jax.Array) and leaf.is_deleted()
+    return None if is_deleted or _leaves.is_key(leaf) else leaf.format.layout
+
+
+def _finished(target: Target, array: Any) -> jax.Array:
     if target.prng:
         return jax.random.wrap_key_data(array, impl=target.prng)
     if target.weak_type:

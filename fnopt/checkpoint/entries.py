@@ -1,16 +1,20 @@
 """What a checkpoint says about each of its leaves."""
 
 import dataclasses
+import functools
 import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
+from fnopt._common.coverage import coverage_faults
+from fnopt._common.errors import raise_all
+from fnopt._common.paths import Path, is_empty
 from fnopt._common.tables import Table
 from fnopt._common.tiling import Chunk, Shape
-from fnopt.checkpoint._paths import Path, is_empty
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -89,7 +93,23 @@ def arrays_of(entries: Mapping[str, Entry]) -> dict[str, ArrayMetadata]:
     return {name: entry for name, entry in entries.items() if isinstance(entry, ArrayMetadata)}
 
 
-def essence(entry: Entry) -> tuple[Any, ...]:
+def validate(metadata: Mapping[str, Entry]) -> None:
+    """Checks that each array's chunks stay in bounds, never overlap and leave no gap.
+
+    Raises:
+        ValueError: With the faults of every array.
+
+    Example:
+        >>> from fnopt.checkpoint import ArrayMetadata, Chunk
+        >>> validate({"w": ArrayMetadata((8,), "float32", [Chunk((0,), (6,))])})
+        Traceback (most recent call last):
+        ValueError: 'w' has a gap: no chunk covers [6:8].
+    """
+    faults = {n: coverage_faults(tuple(a.shape), a.chunks) for n, a in arrays_of(metadata).items()}
+    raise_all([f"{name!r} {fault}." for name, own in faults.items() for fault in own])
+
+
+def comparison_key(entry: Entry) -> tuple[Any, ...]:
     """What entries are compared by, whatever their chunks. NaN equals NaN, and 1 is not True."""
     if isinstance(entry, ArrayMetadata):
         return entry.shape, entry.dtype, entry.prng
@@ -97,7 +117,7 @@ def essence(entry: Entry) -> tuple[Any, ...]:
     return type(value), repr(value) if isinstance(value, float | complex) else value
 
 
-def is_hollow(entry: Entry) -> bool:
+def is_empty_entry(entry: Entry) -> bool:
     """Whether an entry only keeps the tree's structure: `None`, or an empty container."""
     return isinstance(entry, ValueMetadata) and is_empty(entry.value)
 
@@ -111,3 +131,12 @@ def summary(entry: Entry) -> str:
         # Python refuses to print the longest integers.
         return f"an int of {entry.value.bit_length()} bits"
     return reprlib.repr(entry.value)
+
+
+@functools.cache
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether arrays of `dtype` can be stored."""
+    # Long doubles differ between machines, and NumPy counts a timedelta as an integer.
+    if dtype.type in (np.longdouble, np.clongdouble, np.timedelta64):
+        return False
+    return dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)

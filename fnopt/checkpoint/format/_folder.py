@@ -1,7 +1,7 @@
 """Tells a checkpoint's folder from any other, and one checkpoint from the next in its place."""
 
 from fnopt._storage import Kind, Location
-from fnopt.checkpoint import _manifest, _orbax_tree
+from fnopt.checkpoint.format import _manifest, _orbax_tree
 
 # A file of the user's may have one of these names, so its first bytes count too.
 _SIGNS = {_orbax_tree.STEP: b"", _manifest.FILE: b'"crc32c":', _orbax_tree.TREE: b'"tree_metadata"'}

@@ -1,27 +1,10 @@
-"""What the commands that read checkpoints share: opening, progress and counts."""
+"""Progress bars and counts."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 from rich import progress
 from rich.console import Console
-
-from fnopt._common.errors import naming
-from fnopt._storage import locate
-from fnopt.checkpoint._source import Source, reading
-from fnopt.interop._bridge import ForeignSource, is_foreign
-
-
-@contextlib.contextmanager
-def open_path(path: str) -> Iterator[Source]:
-    """Opens a checkpoint in fnopt's format, Orbax's or one of PyTorch's."""
-    with contextlib.ExitStack() as stack:
-        if is_foreign(path):
-            source: Source = ForeignSource(path)
-        else:
-            with naming(f"Cannot read {path}"):
-                source = stack.enter_context(reading(locate(path)))
-        yield source
 
 
 @contextlib.contextmanager

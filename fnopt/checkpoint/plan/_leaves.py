@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt._common.paths import is_empty
 from fnopt._common.tiling import Chunks, Shape, from_slices, whole
-from fnopt.checkpoint._paths import is_empty
+from fnopt.checkpoint.entries import is_numeric
 
 
 def is_value(leaf: Any) -> bool:
@@ -69,12 +70,3 @@ def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:
     scalar = jax.ShapeDtypeStruct((), keys.dtype)
     jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), scalar)
     return found[0]
-
-
-@functools.cache
-def is_numeric(dtype: np.dtype) -> bool:
-    """Whether arrays of `dtype` can be stored."""
-    # Long doubles differ between machines, and NumPy counts a timedelta as an integer.
-    if dtype.type in (np.longdouble, np.clongdouble, np.timedelta64):
-        return False
-    return dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)

@@ -7,23 +7,54 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fnopt._common import paths
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Chunks
 from fnopt._common.transfers import sharding_of
 from fnopt._common.vectors import vector_names
-from fnopt.checkpoint import _leaves, _paths
-from fnopt.checkpoint._dedup import assign, find_copies
-from fnopt.checkpoint._entries import (
+from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
+    Metadata,
     ValueMetadata,
     arrays_of,
-    essence,
-    is_hollow,
+    comparison_key,
+    is_empty_entry,
     summary,
+    validate,
 )
-from fnopt.checkpoint._validate import validate
+from fnopt.checkpoint.plan import _leaves
+from fnopt.checkpoint.plan._dedup import assign, find_copies
+
+
+@dataclasses.dataclass
+class SavePlanner:
+    """Settles what is saved, and who writes it. Subclass it to change values on the way out.
+
+    Attributes:
+        dedup_save_to_lowest_rank: Whether the lowest process that holds a replicated
+            chunk writes it. By default, such chunks even out the bytes per process.
+    """
+
+    dedup_save_to_lowest_rank: bool = False
+
+    def transform(self, name: str, value: Any) -> Any:  # noqa: ARG002
+        """Returns what to save in place of a leaf, which may differ in shape and dtype."""
+        return value
+
+    def metadata(self, tree: PyTree) -> Metadata:
+        """Returns the metadata that saving `tree` on every process would give.
+
+        Nothing is written or sent, and the leaves may be `jax.ShapeDtypeStruct`s.
+
+        Example:
+            >>> SavePlanner().metadata({"w": jax.ShapeDtypeStruct((8, 4), "float32")})["w"].nbytes
+            128
+        """
+        contents = describe(tree, self.transform)
+        plans = [local_plan(contents, process) for process in range(jax.process_count())]
+        return Metadata(global_plan(plans, lowest_rank=self.dedup_save_to_lowest_rank).entries)
 
 
 class Contents(NamedTuple):
@@ -56,10 +87,10 @@ class GlobalPlan(NamedTuple):
 def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
     """Flattens a tree and sorts its transformed leaves into arrays and Python values."""
     contents, problems = Contents({}, {}, {}), []
-    flat, vectors = _paths.flatten(tree), vector_names(tree)
+    flat, vectors = paths.flatten(tree), vector_names(tree)
     seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
     for name, (path, original) in flat.items():
-        leaf = original if _paths.is_empty(original) else transform(name, original)
+        leaf = original if paths.is_empty(original) else transform(name, original)
         if _leaves.is_value(leaf):
             contents.values[name] = ValueMetadata(_leaves.plain_value(leaf), path)
         elif obstacle := _obstacle(leaf):
@@ -165,7 +196,7 @@ def _same_tree(a: LocalPlan, b: LocalPlan) -> bool:
 
 def _agree(a: Entry, b: Entry) -> bool:
     elements = [entry.elements for entry in (a, b) if isinstance(entry, ArrayMetadata)]
-    return a.path == b.path and essence(a) == essence(b) and len(set(elements)) <= 1
+    return a.path == b.path and comparison_key(a) == comparison_key(b) and len(set(elements)) <= 1
 
 
 def _place(entry: Entry) -> str:
@@ -174,11 +205,11 @@ def _place(entry: Entry) -> str:
 
 def _one_structure(entries: dict[str, Entry]) -> dict[str, Entry]:
     """Checks that the paths form one tree, and drops empty containers that others fill."""
-    containers: dict[_paths.Path, set[str]] = {}
+    containers: dict[paths.Path, set[str]] = {}
     for entry in entries.values():
         for depth, step in enumerate(entry.path):
             containers.setdefault(entry.path[:depth], set()).add(step.container)
     clashes = [path for path, kinds in containers.items() if len(kinds) > 1]
-    clashes += [e.path for e in entries.values() if e.path in containers and not is_hollow(e)]
-    raise_all([f"{_paths.name_of(p)!r} differs in structure between processes." for p in clashes])
+    clashes += [e.path for e in entries.values() if e.path in containers and not is_empty_entry(e)]
+    raise_all([f"{paths.name_of(p)!r} differs in structure between processes." for p in clashes])
     return {name: entry for name, entry in entries.items() if entry.path not in containers}

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
+from fnopt._common import paths
 from fnopt._common.errors import DamageError, naming
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
 from fnopt._common.vectors import vector_names
 from fnopt._storage import Location, wait
-from fnopt.checkpoint import _folder, _manifest, _orbax_tree, _paths, _store
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata
+from fnopt.checkpoint.format import _folder, _manifest, _orbax_tree, _store
 
 _EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
 
@@ -47,7 +48,7 @@ class OrbaxSource:
         }
         context = _store.new_context()
         opening = {
-            path: _open_array(folder, _paths.name_of(path), tree, context)
+            path: _open_array(folder, paths.name_of(path), tree, context)
             for path, leaf in leaves.items()
             if not leaf["skip_deserialize"] and leaf["value_type"] != "string"
         }
@@ -55,12 +56,12 @@ class OrbaxSource:
         strings = _read_json(folder, _orbax_tree.STRINGS) if has_strings else {}
         arrays = {}
         for path, future in opening.items():
-            with naming(repr(_paths.name_of(path))):
+            with naming(repr(paths.name_of(path))):
                 arrays[path] = wait(future)
         vectors, prngs = _vector_names(arrays), _prng_names(folder)
 
         for path, leaf in leaves.items():
-            name, kind = _paths.name_of(path), leaf["value_type"]
+            name, kind = paths.name_of(path), leaf["value_type"]
             if name in self.entries:
                 raise ValueError(f"Two leaves have the name {name!r}, and Orbax kept only one.")
             if kind == "string":
@@ -117,12 +118,12 @@ def _open_array(
     return ts.open(spec, read=True, context=context)
 
 
-def _vector_names(arrays: dict[_paths.Path, ts.TensorStore]) -> dict[str, tuple[str, ...]]:
+def _vector_names(arrays: dict[paths.Path, ts.TensorStore]) -> dict[str, tuple[str, ...]]:
     """Also finds the vectors among NNX variables, to whose paths Orbax adds `value`."""
     variables = [(path[:-1], x) for path, x in arrays.items() if path[-1:] == (("dict", "value"),)]
-    return vector_names(_paths.nest(arrays.items())) | {
+    return vector_names(paths.nest(arrays.items())) | {
         f"{name}.value": tuple(f"{element}.value" for element in elements)
-        for name, elements in vector_names(_paths.nest(variables)).items()
+        for name, elements in vector_names(paths.nest(variables)).items()
     }
 
 
@@ -137,10 +138,10 @@ def _prng_names(folder: Location) -> dict[str, str]:
     return names
 
 
-def _step(key: dict[str, Any]) -> _paths.Step:
+def _step(key: dict[str, Any]) -> paths.Step:
     if key["key_type"] == _orbax_tree.SEQUENCE_KEY:
-        return _paths.Step("list", int(key["key"]))
-    return _paths.Step("dict", key["key"])
+        return paths.Step("list", int(key["key"]))
+    return paths.Step("dict", key["key"])
 
 
 def _read_json(folder: Location, name: str) -> Any:

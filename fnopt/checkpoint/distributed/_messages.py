@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 
 from fnopt._common.tiling import Chunks
-from fnopt.checkpoint._codec import decode_entries, encode_entries
-from fnopt.checkpoint._save_plan import LocalPlan
+from fnopt.checkpoint.format import decode_entries, encode_entries
+from fnopt.checkpoint.plan import LocalPlan
 
 
 class PlanMessages:

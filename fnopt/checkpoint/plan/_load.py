@@ -9,11 +9,26 @@ import jax
 
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, index
+from fnopt._common.paths import is_empty, name_of, nest
 from fnopt._common.patterns import Pattern, select
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, is_hollow
-from fnopt.checkpoint._leaves import is_value
-from fnopt.checkpoint._paths import is_empty, name_of, nest
-from fnopt.checkpoint._targets import AS_SAVED, Target, mismatch, natural_target, target_of
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, is_empty_entry
+from fnopt.checkpoint.plan._leaves import is_value
+from fnopt.checkpoint.plan._targets import AS_SAVED, Target, mismatch, natural_target, target_of
+
+
+class LoadPlanner:
+    """Subclass it to change values on the way in."""
+
+    def expect(self, name: str, leaf: Any) -> Any:  # noqa: ARG002
+        """Returns the template by which to read a leaf of `like`.
+
+        Override it where the saved array has another shape or dtype than the leaf.
+        """
+        return leaf
+
+    def transform(self, name: str, value: Any) -> Any:  # noqa: ARG002
+        """Returns what to put in the tree in place of a value that was loaded."""
+        return value
 
 
 class Saved(NamedTuple):
@@ -110,7 +125,7 @@ def _saved_container(
     """What was saved under `prefix`, if it is a container with only chosen Python values."""
     if prefix in saved:
         entry = saved[prefix].entry
-        return entry.value if prefix in chosen and is_hollow(entry) else None  # type: ignore[union-attr]
+        return entry.value if prefix in chosen and is_empty_entry(entry) else None  # type: ignore[union-attr]
     leaves = []
     for name in members:
         entry, rest = saved[name].entry, name[len(prefix) + bool(prefix) :]
@@ -163,7 +178,7 @@ def plan_into(
             # It may stand for a value that is yet to come, but never for an array.
             if item and not isinstance(item.entry, ArrayMetadata):
                 fills[name] = Fill(item, AS_SAVED)
-        elif item is None or (is_hollow(item.entry) and not is_value(leaf)):
+        elif item is None or (is_empty_entry(item.entry) and not is_value(leaf)):
             if not allow_partial:
                 problems.append(f"Missing key in checkpoint state_dict: {name}.")
         else:
@@ -175,7 +190,9 @@ def plan_into(
     if strict:
         unread = chosen.difference(matched, fills)
         extra = (
-            name for name, item in saved.items() if name in unread and not is_hollow(item.entry)
+            name
+            for name, item in saved.items()
+            if name in unread and not is_empty_entry(item.entry)
         )
         problems += [f"Unexpected key in checkpoint: {name}." for name in extra]
     return fills, problems

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fnopt._common.tiling import Shape, whole
-from fnopt.checkpoint import _cells
-from fnopt.checkpoint._entries import ArrayMetadata, Entry
+from fnopt.checkpoint.entries import ArrayMetadata, Entry
+from fnopt.checkpoint.format import _cells
 
 TREE = "_METADATA"
 STEP = "_CHECKPOINT_METADATA"

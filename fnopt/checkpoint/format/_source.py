@@ -11,9 +11,9 @@ import numpy as np
 from fnopt._common.errors import DamageError
 from fnopt._common.tiling import Chunk, Shape
 from fnopt._storage import Location, wait
-from fnopt.checkpoint import _cells, _folder, _manifest, _orbax_tree, _store
-from fnopt.checkpoint._entries import Entry, arrays_of
-from fnopt.checkpoint._orbax_source import OrbaxSource
+from fnopt.checkpoint.entries import Entry, arrays_of
+from fnopt.checkpoint.format import _cells, _folder, _manifest, _orbax_tree, _store
+from fnopt.checkpoint.format._orbax_source import OrbaxSource
 
 
 class Source(Protocol):

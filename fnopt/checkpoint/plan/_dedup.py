@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fnopt._common.tiling import Chunks
-from fnopt.checkpoint._entries import ArrayMetadata
+from fnopt.checkpoint.entries import ArrayMetadata
 
 _NO_CHUNKS = Chunks(0, 0, b"")
 

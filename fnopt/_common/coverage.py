@@ -3,38 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fnopt._common.errors import raise_all
-from fnopt._common.tiling import Chunks, Shape
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, arrays_of
+from fnopt._common.tiling import Chunk, Chunks, Shape
 
 _MOST_FAULTS_SHOWN = 20
 
 
-def validate(metadata: Mapping[str, Entry]) -> None:
-    """Checks that each array's chunks stay in bounds, never overlap and leave no gap.
-
-    Raises:
-        ValueError: With the faults of every array.
-
-    Example:
-        >>> from fnopt.checkpoint import ArrayMetadata, Chunk
-        >>> validate({"w": ArrayMetadata((8,), "float32", [Chunk((0,), (6,))])})
-        Traceback (most recent call last):
-        ValueError: 'w' has a gap: no chunk covers [6:8].
-    """
-    raise_all([f"{name!r} {f}." for name, e in arrays_of(metadata).items() for f in _faults(e)])
-
-
-def _faults(array: ArrayMetadata) -> list[str]:
-    shape = tuple(array.shape)
+def coverage_faults(shape: Shape, boxes: Sequence[Chunk]) -> list[str]:
+    """Says where the chunks leave the array's bounds, overlap or leave a gap."""
     if any(size < 0 for size in shape):
         return [f"has the negative shape {shape}"]
     try:
-        chunks = Chunks.of(array.chunks, len(shape))
+        chunks = Chunks.of(boxes, len(shape))
     except (ValueError, OverflowError):
         return [f"has a chunk that is not {len(shape)} offsets and {len(shape)} sizes"]
     return _layout_faults(shape, chunks.length, chunks.packed)
@@ -47,7 +30,7 @@ def _layout_faults(shape: Shape, length: int, packed: bytes) -> list[str]:
     outside = np.flatnonzero(((starts < 0) | (stops < starts) | (stops > limit)).any(axis=1))
     faults = itertools.chain(
         (f"has a chunk out of bounds: {_box(starts[i], stops[i])} in {shape}" for i in outside),
-        _coverage_faults(starts, stops, np.zeros_like(limit), limit) if all(shape) else (),
+        _region_faults(starts, stops, np.zeros_like(limit), limit) if all(shape) else (),
     )
     shown = list(itertools.islice(faults, _MOST_FAULTS_SHOWN))
     if rest := sum(1 for _ in faults):
@@ -55,7 +38,7 @@ def _layout_faults(shape: Shape, length: int, packed: bytes) -> list[str]:
     return shown
 
 
-def _coverage_faults(
+def _region_faults(
     starts: np.ndarray, stops: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> Iterator[str]:
     """Finds the parts of the region from `low` to `high` that are not in exactly one chunk.
@@ -72,8 +55,8 @@ def _coverage_faults(
     if math.prod(len(axis) - 1 for axis in edges) > 8 * len(starts) + 4096:
         axis = max(range(len(edges)), key=lambda axis: len(edges[axis]))
         middle, on_axis = edges[axis][len(edges[axis]) // 2], np.arange(len(edges)) == axis
-        yield from _coverage_faults(starts, stops, low, np.where(on_axis, middle, high))
-        yield from _coverage_faults(starts, stops, np.where(on_axis, middle, low), high)
+        yield from _region_faults(starts, stops, low, np.where(on_axis, middle, high))
+        yield from _region_faults(starts, stops, np.where(on_axis, middle, low), high)
         return
     depth = _depth(starts, stops, edges)
     for cell in np.argwhere(depth != 1):

@@ -1,37 +1,20 @@
-"""Lets the command line treat fnopt's checkpoints and PyTorch's alike.
+"""Opens fnopt's, Orbax's and PyTorch's checkpoints alike."""
 
-It imports `fnopt.checkpoint`, and with it Orbax, so the package itself leaves it out.
-"""
-
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from fnopt._common import paths
 from fnopt._common.errors import naming
+from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, whole
-from fnopt._storage import on_disk
-from fnopt.checkpoint import _folder, _paths
-from fnopt.checkpoint._entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
-from fnopt.checkpoint._read import Read, read
-from fnopt.checkpoint._source import Source
-from fnopt.interop._formats import entry_points, open_tree
-from fnopt.interop._trees import is_array, plain
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Deferred:
-    """An array whose values `load` returns."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    load: Callable[[], np.ndarray]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.load()
+from fnopt._storage import locate, on_disk
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
+from fnopt.checkpoint.format import Read, Source, is_checkpoint, read, reading
+from fnopt.interop.formats import entry_points, is_array, located, open_tree, plain
 
 
 class ForeignSource:
@@ -40,7 +23,7 @@ class ForeignSource:
     def __init__(self, path: str) -> None:
         tree = open_tree(path)
         with naming(f"Cannot read {path}"):
-            self._leaves = _paths.flatten(sortable(plain(tree)))
+            self._leaves = paths.flatten(sortable(plain(tree)))
         self.entries = {name: _entry(*item) for name, item in self._leaves.items()}
         arrays = arrays_of(self.entries).items()
         self.cells = {name: tuple(max(n, 1) for n in array.shape) for name, array in arrays}
@@ -52,8 +35,9 @@ class ForeignSource:
 
 def is_foreign(path: str) -> bool:
     """Whether `path` is for `interop` to open, and not for `checkpoint`."""
-    location = Path(path).expanduser()
-    if location.is_dir() and not _folder.is_checkpoint(on_disk(location)):
+    with naming(f"Cannot read {path}"):
+        location = located(path)
+    if location.is_dir() and not is_checkpoint(on_disk(location)):
         return bool(entry_points(location)) or any(location.glob("*.distcp"))
     return location.is_file()
 
@@ -71,23 +55,33 @@ def sortable(tree: Any) -> Any:
 def tree_of(source: Source, subject: str) -> Any:
     """What a checkpoint holds, with each array still on disk. `subject` starts its errors."""
 
-    def load(name: str, array: ArrayMetadata) -> np.ndarray:
+    def fill(name: str, chunk: Chunk, out: np.ndarray) -> None:
         with naming(subject):
-            [buffers] = read(source, [Read(name, (whole(array.shape),), array.dtype)])
-        return buffers[whole(array.shape)]
+            list(read(source, [Read(name, (chunk,), out.dtype)], lambda *_: out))
 
-    arrays = arrays_of(source.entries)
-    deferred = {
-        name: Deferred(array.shape, array.dtype, functools.partial(load, name, array))
-        for name, array in arrays.items()
+    lazy = {
+        name: LazyArray(array.shape, array.dtype, functools.partial(fill, name))
+        for name, array in arrays_of(source.entries).items()
     }
-    return _paths.nest(
-        (e.path, e.value if isinstance(e, ValueMetadata) else deferred[e.same_as or name])
+    return paths.nest(
+        (e.path, e.value if isinstance(e, ValueMetadata) else lazy[e.same_as or name])
         for name, e in source.entries.items()
     )
 
 
-def _entry(path: _paths.Path, leaf: Any) -> Entry:
+def _entry(path: paths.Path, leaf: Any) -> Entry:
     if is_array(leaf):
         return ArrayMetadata(leaf.shape, leaf.dtype, [whole(leaf.shape)], path=path)
     return ValueMetadata(leaf, path)
+
+
+@contextlib.contextmanager
+def open_path(path: str) -> Iterator[Source]:
+    """Opens a checkpoint in fnopt's format, Orbax's or one of PyTorch's."""
+    with contextlib.ExitStack() as stack:
+        if is_foreign(path):
+            source: Source = ForeignSource(path)
+        else:
+            with naming(f"Cannot read {path}"):
+                source = stack.enter_context(reading(locate(path)))
+        yield source

@@ -15,7 +15,7 @@ import numpy as np
 
 from fnopt._common.errors import DamageError
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tile_shape
-from fnopt.checkpoint._entries import ArrayMetadata
+from fnopt.checkpoint.entries import ArrayMetadata
 
 CELL_BYTES = 2**20
 

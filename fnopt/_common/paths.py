@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax import tree_util
 
-from fnopt._common import names as _names
+from fnopt._common import names
 from fnopt._common.names import PyTree
 
 MAX_DEPTH = 100
@@ -28,7 +28,7 @@ def flatten(tree: PyTree) -> dict[str, tuple[Path, Any]]:
     """Returns each leaf with its path, by name. `None` and empty containers count as leaves."""
     _refuse_bottomless(tree)
     tuples, flat = set(_tuple_paths(tree, ())), {}
-    for name, (keys, leaf) in _names.index(tree, is_leaf=is_empty).items():
+    for name, (keys, leaf) in names.index(tree, is_leaf=is_empty).items():
         if len(keys) > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if name.encode(errors="replace").decode() != name:
@@ -79,9 +79,9 @@ def _children(node: Any) -> Iterable[Any]:
     return node.values() if isinstance(node, dict) else tree_util.flatten_one_level(node)[0]
 
 
-def _tuple_paths(tree: PyTree, prefix: _names.Path) -> Iterator[_names.Path]:
+def _tuple_paths(tree: PyTree, prefix: names.Path) -> Iterator[names.Path]:
     """Finds the tuples, as JAX's keys do not tell them from lists."""
-    for keys, node in _names.walk(tree, is_leaf=lambda node: type(node) is tuple):
+    for keys, node in names.walk(tree, is_leaf=lambda node: type(node) is tuple):
         if type(node) is tuple:
             yield (*prefix, *keys)
             yield from _tuple_paths(list(node), (*prefix, *keys))
@@ -92,7 +92,7 @@ def _step(key: Any, in_tuple: bool) -> Step:
         return Step("tuple" if in_tuple else "list", key.idx)
     if isinstance(key, tree_util.DictKey) and _is_json(key.key):
         return Step("dict", key.key)
-    return Step("dict", _names.name_of((key,)))
+    return Step("dict", names.name_of((key,)))
 
 
 def _is_json(key: Any) -> bool:

@@ -1,5 +1,0 @@
-"""An old path."""
-
-from fnopt._common.lazy import LazyArray as Stored
-
-__all__ = ["Stored"]

@@ -1,5 +1,0 @@
-"""An old path."""
-
-from fnopt.interop.formats import FORMATS
-
-__all__ = ["FORMATS"]
