@@ -109,7 +109,7 @@ class Save:
     def _publish(self, reports: list[str | None]) -> list[None]:
         roots = {process: base64.b64decode(root) for process, root in enumerate(reports) if root}
         folder = self._location.join(self._draft.token)
-        self._draft.publish(format.finish(folder, roots, self._entries, self._cells))
+        self._draft.publish(format.finish(folder, roots, self._entries, self._cells, {}))
         return [None] * len(reports)
 
     def _check_wanted(self) -> None:

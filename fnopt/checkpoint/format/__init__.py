@@ -1,7 +1,7 @@
 """The bytes of a checkpoint, on any storage: fnopt's manifest around Orbax's layout."""
 
 from fnopt.checkpoint.format._cells import cell_shape
-from fnopt.checkpoint.format._folder import CHECKPOINT, is_checkpoint
+from fnopt.checkpoint.format._folder import CHECKPOINT, condition, identity, is_checkpoint
 from fnopt.checkpoint.format._manifest import check_values, decode_entries, encode_entries
 from fnopt.checkpoint.format._read import Read, check, read
 from fnopt.checkpoint.format._source import FnoptSource, Source, reading

@@ -51,6 +51,7 @@ class Manifest(NamedTuple):
     entries: dict[str, Entry]
     cells: dict[str, Shape]
     files: dict[str, int]
+    run: dict[str, Any]  # What a manager records with a step. It is empty for any other save.
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -59,7 +60,8 @@ def encode(manifest: Manifest) -> bytes:
     for name, record in zip(manifest.entries, records, strict=True):
         if name in manifest.cells:
             record["cell"] = manifest.cells[name]
-    fields = {"entries": records, "files": manifest.files}
+    fields: dict[str, Any] = {"entries": records, "files": manifest.files}
+    fields |= {"run": manifest.run} if manifest.run else {}
     content = json.dumps(fields, separators=(",", ":")).encode()
     checksum = google_crc32c.value(content)
     text = b'{"version":%d,"crc32c":%d,"content":%b}\n' % (VERSION, checksum, content)
@@ -107,7 +109,7 @@ def _parse(content: bytes) -> Manifest:
         cell = cells[name] = tuple(records[name]["cell"])
         if len(cell) != len(array.shape) or any(size < 1 for size in cell):
             raise ValueError(f"{name!r} has cells of shape {cell}")
-    return Manifest(entries, cells, dict(fields["files"]))
+    return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})))
 
 
 def _check_size(size: int) -> None:

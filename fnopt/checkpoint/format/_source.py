@@ -39,7 +39,7 @@ class FnoptSource:
     """
 
     def __init__(self, folder: Location, manifest: bytes) -> None:
-        self.entries, self.cells, self._files = _manifest.decode(manifest)
+        self.entries, self.cells, self._files, self.run = _manifest.decode(manifest)
         self._arrays, self._folder = arrays_of(self.entries), folder
         root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
         self._store = _store.Database(folder, root, _store.new_context()).keys

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,14 +45,19 @@ def write_part(
 
 
 def finish(
-    folder: Location, roots: dict[int, bytes], entries: dict[str, Entry], cells: dict[str, Shape]
+    folder: Location,
+    roots: dict[int, bytes],
+    entries: dict[str, Entry],
+    cells: dict[str, Shape],
+    run: dict[str, Any],
 ) -> dict[str, bytes]:
     """Merges the processes' indexes, and returns the files to publish with their data."""
     files = _orbax_tree.files(entries)
     if roots:
         files[_store.INDEX] = _store.merge(folder, roots)
     checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
-    return files | {_manifest.FILE: _manifest.encode(_manifest.Manifest(entries, cells, checksums))}
+    manifest = _manifest.Manifest(entries, cells, checksums, run)
+    return files | {_manifest.FILE: _manifest.encode(manifest)}
 
 
 def _cell_values(part: Part, chunks: Iterator[np.ndarray]) -> Iterator[tuple[str, bytes]]:
