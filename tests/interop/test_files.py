@@ -17,7 +17,6 @@ import pytest
 
 import fnopt
 from fnopt import interop
-from fnopt._common.tiling import Chunk
 from fnopt._storage import _disk
 from fnopt.interop.formats import _dcp, _files, _pickle, _torch, _trees
 from fnopt.interop.formats._pickle import PERSISTENT_ID, Placeholder
@@ -218,19 +217,16 @@ def test_a_wrong_safetensors_header(path, change, cause):
         interop.read(path)
 
 
-def test_only_true_tilings_cover_a_dcp_tensor():
-    rng = random.Random(0)
-    verdicts = set()
-    for _ in range(3000):
-        depth, chunks = np.zeros((5, 5), int), []
-        for _ in range(rng.randint(1, 3)):
-            (i, j), (m, n) = rng.choices([0, 1], k=2), rng.choices([1, 2], k=2)
-            depth[i : i + m, j : j + n] += 1
-            chunks.append(Chunk((i, j), (m, n)))
-        expected = bool((depth[:2, :2] == 1).all() and depth.sum() == 4)
-        assert _dcp._cover_once(chunks, (2, 2)) == expected
-        verdicts.add(expected)
-    assert verdicts == {True, False}
+def test_a_dcp_tensor_with_a_gap(path, monkeypatch):
+    def first_half(name, value, describe=_dcp._describe):
+        entry, index = describe(name, value)
+        entry.state["chunks"][0].state["sizes"] = (1,)
+        return entry, index
+
+    monkeypatch.setattr(_dcp, "_describe", first_half)
+    interop.write(path, ONES, "dcp")
+    with pytest.raises(ValueError, match=r"'w': It has a gap: no chunk covers \[1:2\]"):
+        interop.read(path)
 
 
 def test_pickles_past_the_limits(path, monkeypatch):

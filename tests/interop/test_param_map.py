@@ -172,7 +172,7 @@ def test_what_is_no_tensor():
 
 def test_moments_follow_their_weights():
     saved = optimizer(["norm.weight", "fc.weight"], ["fc.bias"])
-    tx, state = fnopt.from_state_dict(MAP.optimizer_from_torch(saved), PARAMS)
+    tx, state = fnopt.from_state_dict(MAP.optimizer_from_torch(saved), PARAMS, lr=0.1)
     jax.tree.map(
         np.testing.assert_array_equal, state.exp_avg, MAP.params_from_torch(WEIGHTS, PARAMS)
     )

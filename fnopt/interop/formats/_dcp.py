@@ -8,19 +8,20 @@ import collections
 import functools
 import math
 import operator
-import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fnopt._common.coverage import coverage_faults
 from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
-from fnopt._common.tiling import Chunk, Shape, intersect, slices
+from fnopt._common.paths import MAX_DEPTH, Step, nest
+from fnopt._common.tiling import Chunk, intersect, slices
 from fnopt.interop.formats import _dtypes, _pickle, _torch, flattened
 from fnopt.interop.formats._files import Span, checked_shape, inside, naturals
-from fnopt.interop.formats._objects import MAX_DEPTH, PLAIN, build
+from fnopt.interop.formats._objects import PLAIN, build
 from fnopt.interop.formats._pickle import Placeholder
 from fnopt.interop.formats._trees import is_array
 
@@ -49,7 +50,7 @@ def load(folder: Path) -> Any:
 def _spans(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Span]:
     """Where each item lies, by its name and its offsets."""
     open_file = functools.cache(functools.partial(inside, folder))
-    used: dict[str, int] = collections.defaultdict(int)
+    used: collections.Counter[str] = collections.Counter()
     spans = {}
     for index, info in storage_data.items():
         name, offset, length = (info.state[key] for key in ("relative_path", "offset", "length"))
@@ -71,8 +72,8 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     states = (chunk.state for chunk in fields["chunks"])
     boxes = [Chunk(naturals(state["offsets"]), naturals(state["sizes"])) for state in states]
     chunks = [(box, spans[name, box.offsets]) for box in boxes if all(box.sizes)]
-    if not _cover_once([box for box, _ in chunks], shape):
-        raise ValueError(f"Its chunks overlap, leave a gap or exceed its shape {shape}.")
+    if faults := coverage_faults(shape, [box for box, _ in chunks]):
+        raise ValueError(f"It {faults[0]}.")
     overheads = [span.size - math.prod(box.sizes) * dtype.itemsize for box, span in chunks]
     if min(overheads, default=0) < 0:
         raise ValueError("It is damaged: a chunk is larger than the bytes that hold it.")
@@ -84,60 +85,34 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
             part = intersect(box, wanted)
             if min(part.sizes, default=1) > 0:
                 with decoding(f"Cannot read {name!r} from {span.path}"):
-                    saved = _open_chunk(span, box.sizes, dtype)
+                    saved = _torch.load(span)
+                    if (saved.shape, saved.dtype) != (box.sizes, dtype):
+                        raise ValueError(f"A chunk is not the tensor that {METADATA} lists.")
                 offsets = tuple(map(operator.sub, part.offsets, box.offsets))
                 saved.fill(Chunk(offsets, part.sizes), out[slices(part, wanted)])
 
     return LazyArray(shape, dtype, fill)
 
 
-def _cover_once(chunks: list[Chunk], shape: Shape) -> bool:
-    """Whether the chunks tile the array, in time that is linear in their number.
-
-    Volumes that add up prove little. But give every edge a random coordinate, and they
-    still add up only for a true tiling, save for a chance of about 2**-60.
-    """
-    draw = functools.partial(random.Random(0).getrandbits, 64)
-    moved: dict[tuple[int, int], int] = collections.defaultdict(draw)
-
-    def volume(offsets: Shape, sizes: Shape) -> int:
-        axes = zip(range(len(shape)), offsets, sizes, strict=True)
-        return math.prod(moved[axis, i + size] - moved[axis, i] for axis, i, size in axes)
-
-    return sum(volume(c.offsets, c.sizes) for c in chunks) == volume((0,) * len(shape), shape)
-
-
-def _open_chunk(span: Span, shape: Shape, dtype: np.dtype) -> LazyArray:
-    chunk = _torch.load(span)
-    if not isinstance(chunk, LazyArray) or (chunk.shape, chunk.dtype) != (shape, dtype):
-        raise ValueError(f"A chunk is not the {dtype}{list(shape)} that {METADATA} lists.")
-    return chunk
-
-
 def _restore(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:
     """Nests `values` by their paths, in the order in which the state dict had them."""
-    leaves = [(paths.get(name, (name,)), values[name]) for name in paths | values if name in values]
-    if any(len(path) > MAX_DEPTH for path, _ in leaves):
-        raise ValueError(f"It is nested past the limit of {MAX_DEPTH} levels.")
-    return _nest(leaves)
+
+    def steps(path: tuple[Any, ...]) -> tuple[Step, ...]:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"It is nested past the limit of {MAX_DEPTH} levels.")
+        if not all(isinstance(key, str) or 0 <= key < len(values) + _MAX_GAPS for key in path):
+            raise ValueError("It is damaged: a position in a list is out of range.")
+        return tuple(Step("dict" if isinstance(key, str) else "list", key) for key in path)
+
+    names = (name for name in paths | values if name in values)
+    return _as_optimizers(nest((steps(paths.get(n, (n,))), values[n]) for n in names))
 
 
-def _nest(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
-    if len(leaves) == 1 and not leaves[0][0]:
-        return leaves[0][1]
-    branches = collections.defaultdict(list)
-    for path, value in leaves:
-        branches[path[0]].append((path[1:], value))
-    children = {key: _nest(branch) for key, branch in branches.items()}
-    if all(isinstance(key, str) for key in children):
-        return _as_optimizer(children)
-    if not 0 <= min(children) <= max(children) < len(children) + _MAX_GAPS:
-        raise ValueError("It is damaged: a position in a list is out of range.")
-    return [children.get(i) for i in range(max(children) + 1)]
-
-
-def _as_optimizer(node: dict[str, Any]) -> dict[str, Any]:
-    """Gives an optimizer's state dict its usual form. Any other dict is returned as it is."""
+def _as_optimizers(node: Any) -> Any:
+    """Gives each optimizer's state dict its usual form, as DCP makes strings of its keys."""
+    if not isinstance(node, dict):
+        return list(map(_as_optimizers, node)) if isinstance(node, list) else node
+    node = {key: _as_optimizers(child) for key, child in node.items()}
     if flattened.is_flattened(node):
         return flattened.nest(node)
     groups = node.get("param_groups")

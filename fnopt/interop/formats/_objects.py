@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fnopt._common.paths import MAX_DEPTH
 from fnopt.interop.formats import _dtypes
 from fnopt.interop.formats._pickle import Placeholder
 
-MAX_DEPTH = 100
 MAX_REPEATS = 2**23
 
 # Gets a placeholder whose parts are already made. It may return it, to leave it as it is.

@@ -33,6 +33,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name 
 _ZIP64_EXTRA_BYTES = 20
 _ALIGNMENT = 64
 _REBUILD = "torch._utils._rebuild_tensor"
+_REBUILD_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 _STORAGE_DTYPES = {storage: np.dtype(name) for name, storage in _dtypes.STORAGES.items()}
 _FLAGS: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
 
@@ -130,9 +131,7 @@ def _makers(find_storage: Callable[[str], Span]) -> dict[str, Maker]:
         function, _, args, _ = call.args
         return _TENSORS.get(function.name, lambda _: call)(Placeholder(function.name, args))
 
-    return (
-        PLAIN | _TENSORS | {PERSISTENT_ID: storage, "torch._tensor._rebuild_from_type_v2": subclass}
-    )
+    return PLAIN | _TENSORS | {PERSISTENT_ID: storage, _REBUILD_SUBCLASS: subclass}
 
 
 def _storage_dtype(cls: Placeholder) -> np.dtype:
@@ -159,10 +158,6 @@ def _tensor(args: Any, dtype: np.dtype, flags: Any = None) -> LazyArray:
     return strided(storage.fill.span, dtype, offset, shape, strides, pending)
 
 
-def _typed(call: Any) -> LazyArray:
-    return _tensor(call.args, call.args[0].dtype, *call.args[6:])
-
-
 def _untyped(call: Any) -> Any:
     if not isinstance(dtype := call.args[6], str):
         return call
@@ -170,8 +165,8 @@ def _untyped(call: Any) -> Any:
 
 
 _TENSORS: dict[str, Maker] = {
-    _REBUILD: _typed,
-    f"{_REBUILD}_v2": _typed,
+    _REBUILD: lambda call: _tensor(call.args, call.args[0].dtype),
+    f"{_REBUILD}_v2": lambda call: _tensor(call.args, call.args[0].dtype, *call.args[6:]),
     f"{_REBUILD}_v3": _untyped,
     "torch._utils._rebuild_parameter": lambda call: call.args[0],
     "torch._utils._rebuild_parameter_with_state": lambda call: call.args[0],

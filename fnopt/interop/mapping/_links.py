@@ -112,8 +112,7 @@ def _splits(shape: Shape, wanted: Shape) -> bool:
 
 
 def _checked(what: str, value: Any, shape: Shape) -> np.ndarray:
-    array = to_host(value)
-    if array.shape != shape:
+    if (array := to_host(value)).shape != shape:
         raise ValueError(f"{what} has the shape {array.shape}, but the map was made for {shape}.")
     return array
 

@@ -36,12 +36,9 @@ def from_torch(saved: Mapping[str, Any], links: Mapping[Any, Link], names: Names
     name_of = names_by_key(saved, names)
     if dropped := [name_of[key] for key in saved["state"] if key not in links]:
         warnings.warn(f"The state of the ignored {listing(dropped)} is dropped.", stacklevel=3)
+    linked = [(links[key], entry) for key, entry in saved["state"].items() if key in links]
     try:
-        state = {
-            links[key].name: _moved(links[key].name, entry, links[key].from_torch)
-            for key, entry in saved["state"].items()
-            if key in links
-        }
+        state = {x.name: _moved(x.name, entry, x.from_torch) for x, entry in linked}
     except ValueError as error:
         raise ValueError(f"{error} names= may be out of order." if names else error) from None
     groups = [
