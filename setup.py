@@ -19,6 +19,9 @@ kernel = Extension(
         "-fno-trapping-math",
         # Every instruction set, and a loop's vector body and scalar tail, round alike.
         "-ffp-contract=off",
+        # A loop's tail stays a plain loop. Vector and unrolled copies of it double the build time.
+        "--param=vect-epilogues-nomask=0",
+        "--param=max-completely-peel-times=4",
         f"-isystem{Path(jaxlib.__file__).parent / 'include'}",
     ],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

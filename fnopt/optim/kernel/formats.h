@@ -91,7 +91,7 @@ FNOPT_INLINE void Store(const std::array<S, kCount>& numbers, S* to) {
   }
 }
 
-// The same hash as `mix` in _rounding.py.
+// The same hash as `mix` in rules/_encoding.py.
 FNOPT_INLINE uint32_t Mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;

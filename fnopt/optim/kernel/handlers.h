@@ -1,7 +1,6 @@
-// The FFI calls that _kernel.py makes: each picks a loop for every leaf, and runs them.
+// The FFI calls that backends/_kernel.py makes: each picks a loop for every leaf, and runs them.
 #pragma once
 
-#include <iterator>
 #include <string_view>
 #include <vector>
 
@@ -38,24 +37,40 @@ inline double ReadScalar(const ffi::AnyBuffer& buffer, size_t i) {
 using StepLoop = void (*)(const Leaf&, size_t, size_t);
 
 // Instantiates only the combinations that _kernel.py sends.
-template <class Isa, Rule kRule, class P, class G, class M>
+template <class Isa, class Rule, class P, class G, class M>
 StepLoop PickStepLoop(bool stochastic, bool moves_param) {
   using T = decltype(Widen(P{}));
   constexpr bool kWide = std::is_same_v<M, T>;
   constexpr bool kNarrow = std::is_same_v<M, BFloat16> && std::is_same_v<T, float>;
-  if constexpr ((std::is_same_v<G, P> || std::is_same_v<G, T>) && (kWide || kNarrow)) {
+  constexpr bool kReadable = std::is_same_v<G, P> || std::is_same_v<G, T>;
+  if constexpr (kReadable && (kWide || (kNarrow && Rule::kMoments > 0))) {
     if (!moves_param) {
-      if constexpr (kWide) {
-        return Isa::template Run<Step<kRule, P, G, M, false, false>, const Leaf&>;
+      if constexpr (kWide && Rule::kMoments > 0) {
+        return Isa::template Run<Step<Rule, P, G, M, false, false>, const Leaf&>;
       }
       return nullptr;
     }
     if constexpr (kNarrow || std::is_same_v<P, BFloat16>) {
-      if (stochastic) return Isa::template Run<Step<kRule, P, G, M, true, true>, const Leaf&>;
+      if (stochastic) return Isa::template Run<Step<Rule, P, G, M, true, true>, const Leaf&>;
     }
-    return Isa::template Run<Step<kRule, P, G, M, false, true>, const Leaf&>;
+    return Isa::template Run<Step<Rule, P, G, M, false, true>, const Leaf&>;
   }
   return nullptr;
+}
+
+// Null unless the kernel has this rule, with as many moments and coefficients, in these types.
+template <class Isa, class P, class G, class M>
+StepLoop FindStepLoop(std::string_view name, size_t moments, size_t coefficients, bool stochastic,
+                      bool moves_param) {
+  StepLoop loop = nullptr;
+  ForEachRule([&](std::string_view own_name, auto rule) {
+    using Rule = decltype(rule);
+    if (name == own_name && moments == Rule::kMoments &&
+        coefficients * sizeof(double) == sizeof(typename Rule::Coefficients)) {
+      loop = PickStepLoop<Isa, Rule, P, G, M>(stochastic, moves_param);
+    }
+  });
+  return loop;
 }
 
 struct StepJob {
@@ -70,14 +85,16 @@ struct StepJob {
 
 // `buffers` holds n gradients, n parameters, and then each moment in turn: n buffers, or one
 // that packs all n. The results alias the operands, which are therefore written in place.
-// Leaf i has the coefficients and noise key at `rows[i]`.
+// A gradient has its parameter's type or the widened one, and a moment that or BFloat16.
+// Leaf i has the noise key and the row of the table at `rows[i]`. A row holds the gradient's
+// factor, the rule's coefficients, and whether the leaf is active.
 template <class Isa>
 ffi::Future StepCall(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::U32> keys,
                      ffi::RemainingArgs buffers, ffi::RemainingRets,
                      ffi::Span<const int32_t> rows, std::string_view rule, int32_t moments,
                      bool stochastic, bool moves_param) {
   const auto buffer = [&](size_t i) { return buffers.get<ffi::AnyBuffer>(i).value(); };
-  const size_t n = rows.size();
+  const size_t n = rows.size(), columns = table.dimensions().back();
   const bool packed = buffers.size() == 2 * n + moments;
   const auto moment = [&](size_t k, size_t i) { return buffer(2 * n + (packed ? k : k * n + i)); };
 
@@ -86,32 +103,30 @@ ffi::Future StepCall(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi
   for (size_t i = 0; i < n; ++i) {
     const ffi::AnyBuffer grad = buffer(i), param = buffer(n + i);
     const StepLoop loop = WithType(param, [&](auto p) {
-      return WithType(grad, [&](auto g) {
-        return WithType(moment(0, i), [&](auto m) {
-          using P = decltype(p);
-          using G = decltype(g);
-          using M = decltype(m);
-          const auto pick = rule == "adamax" ? PickStepLoop<Isa, Rule::kAdamax, P, G, M>
-                            : moments == 3   ? PickStepLoop<Isa, Rule::kAMSGrad, P, G, M>
-                                             : PickStepLoop<Isa, Rule::kAdamW, P, G, M>;
-          return pick(stochastic, moves_param);
-        });
-      });
+      using P = decltype(p);
+      using T = decltype(Widen(p));
+      const auto find = [&](auto g, auto m) {
+        return FindStepLoop<Isa, P, decltype(g), decltype(m)>(rule, moments, columns - 2,
+                                                              stochastic, moves_param);
+      };
+      const auto with_grad = [&](auto g) {
+        const bool narrow = moments > 0 && moment(0, i).element_type() == ffi::BF16;
+        return narrow ? find(g, BFloat16{}) : find(g, T{});
+      };
+      return grad.element_type() == param.element_type() ? with_grad(p) : with_grad(T{});
     });
-    if (!loop) return Failure(ffi::Error::InvalidArgument("fnopt has no loop for these dtypes"));
+    if (!loop) return Failure(ffi::Error::InvalidArgument("fnopt has no loop for this step"));
 
-    double row[sizeof(Coefficients<double>) / sizeof(double)];
-    for (size_t k = 0; k < std::size(row); ++k) {
-      row[k] = ReadScalar(table, rows[i] * std::size(row) + k);
-    }
-    Leaf leaf{param.untyped_data(), grad.untyped_data(), {}, BitCast<Coefficients<double>>(row),
+    const auto scalar = [&](size_t k) { return ReadScalar(table, rows[i] * columns + k); };
+    Leaf leaf{param.untyped_data(), grad.untyped_data(), {}, scalar(0), {},
               keys.typed_data()[rows[i]]};
+    for (size_t k = 0; k < columns - 2; ++k) leaf.coefficients[k] = scalar(k + 1);
     for (int32_t k = 0; k < moments; ++k) {
       const size_t offset = packed ? i * (moment(k, i).size_bytes() / n) : 0;
       leaf.moments[k] = static_cast<char*>(moment(k, i).untyped_data()) + offset;
     }
     job.leaves.emplace_back(loop, leaf);
-    if (leaf.coefficients.active != 0) AppendBlocks(blocks, i, RealSize(param));
+    if (scalar(columns - 1) != 0) AppendBlocks(blocks, i, RealSize(param));
   }
   return RunInParallel(pool, std::move(blocks), std::move(job));
 }

@@ -1,42 +1,30 @@
-// The arithmetic: the rules of _adamw.py and _adamax.py, and the sum behind a gradient norm.
+// The loops over a buffer: a rule's step, and the sum behind a gradient norm.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
-#include <limits>
 
 #include "formats.h"
+#include "rules.h"
 
 namespace fnopt {
 
-enum class Rule { kAdamW, kAMSGrad, kAdamax };
-
-// One row of the table that _coefficients.py builds, field for field.
-template <class T>
-struct Coefficients {
-  T grad_factor, has_momentum, one_minus_beta1, beta2, one_minus_beta2, eps;
-  T weight_decay, shrinkage, step_size, rsqrt_correction2, active;
-};
-
-// One parameter's buffers. A complex number counts as two elements.
+// One parameter's buffers and scalars. A complex number counts as two elements.
 struct Leaf {
   void* param;
   const void* grad;
-  void* moments[3];
-  Coefficients<double> coefficients;
+  void* moments[kMostMoments];
+  double grad_factor;
+  double coefficients[12];  // The rule's own come first.
   uint32_t noise_key;
 };
 
-// Unlike std::max, it passes on a NaN from either side.
-template <class T>
-FNOPT_INLINE T Maximum(T a, T b) {
-  return ((a > b) | (a != a)) ? a : b;
-}
-
 // P, G and M are the types in which the parameter, gradient and moments are stored.
-template <Rule kRule, class P, class G, class M, bool kStochastic, bool kMovesParam>
+template <class Rule, class P, class G, class M, bool kStochastic, bool kMovesParam>
 struct Step {
   using T = decltype(Widen(P{}));
+  using Coefficients = typename Rule::Coefficients;
+  static_assert(sizeof(Coefficients) <= sizeof(Leaf::coefficients));
+  static constexpr size_t kMoments = Rule::kMoments;
 
   static FNOPT_INLINE void Run(const Leaf& leaf, size_t begin, size_t end) {
     if constexpr (std::is_same_v<G, BFloat16> && std::is_same_v<M, BFloat16>) {
@@ -50,63 +38,48 @@ struct Step {
 
   template <size_t kCount>
   static FNOPT_INLINE void RunBy(const Leaf& leaf, size_t begin, size_t end) {
+    Coefficients c;  // A copy, so that no store can alias it.
+    std::memcpy(&c, leaf.coefficients, sizeof c);
     Loop<kCount>(static_cast<P*>(leaf.param), static_cast<const G*>(leaf.grad),
                  static_cast<M*>(leaf.moments[0]), static_cast<M*>(leaf.moments[1]),
-                 static_cast<M*>(leaf.moments[2]), leaf.coefficients, leaf.noise_key, begin, end);
+                 static_cast<M*>(leaf.moments[2]), leaf.grad_factor, c, leaf.noise_key, begin, end);
   }
 
-  // Takes kCount elements at a time. `c` is a copy, so that no store can alias it.
+  // Takes kCount elements at a time.
   template <size_t kCount>
   static FNOPT_INLINE void Loop(P* __restrict param, const G* __restrict grad,
-                                M* __restrict first, M* __restrict second, M* __restrict peak,
-                                const Coefficients<double> c, uint32_t key, size_t begin,
+                                M* __restrict first, M* __restrict second, M* __restrict third,
+                                T factor, const Coefficients& c, uint32_t key, size_t begin,
                                 size_t end) {
     uint32_t position = key + static_cast<uint32_t>(begin);
     for (size_t i = begin; i < end; i += kCount, position += kCount) {
       auto p = Load<kCount>(param + i);
       const auto g = Load<kCount>(grad + i);
-      auto m = Load<kCount>(first + i), v = Load<kCount>(second + i), top = v;
-      if constexpr (kRule == Rule::kAMSGrad) top = Load<kCount>(peak + i);
+      std::array<M, kCount> x{}, y{}, z{};
+      if constexpr (kMoments > 0) x = Load<kCount>(first + i);
+      if constexpr (kMoments > 1) y = Load<kCount>(second + i);
+      if constexpr (kMoments > 2) z = Load<kCount>(third + i);
 
-      Update(p[0], g[0], m[0], v[0], top[0], c, Mix(position));
-      if constexpr (kCount == 2) Update(p[1], g[1], m[1], v[1], top[1], c, Mix(position + 1));
+      Update(p[0], Widen(g[0]) * factor, x[0], y[0], z[0], c, Mix(position));
+      if constexpr (kCount == 2) {
+        Update(p[1], Widen(g[1]) * factor, x[1], y[1], z[1], c, Mix(position + 1));
+      }
 
-      Store(m, first + i);
-      Store(v, second + i);
-      if constexpr (kRule == Rule::kAMSGrad) Store(top, peak + i);
+      if constexpr (kMoments > 0) Store(x, first + i);
+      if constexpr (kMoments > 1) Store(y, second + i);
+      if constexpr (kMoments > 2) Store(z, third + i);
       if constexpr (kMovesParam) Store(p, param + i);
     }
   }
 
-  static FNOPT_INLINE void Update(P& param, G grad, M& first, M& second, M& peak,
-                                  const Coefficients<double>& c, uint32_t noise) {
-    const T grad_factor = c.grad_factor, beta2 = c.beta2, one_minus_beta2 = c.one_minus_beta2;
-    const T eps = c.eps, weight_decay = c.weight_decay, decay_factor = 1 - c.shrinkage;
-    const T step_size = c.step_size, rsqrt_correction2 = c.rsqrt_correction2;
-    const T has_momentum = c.has_momentum, one_minus_beta1 = c.one_minus_beta1;
-    constexpr T kLargest = std::numeric_limits<T>::max();
-    const uint32_t low = noise & 0xffff, high = noise >> 16;
-
-    T p = Widen(param), m = Widen(first), v = Widen(second), denominator;
-    T g = Widen(grad) * grad_factor;
-    if constexpr (kRule == Rule::kAdamax) {
-      g += weight_decay * std::clamp(p, -kLargest, kLargest);
-      v = denominator = Maximum(beta2 * v, std::abs(g) + eps);
-    } else {
-      p *= decay_factor;
-      T scale = v = beta2 * v + one_minus_beta2 * g * g;
-      if constexpr (kRule == Rule::kAMSGrad) {
-        scale = Maximum<T>(Widen(peak), v);
-        peak = Narrow<M, kStochastic>(scale, low);
-      }
-      denominator = std::sqrt(scale) * rsqrt_correction2 + eps;
-    }
-    m *= has_momentum;
-    m += one_minus_beta1 * (g - m);
-
-    first = Narrow<M, kStochastic>(m, low);
-    second = Narrow<M, kStochastic>(v, low);
-    param = Narrow<P, kStochastic>(p - step_size * m / denominator, high);
+  static FNOPT_INLINE void Update(P& param, T grad, M& x, M& y, M& z, const Coefficients& c,
+                                  uint32_t noise) {
+    T moments[] = {Widen(x), Widen(y), Widen(z)};
+    const T moved = Rule::Apply(c, Widen(param), grad, moments);
+    if constexpr (kMoments > 0) x = Narrow<M, kStochastic>(moments[0], noise & 0xffff);
+    if constexpr (kMoments > 1) y = Narrow<M, kStochastic>(moments[1], noise & 0xffff);
+    if constexpr (kMoments > 2) z = Narrow<M, kStochastic>(moments[2], noise & 0xffff);
+    if constexpr (kMovesParam) param = Narrow<P, kStochastic>(moved, noise >> 16);
   }
 };
 

@@ -53,9 +53,21 @@ PyObject* Handlers(PyObject*, PyObject*) {
   return handlers;
 }
 
+PyObject* Rules(PyObject*, PyObject*) {
+  PyObject* names = PySet_New(nullptr);
+  ForEachRule([&](const char* name, auto) {
+    if (!names) return;
+    PyObject* text = PyUnicode_FromString(name);
+    if (!text || PySet_Add(names, text) < 0) Py_CLEAR(names);
+    Py_XDECREF(text);
+  });
+  return names;
+}
+
 PyMethodDef methods[] = {
     {"handlers", Handlers, METH_NOARGS,
      "The handlers by instruction set: those that this CPU runs, fastest first."},
+    {"rules", Rules, METH_NOARGS, "The names of the rules that the kernel has loops for."},
     {},
 };
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, methods, {}, {}, {}, {}};

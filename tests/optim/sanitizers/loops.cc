@@ -17,17 +17,17 @@ struct Buffer {
 };
 
 // Returns how many elements were written that should not have been, or the reverse.
-template <class Isa, Rule kRule, class P, class G, class M, bool kStochastic>
+template <class Isa, class Rule, class P, class G, class M, bool kStochastic>
 int Faults() {
   int faults = 0;
   for (size_t size : {0, 1, 7, 15, 17, 31, 33, 63, 65, 255, 1029, 4099}) {
     for (size_t offset = 1; offset < 8; ++offset) {
       Buffer<P> param(offset, size);
       Buffer<G> grad(offset + 1, size);
-      Buffer<M> first(offset + 2, size), second(offset + 3, size), peak(offset + 5, size);
-      const Coefficients<double> c{1, 1, 0.1, 0.9, 0.1, 1e-8, 0.1, 0.05, 0.5, 1, 1};
-      const Leaf leaf{param.data, grad.data, {first.data, second.data, peak.data}, c, ~0u - 9};
-      Isa::template Run<Step<kRule, P, G, M, kStochastic, true>, const Leaf&>(leaf, size_t{0}, size);
+      Buffer<M> first(offset + 2, size), second(offset + 3, size), third(offset + 5, size);
+      Leaf leaf{param.data, grad.data, {first.data, second.data, third.data}, 1, {}, ~0u - 9};
+      std::fill(std::begin(leaf.coefficients), std::end(leaf.coefficients), 0.5);
+      Isa::template Run<Step<Rule, P, G, M, kStochastic, true>, const Leaf&>(leaf, size_t{0}, size);
       for (size_t i = 0; i < offset + size; ++i) faults += (Widen(param.all[i]) == 1) != (i < offset);
       faults += Isa::template Run<SumOfSquares<G>>(grad.data, 1.0, size_t{0}, size) != size;
     }
@@ -35,14 +35,14 @@ int Faults() {
   return faults;
 }
 
-template <class Isa, Rule kRule>
+template <class Isa, class Rule>
 int FaultsOfRule() {
-  return Faults<Isa, kRule, double, double, double, false>() +
-         Faults<Isa, kRule, float, float, float, false>() +
-         Faults<Isa, kRule, float, float, BFloat16, true>() +
-         Faults<Isa, kRule, Float16, Float16, float, false>() +
-         Faults<Isa, kRule, BFloat16, float, BFloat16, false>() +
-         Faults<Isa, kRule, BFloat16, BFloat16, BFloat16, true>();
+  return Faults<Isa, Rule, double, double, double, false>() +
+         Faults<Isa, Rule, float, float, float, false>() +
+         Faults<Isa, Rule, float, float, BFloat16, true>() +
+         Faults<Isa, Rule, Float16, Float16, float, false>() +
+         Faults<Isa, Rule, BFloat16, float, BFloat16, false>() +
+         Faults<Isa, Rule, BFloat16, BFloat16, BFloat16, true>();
 }
 
 }  // namespace
@@ -53,8 +53,7 @@ int main() {
   int faults = 0;
   ForEachSupported([&](auto isa) {
     using Isa = decltype(isa);
-    faults += FaultsOfRule<Isa, Rule::kAdamW>() + FaultsOfRule<Isa, Rule::kAMSGrad>() +
-              FaultsOfRule<Isa, Rule::kAdamax>();
+    ForEachRule([&](const char*, auto rule) { faults += FaultsOfRule<Isa, decltype(rule)>(); });
     std::printf("%s: %d faults so far\n", Isa::kName, faults);
   });
   return faults != 0;

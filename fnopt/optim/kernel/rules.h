@@ -1,0 +1,78 @@
+// The arithmetic of each rule in fnopt/optim/rules, for one number.
+//
+// A rule has `kMoments`, the `Coefficients` of its Python module field for field, and `Apply`,
+// which updates the moments and returns the new parameter.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <limits>
+
+#include "formats.h"
+
+namespace fnopt {
+
+constexpr size_t kMostMoments = 3;
+
+// Unlike std::max, it passes on a NaN from either side.
+template <class T>
+FNOPT_INLINE T Maximum(T a, T b) {
+  return ((a > b) | (a != a)) ? a : b;
+}
+
+// What decay is taken from, so that an infinite parameter gives no NaN.
+template <class T>
+FNOPT_INLINE T Finite(T p) {
+  return std::clamp(p, -std::numeric_limits<T>::max(), std::numeric_limits<T>::max());
+}
+
+struct AdamCoefficients {
+  double has_momentum, one_minus_beta1, beta2, one_minus_beta2, eps;
+  double weight_decay, shrinkage, step_size, rsqrt_correction2;
+};
+
+template <class T>
+FNOPT_INLINE T FirstMoment(const AdamCoefficients& c, T m, T g) {
+  m *= T(c.has_momentum);
+  return m + T(c.one_minus_beta1) * (g - m);
+}
+
+template <bool kAMSGrad>
+struct AdamW {
+  static constexpr size_t kMoments = kAMSGrad ? 3 : 2;
+  using Coefficients = AdamCoefficients;
+
+  template <class T>
+  static FNOPT_INLINE T Apply(const Coefficients& c, T p, T g, T (&moments)[kMostMoments]) {
+    auto& [m, v, peak] = moments;
+    m = FirstMoment(c, m, g);
+    v = T(c.beta2) * v + T(c.one_minus_beta2) * g * g;
+    peak = kAMSGrad ? Maximum(peak, v) : v;
+    const T denominator = std::sqrt(peak) * T(c.rsqrt_correction2) + T(c.eps);
+    return p * T(1 - c.shrinkage) - T(c.step_size) * m / denominator;
+  }
+};
+
+struct Adamax {
+  static constexpr size_t kMoments = 2;
+  using Coefficients = AdamCoefficients;
+
+  template <class T>
+  static FNOPT_INLINE T Apply(const Coefficients& c, T p, T g, T (&moments)[kMostMoments]) {
+    T &m = moments[0], &u = moments[1];
+    g += T(c.weight_decay) * Finite(p);
+    m = FirstMoment(c, m, g);
+    u = Maximum(T(c.beta2) * u, std::abs(g) + T(c.eps));
+    return p - T(c.step_size) * m / u;
+  }
+};
+
+// Calls `visit` with each rule's name in Python, once for each number of moments that it can have.
+template <class Visit>
+void ForEachRule(Visit visit) {
+  visit("adamw", AdamW<false>{});
+  visit("adamw", AdamW<true>{});
+  visit("adamax", Adamax{});
+}
+
+}  // namespace fnopt
