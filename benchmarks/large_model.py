@@ -14,7 +14,7 @@ import fnopt
 from benchmarks import shapes
 from fnopt import sharding
 from fnopt._common.tables import Table
-from fnopt.sharding._init import sharded_program
+from fnopt.sharding._arrays import sharded_program
 
 
 def measure(name, lowered):

@@ -48,7 +48,7 @@ def test_without_a_compiler_it_runs_in_xla(built, tmp_path):
     sdist = tmp_path / built["sdist"].name
     sdist.write_bytes(built["sdist"].read_bytes())
     output = install_and_run(sdist, tmp_path, CC="no-compiler", CXX="no-compiler")
-    assert "CPU kernel: not built" in output
+    assert "CPU kernel: not usable" in output
     assert "steps in XLA" in output
 
 

@@ -112,13 +112,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _version() -> str:
-    from fnopt.optim._kernel import instruction_sets
+    from fnopt.optim.backends import kernel_status
 
     kinds = Counter(device.device_kind for device in jax.devices())
-    if not instruction_sets():
-        kernel = "not built, so steps run in XLA. Reinstall fnopt with a C++ compiler at hand."
+    if obstacle := kernel_status().obstacle:
+        kernel = f"not usable, so steps run in XLA: {obstacle}"
     elif jax.default_backend() == "cpu":
-        kernel = f"in use ({instruction_sets()[0]}) for steps on one device"
+        kernel = f"in use ({kernel_status().instruction_sets[0]}) for steps on one device"
     else:
         kernel = f"not in use, since steps on a {jax.default_backend().upper()} run in XLA"
     return (

@@ -1,6 +1,6 @@
 """Flax's training classes, stepping through `tx.step`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fnopt.flax._train_state import TrainState
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["Optimizer", "TrainState"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
     # NNX can lag a JAX release and fail to import. That must not take TrainState with it.
     if name == "Optimizer":
         from fnopt.flax._optimizer import Optimizer

@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 
 from fnopt._common.names import PyTree
-from fnopt.optim._chain import require_step
-from fnopt.optim._state import counter
+from fnopt.optim.step import counter
+from fnopt.optim.transforms import require_step
 
 
 class Optimizer(nnx.Optimizer):
@@ -20,7 +20,13 @@ class Optimizer(nnx.Optimizer):
     """
 
     def __init__(
-        self, model: Any, tx: Any, *, wrt: Any, opt_state: PyTree = None, **kwargs: Any
+        self,
+        model: object,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: nnx.filterlib.Filter,
+        opt_state: PyTree = None,
+        **kwargs: Any,
     ) -> None:
         require_step(tx, "fnopt.flax.Optimizer")
 
@@ -32,7 +38,7 @@ class Optimizer(nnx.Optimizer):
         self.tx = tx
         self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
 
-    def update(self, model: Any, grads: PyTree, /, **options: Any) -> None:
+    def update(self, model: object, grads: PyTree, /, **options: Any) -> None:
         """Steps `model`. Unlike NNX's method it returns no updates, since none is ever formed."""
         params, opt_state = self.tx.step(
             self._arrays(grads),
@@ -44,11 +50,14 @@ class Optimizer(nnx.Optimizer):
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += 1
 
-    def _arrays(self, node: Any) -> PyTree:
+    def _arrays(self, node: object) -> PyTree:
         return nnx.as_pure(nnx.state(node, self.wrt, graph=self.graph))
 
 
-def _as_placed(node: Any) -> Any:
+Optimizer.__module__ = "fnopt.flax"  # Pickles record it.
+
+
+def _as_placed(node: PyTree) -> PyTree:
     """Unboxes a moment on a mesh. NNX would move it to its annotation, and drop a plan's axes."""
     if not isinstance(node, nnx.Variable) or "optimizer_sharding" in node.get_metadata():
         return node

@@ -8,9 +8,8 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fnopt._common.names import PyTree
-from fnopt.optim._advance import OPTIONS, scalar
-from fnopt.optim._chain import require_step
-from fnopt.optim._state import counter
+from fnopt.optim.step import OPTIONS, counter, scalar
+from fnopt.optim.transforms import require_step
 
 
 class TrainState(train_state.TrainState):
@@ -29,9 +28,9 @@ class TrainState(train_state.TrainState):
     def create(
         cls,
         *,
-        apply_fn: Callable[..., Any],
+        apply_fn: Callable,
         params: PyTree,
-        tx: Any,
+        tx: optax.GradientTransformation,
         opt_state: PyTree = None,
         **kwargs: Any,
     ) -> Self:
@@ -61,6 +60,9 @@ class TrainState(train_state.TrainState):
         else:
             params, opt_state = step(grads, self.params, self.opt_state, **options)
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+
+
+TrainState.__module__ = "fnopt.flax"  # Pickles record it.
 
 
 def _has_fp8(tree: PyTree) -> bool:

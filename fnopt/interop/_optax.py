@@ -1,6 +1,6 @@
 """Converts between the states of optax's Adam family and fnopt's."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import optax
 
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
 from fnopt._common.transfers import to_device_like, to_host
-from fnopt.optim import AdamaxState, AdamWState, _state
-from fnopt.optim._leaf import compute_dtype
+from fnopt.optim import AdamaxState, AdamWState
+from fnopt.optim.rules import compute_dtype
+from fnopt.optim.step import beside, counter
 
 
 def from_optax(
@@ -49,18 +50,18 @@ def from_optax(
     def moments(trees: list[PyTree]) -> PyTree:
         saved = {name: value for tree in trees for name, value in flatten(tree).items()}
 
-        def moment(name: str, param: Any) -> jax.Array | None:
+        def moment(name: str, param: jax.Array) -> jax.Array | None:
             if name not in saved:
                 return None
-            return _exact_copy(
-                name, saved[name], _state.zeros_beside(param, compute_dtype(param.dtype))
-            )
+            with beside(param):
+                like = jnp.zeros_like(param, compute_dtype(param.dtype))
+            return _exact_copy(name, saved[name], like)
 
         return map_named(moment, params)
 
     own_counts = np.array([int(owner[name].count) for name in sorted(owner)] or [0], np.int32)
     count, steps = (
-        _exact_copy("count", value, _state.counter(params, value.shape))
+        _exact_copy("count", value, counter(params, value.shape))
         for value in (np.int32(positions.pop()), own_counts)
     )
     first, second = moments([adam.mu for adam in adams]), moments([adam.nu for adam in adams])
@@ -91,7 +92,7 @@ def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.Opt
         raise ValueError(f"The state does not have the moments of `like`: {difference}.")
     step_of = dict(zip(sorted(first), to_host(state.steps).tolist(), strict=False))
 
-    def fill(name: str, node: Any) -> Any:
+    def fill(name: str, node: PyTree) -> PyTree:
         if not _is_adam(node):
             return _exact_copy(name, state.count, node) if name in counts else node
         steps = {step_of[name] for name in flatten(node.mu)} or {int(state.count)}
@@ -108,7 +109,7 @@ def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.Opt
     return jax.tree.unflatten(jax.tree.structure(like, _is_adam), nodes)
 
 
-def _parts(opt_state: optax.OptState) -> tuple[list[Any], dict[str, Any]]:
+def _parts(opt_state: optax.OptState) -> tuple[list[optax.ScaleByAdamState], dict[str, jax.Array]]:
     """Sorts an optax state into Adam's states and the counts of schedules. It refuses the rest."""
     adams, counts, others = [], {}, []
     for name, (_, node) in index(opt_state, _is_adam).items():
@@ -130,7 +131,7 @@ def _parts(opt_state: optax.OptState) -> tuple[list[Any], dict[str, Any]]:
     return adams, counts
 
 
-def _exact_copy(name: str, value: Any, like: Any) -> jax.Array:
+def _exact_copy(name: str, value: jax.Array | np.ndarray | np.int32, like: jax.Array) -> jax.Array:
     """`value` in a buffer of its own, with the dtype and placement of `like`."""
     if jnp.iscomplexobj(value) or jnp.iscomplexobj(like):
         raise ValueError(f"{name!r} is complex. Optax keeps one second moment for it, fnopt two.")
@@ -143,5 +144,5 @@ def _exact_copy(name: str, value: Any, like: Any) -> jax.Array:
     return to_device_like(copy, like)
 
 
-def _is_adam(node: Any) -> bool:
+def _is_adam(node: object) -> bool:
     return isinstance(node, optax.ScaleByAdamState)

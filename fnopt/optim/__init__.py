@@ -1,11 +1,9 @@
-"""AdamW and Adamax with PyTorch's results."""
+"""Optimizers with PyTorch's results."""
 
-from fnopt.optim._adamax import AdamaxState, adamax
-from fnopt.optim._adamw import AdamWState, adamw
-from fnopt.optim._chain import chain
-from fnopt.optim._groups import Group
-from fnopt.optim._named import NamedOptimizer
-from fnopt.optim._rebuild import from_state_dict
+from fnopt.optim.named import NamedOptimizer
+from fnopt.optim.rules import AdamaxState, AdamWState
+from fnopt.optim.step import Group
+from fnopt.optim.transforms import adamax, adamw, chain, from_state_dict
 
 __all__ = [
     "AdamWState",
@@ -17,3 +15,7 @@ __all__ = [
     "chain",
     "from_state_dict",
 ]
+
+# Pickles record `__module__`, and must not depend on where inside this package a name is defined.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -2,21 +2,23 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
 from jax import tree_util
 
 from fnopt._common.names import Key, PyTree, box_types, flatten, index, key_of, map_named
 
+Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct
 
-def arrays(tree: PyTree) -> dict[str, Any]:
+
+def arrays(tree: PyTree) -> dict[str, Shaped]:
     """The array leaves by name, abstract ones too. A Variable that NNX shares is there once."""
     leaves = flatten(_split(tree)[0])
     return {name: x for name, x in leaves.items() if hasattr(x, "shape") and hasattr(x, "dtype")}
 
 
-def abstract(array: Any) -> jax.ShapeDtypeStruct:
+def abstract(array: Shaped) -> jax.ShapeDtypeStruct:
     """The shape, dtype and sharding that `array` has, or would have in JAX."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=getattr(array, "sharding", None))
@@ -27,13 +29,13 @@ def keys(tree: PyTree) -> dict[str, Key]:
     return {name: key_of(path) for name, (path, _) in index(_split(tree)[0]).items()}
 
 
-def rebuilder(tree: PyTree) -> Callable[[Mapping[str, Any]], PyTree]:
+def rebuilder(tree: PyTree) -> Callable[[Mapping[str, object]], PyTree]:
     """Returns a function that gives `tree` other arrays, and keeps its classes and other leaves."""
     state, merge = _split(tree)
     return lambda arrays: merge(map_named(arrays.get, state))
 
 
-def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, Any]:
+def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, PyTree]:
     """Every node by its path, from the root down to the boxes and leaves."""
     nodes = {key: tree}
     if not isinstance(tree, box_types()) and not tree_util.all_leaves([tree]):
@@ -49,7 +51,7 @@ def annotations(tree: PyTree) -> dict[str, jax.P]:
     return {name: spec for name, box in boxes.items() if (spec := _annotation(box))}
 
 
-def _annotation(box: Any) -> jax.P | None:
+def _annotation(box: PyTree) -> jax.P | None:
     from flax import linen
 
     if isinstance(box, linen.LogicallyPartitioned):

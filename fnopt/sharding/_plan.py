@@ -1,8 +1,8 @@
 """A plan says where each array of a model goes. It holds no array."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,15 @@ from jax.sharding import Mesh
 from rich.filesize import decimal
 
 from fnopt._common.names import Key, PyTree, listing, name_difference
+from fnopt._common.patterns import matches
 from fnopt._common.tables import Table
 from fnopt.sharding import _model, _specs
-from fnopt.sharding._policy import Policy, Selector, pick
+from fnopt.sharding._model import Shaped
 from fnopt.sharding._specs import Axes, Axis, Placement
+
+Overrides: TypeAlias = dict[str, Any]  # Any of `strategy`, `axis` and `min_size`.
+Selector: TypeAlias = str | type | Callable[[str, PyTree], bool | Overrides | None]
+Policy: TypeAlias = Selector | Sequence[Selector] | Mapping[Selector, Overrides] | None
 
 
 class Unit(NamedTuple):
@@ -42,8 +47,8 @@ class Plan:
         abstract: PyTree,
         annotations: Mapping[str, jax.P],
         mesh: Mesh,
-        defaults: Mapping[str, Any],
-        overrides: Mapping[Key, Mapping[str, Any]],
+        defaults: Overrides,
+        overrides: Mapping[Key, Overrides],
     ) -> None:
         self.mesh = mesh
         self._abstract, self._defaults, self._overrides = abstract, defaults, overrides
@@ -88,7 +93,7 @@ class Plan:
 
     def _wrapped(self, policy: Policy) -> "Plan":
         overrides = dict(self._overrides)
-        for key, own in pick(policy, _model.subtrees(self._abstract)):
+        for key, own in _pick(policy, _model.subtrees(self._abstract)):
             if own.pop("mesh", self.mesh) != self.mesh:
                 raise ValueError(f"A plan has one mesh, but {'.'.join(key)!r} asks for a second.")
             if unknown := own.keys() - self._defaults.keys():
@@ -98,7 +103,7 @@ class Plan:
             overrides[key] = {**overrides.get(key, {}), **own}
         return Plan(self._abstract, self._annotations, self.mesh, self._defaults, overrides)
 
-    def _match(self, arrays: Mapping[str, Any], *, whole: bool = True) -> dict[str, Placement]:
+    def _match(self, arrays: Mapping[str, Shaped], *, whole: bool = True) -> dict[str, Placement]:
         """Returns the placements of `arrays`, if the plan was made for them."""
         expected = self._placements.keys() if whole else self._placements.keys() & arrays.keys()
         difference = name_difference(expected=expected, found=arrays) or "; ".join(
@@ -126,7 +131,7 @@ class Plan:
         return "".join(table.html() for table in self._tables())
 
     def _tables(self) -> list[Table]:
-        def row(name: str, strategy: str, axes: Axes, units: tuple[Unit, ...]) -> tuple[Any, ...]:
+        def row(name: str, strategy: str, axes: Axes, units: tuple[Unit, ...]) -> tuple:
             params = decimal(sum(unit.bytes_per_device for unit in units))
             state = decimal(sum(unit.state_bytes_per_device for unit in units))
             return name, strategy, ", ".join(axes), sum(len(u.names) for u in units), params, state
@@ -190,6 +195,55 @@ def require_plan(plan: Plan) -> Plan:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from sharding.plan, but it is a {type(plan).__name__}.")
     return plan
+
+
+def _pick(policy: Policy, nodes: Mapping[Key, PyTree]) -> list[tuple[Key, Overrides]]:
+    """Returns each subtree that `policy` picks, with its overrides. `nodes` has parents first."""
+    if policy is None:
+        return []
+    if isinstance(policy, str) or not isinstance(policy, Collection):
+        policy = [policy]
+    if not isinstance(policy, Mapping):
+        policy = {selector: {} for selector in policy}
+    return [
+        (key, _overrides(selector, overrides) | own)
+        for selector, overrides in policy.items()
+        for key, own in _select(selector, nodes).items()
+    ]
+
+
+def _select(selector: Selector, nodes: Mapping[Key, PyTree]) -> dict[Key, Overrides]:
+    picked: dict[Key, Overrides] = {}
+    for key, node in nodes.items():
+        verdict: object
+        if isinstance(selector, type):
+            verdict = isinstance(node, selector)
+        elif isinstance(selector, str):
+            # Since * crosses dots, "layers.*" would also match all that is inside a layer.
+            inside = any(key[:depth] in picked for depth in range(len(key)))
+            verdict = key and not inside and matches(selector, ".".join(key), node)
+        elif callable(selector):
+            verdict = selector(".".join(key), node)
+        else:
+            raise TypeError(f"A policy takes patterns, classes and predicates, not {selector!r}.")
+        if verdict:
+            picked[key] = (
+                _overrides(selector, verdict) if isinstance(verdict, str | Mapping) else {}
+            )
+    if not picked:
+        hint = " Linen params and nnx.State have no classes." if isinstance(selector, type) else ""
+        names = (".".join(key) for key in nodes if key)
+        raise ValueError(f"The policy {selector!r} matches nothing among {listing(names)}.{hint}")
+    return picked
+
+
+def _overrides(selector: Selector, given: object) -> Overrides:
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"The overrides for {selector!r} must be a dict such as "
+            f"{{'strategy': 'replicate'}}, not {given!r}."
+        )
+    return dict(given)
 
 
 def _unit(key: Key, options: _specs.Options, placed: Mapping[str, Placement]) -> Unit:

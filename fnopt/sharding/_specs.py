@@ -3,10 +3,13 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
+
+from fnopt.sharding._model import Shaped
 
 Axes: TypeAlias = tuple[str, ...]
 Axis: TypeAlias = str | Sequence[str] | None
@@ -26,7 +29,7 @@ class Placement(NamedTuple):
     """Where one parameter and its optimizer state go."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     sharding: NamedSharding
     state_sharding: NamedSharding
     reason: str | None  # Why the parameter is not split over its unit's axes.
@@ -63,7 +66,7 @@ def options(
 
 
 def existing_specs(
-    arrays: Mapping[str, Any], annotations: Mapping[str, jax.P], mesh: Mesh
+    arrays: Mapping[str, Shaped], annotations: Mapping[str, jax.P], mesh: Mesh
 ) -> dict[str, list[Axes]]:
     """Returns the axes of each dimension of each array, from its annotation or its sharding."""
     specs: dict[str, list[Axes]] = {}
@@ -98,7 +101,7 @@ def existing_specs(
 
 
 def place(
-    array: Any, existing: list[Axes], annotated: bool, mesh: Mesh, unit: Options
+    array: Shaped, existing: list[Axes], annotated: bool, mesh: Mesh, unit: Options
 ) -> Placement:
     """Adds the unit's axes to the ones that `array` is split over already."""
     split, reason = _split(array.shape, existing, mesh, unit)
@@ -112,8 +115,10 @@ def place(
     return Placement(tuple(array.shape), array.dtype, *shardings, reason)
 
 
-def axes_of(entry: Any) -> Axes:
-    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+def axes_of(entry: Axis) -> Axes:
+    return (
+        () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (str(entry),)
+    )
 
 
 def _split(

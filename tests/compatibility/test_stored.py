@@ -1,14 +1,19 @@
 """What earlier versions pickled or serialized still loads, and goes on as a new object would."""
 
+import importlib
 import pickle
+import pickletools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from flax import serialization
 
+from fnopt import _legacy
 from tests.compatibility import examples
 from tests.compatibility.examples import STORED, trained, tree
-from tests.optim.helpers import assert_close
+from tests.optim.helpers import assert_close, assert_same_bits
 
 
 def stored(name):
@@ -55,3 +60,34 @@ def test_a_param_map():
     np.testing.assert_array_equal(params["dense"]["kernel"], weight.T)
     np.testing.assert_array_equal(old.params_to_torch(params)["module.fc.weight"], weight)
     assert (old.unmatched_torch, repr(old)) == (("mask",), repr(examples.param_map()))
+
+
+@pytest.mark.parametrize("name", [*examples.TRANSFORMS, "train_state", "named"])
+def test_new_pickles_name_nothing_private(name):
+    made = (examples.TRANSFORMS | examples.OBJECTS)[name]()
+    pickled = pickle.dumps(made)
+    texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
+    modules = {text for text in texts if text.startswith("fnopt")}
+    assert modules <= {"fnopt.optim", "fnopt.flax"}
+    copy = pickle.loads(pickled)
+    if name in examples.TRANSFORMS:
+        assert copy == made
+        assert pickle.loads(pickle.dumps(made.update)) == made.update
+    elif name == "named":
+        assert copy.param_groups == made.param_groups
+        assert_same_bits((copy.params, copy.state), (made.params, made.state))
+    else:
+        assert_same_bits(copy, made)
+
+
+@pytest.mark.parametrize("module", _legacy.MOVED)
+def test_every_old_module_has_its_names(module):
+    assert vars(importlib.import_module(module)).keys() >= _legacy.MOVED[module].keys()
+
+
+def test_the_package_imports_its_parts_on_first_use():
+    code = (
+        "import sys, fnopt; assert 'adamw' in dir(fnopt); "
+        "print(*{'jax', 'optax', 'fnopt.optim'} & sys.modules.keys())"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code]).strip()

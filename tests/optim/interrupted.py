@@ -1,7 +1,9 @@
 """Interrupts the methods of a `NamedOptimizer`, and sees whether it is left whole."""
 
 import contextlib
+import gc
 import random
+import signal
 import time
 
 import jax
@@ -71,6 +73,19 @@ def at_lines(call, sample=None):
     return len(numbers), failed
 
 
+@contextlib.contextmanager
+def _audible():
+    """A background job ignores SIGINT, and an exception in JAX's gc callback is only printed."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        signal.signal(signal.SIGINT, handler)
+
+
+@_audible()
 def by_signals(tries):
     """Sends real SIGINTs into a loop of steps. Returns how many of them left it broken."""
     rng, reference, failed = random.Random(0), make(), 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import fnopt
-from fnopt.optim import _dispatch, _kernel
+from fnopt.optim.backends import _kernel
 from tests.optim.helpers import (
     arrays,
     assert_close,
@@ -32,9 +32,10 @@ RULES = {
 }
 
 
-@pytest.fixture(params=_kernel.instruction_sets())
+@pytest.fixture(params=_kernel.kernel_status().instruction_sets)
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_kernel, "instruction_sets", lambda: (request.param,))
+    status = _kernel.kernel_status()._replace(instruction_sets=(request.param,))
+    monkeypatch.setattr(_kernel, "kernel_status", lambda: status)
     jax.clear_caches()
     yield request.param
     jax.clear_caches()
@@ -46,7 +47,7 @@ def lowered(tx, **jit_options):
 
 
 def test_the_kernel_is_built():
-    assert "portable" in _kernel.instruction_sets()
+    assert "portable" in _kernel.kernel_status().instruction_sets
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
@@ -109,7 +110,7 @@ def test_a_donated_step_calls_the_kernel_in_place(rule):
     tx, params = rule(), {"w": jnp.ones(2**18)}
     state = tx.init(params)
     step = jax.jit(tx.step, donate_argnums=(1, 2)).lower(params, params, state).compile()
-    assert f'"fnopt_step_{_kernel.instruction_sets()[0]}"' in step.as_text()
+    assert f'"fnopt_step_{_kernel.kernel_status().instruction_sets[0]}"' in step.as_text()
     assert step.memory_analysis().temp_size_in_bytes < 2**12
 
     def addresses(params, state):
@@ -155,7 +156,7 @@ def test_without_the_extension(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if "_native" in name else find_spec(name)
     )
-    monkeypatch.setattr(_dispatch, "kernel_status", _kernel.kernel_status.__wrapped__)
+    monkeypatch.setattr(_kernel, "kernel_status", _kernel.kernel_status.__wrapped__)
     params = arrays(0, shapes={"only here": (3,)})
     expected = train(fnopt.adamw(fused=False), params, [params])
     assert_same_bits(train(fnopt.adamw(), params, [params]), expected)

@@ -5,7 +5,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import fnopt
-from fnopt.optim._rounding import bfloat16_difference, mix
+from fnopt.optim.rules._encoding import bfloat16_difference, mix
 from tests.optim.helpers import (
     arrays,
     assert_close,

@@ -1,6 +1,22 @@
-"""State dicts in PyTorch's shape."""
+"""State dicts in PyTorch's shape, and the rules that they come from."""
 
-from fnopt.optim._hyperparameters import HYPERPARAMETERS
-from fnopt.optim._saved import Names, names_by_key
-
-__all__ = ["HYPERPARAMETERS", "Names", "names_by_key"]
+from fnopt.optim.rules import HYPERPARAMETERS, RULES, Rule
+from fnopt.optim.state_dict._convert import (
+    describe_group,
+    dump,
+    entries,
+    load,
+    restore,
+    saved_arguments,
+    warn_of_drift,
+)
+from fnopt.optim.state_dict._read import (
+    Names,
+    ParamGroup,
+    Saved,
+    StateDict,
+    check_group,
+    names_by_key,
+    read,
+    warn,
+)

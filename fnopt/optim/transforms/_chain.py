@@ -9,24 +9,26 @@ import jax.numpy as jnp
 import optax
 
 from fnopt._common.names import PyTree
-from fnopt.optim._advance import OPTIONS, scalar
-from fnopt.optim._leaf import compute_dtype
-from fnopt.optim._transform import Transform
+from fnopt.optim.rules import compute_dtype
+from fnopt.optim.step import OPTIONS, scalar
+from fnopt.optim.transforms._transform import Transform
 
 
 @dataclass(frozen=True)
 class _Init:
-    members: tuple[Any, ...]
+    members: tuple[optax.GradientTransformation, ...]
 
-    def __call__(self, params: PyTree) -> Any:
+    def __call__(self, params: PyTree) -> PyTree:
         return optax.chain(*self.members).init(params)
 
 
 @dataclass(frozen=True)
 class _Update:
-    members: tuple[Any, ...]
+    members: tuple[optax.GradientTransformation, ...]
 
-    def __call__(self, updates: PyTree, state: Any, params: PyTree = None, **options: Any) -> Any:
+    def __call__(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **options: Any
+    ) -> PyTree:
         *front, last = self.members
         _check_state(state, self.members, "update(grads, state, params)")
         grads, front_state, options = _run_front(front, updates, state[:-1], params, options)
@@ -34,7 +36,7 @@ class _Update:
         return updates, (*front_state, last_state)
 
 
-def _check_state(state: Any, members: Sequence[Any], call: str) -> None:
+def _check_state(state: PyTree, members: Sequence[optax.GradientTransformation], call: str) -> None:
     if type(state) is not tuple or len(state) != len(members):
         raise TypeError(
             f"The state must be the tuple of {len(members)} that `init` returns, but it is a "
@@ -43,8 +45,12 @@ def _check_state(state: Any, members: Sequence[Any], call: str) -> None:
 
 
 def _run_front(
-    front: Sequence[Any], grads: PyTree, state: Any, params: PyTree, options: dict[str, Any]
-) -> tuple[PyTree, Any, dict[str, Any]]:
+    front: Sequence[optax.GradientTransformation],
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    options: dict,
+) -> tuple[PyTree, PyTree, dict]:
     """Returns what the members before the last make of the gradients, and the options left.
 
     They know nothing of loss scaling: they would clip scaled gradients, and remember an overflow.
@@ -61,7 +67,7 @@ def _run_front(
     return grads, new_state, options
 
 
-def _unscaled(grad: Any, scale: jax.Array) -> Any:
+def _unscaled(grad: jax.Array, scale: jax.Array) -> PyTree:
     if not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
         return grad
     dtype = compute_dtype(jnp.result_type(grad))  # In float16 the quotient would underflow.
@@ -73,7 +79,9 @@ class Chain(optax.GradientTransformationExtraArgs):
 
     __slots__ = ()
 
-    def step(self, grads: PyTree, params: PyTree, state: Any, **options: Any) -> tuple[PyTree, Any]:
+    def step(
+        self, grads: PyTree, params: PyTree, state: PyTree, **options: Any
+    ) -> tuple[PyTree, PyTree]:
         """Transforms the gradients, and gives them to the `step` of the last member."""
         *front, last = self.update.members
         _check_state(state, self.update.members, "step(grads, params, state)")
@@ -83,6 +91,9 @@ class Chain(optax.GradientTransformationExtraArgs):
             options = {key: value for key, value in options.items() if key in OPTIONS}
         params, last_state = last.step(grads, params, state[-1], **options)
         return params, (*front_state, last_state)
+
+    def __reduce__(self) -> tuple:
+        return chain, self.update.members
 
     def __repr__(self) -> str:
         *front, last = self.update.members
@@ -100,7 +111,7 @@ def chain(*transforms: optax.GradientTransformation) -> Chain:
     gradients, and an overflow changes no member's state.
 
     Example:
-        >>> import fnopt
+        >>> import fnopt, optax
         >>> tx = chain(optax.clip(1.0), fnopt.adamw(0.1, weight_decay=0))
         >>> params, state = tx.step({"w": 5.0}, {"w": 1.0}, tx.init({"w": 1.0}))
         >>> round(float(state[-1].exp_avg["w"]), 4)
@@ -114,7 +125,7 @@ def chain(*transforms: optax.GradientTransformation) -> Chain:
     return Chain(_Init(transforms), _Update(transforms))
 
 
-def require_step(tx: Any, user: str) -> None:
+def require_step(tx: object, user: str) -> None:
     """Raises unless `tx` has the one-pass step."""
     if not isinstance(tx, Transform | Chain):
         raise TypeError(

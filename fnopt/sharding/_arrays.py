@@ -1,20 +1,53 @@
-"""Makes arrays directly in their shards, so that no device ever holds a whole one."""
+"""Carries out a plan: moves arrays into their shards, or makes them there."""
 
+import json
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from fnopt._common.names import PyTree, flatten, map_named, unflatten
-from fnopt._common.transfers import to_device
+from fnopt._common.names import PyTree, flatten, listing, map_named, unflatten
+from fnopt._common.transfers import to_device, to_host
 from fnopt.sharding import _model
+from fnopt.sharding._model import Shaped
 from fnopt.sharding._plan import Plan, require_plan
 
+# A broadcast passes through every device, which must not have to hold a whole parameter.
+_BROADCAST_BYTES = 1 << 24
 
-def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTree:
+
+def fully_shard(params: PyTree, plan: Plan, *, sync: bool = False) -> PyTree:
+    """Returns a copy of `params` on the plan's mesh, with the same structure and classes.
+
+    Args:
+        params: Host or device arrays. With several processes, each has all of them.
+        plan: The plan that was made for this tree.
+        sync: Give every process the arrays of process 0, parameters and buffers
+            alike. Without it, each process supplies its shards from its own values.
+    """
+    arrays = _model.arrays(params)
+    sync = sync and jax.process_count() > 1
+    if sync:
+        _check_same_on_all_processes(arrays)
+    placements = require_plan(plan)._match(arrays)
+    if abstract := [name for name, x in arrays.items() if isinstance(x, jax.ShapeDtypeStruct)]:
+        raise ValueError(
+            f"There are no values to move in {listing(abstract)}. Use fill or materialize."
+        )
+    # Collectives pair up by their order, and an ordered dict may differ between processes.
+    values = ((name, _from_process_zero(x) if sync else x) for name, x in sorted(arrays.items()))
+    placed = {name: to_device(x, placements[name].sharding) for name, x in values}
+    return _model.rebuilder(params)(placed)
+
+
+def materialize(init_fn: Callable[..., PyTree], *args: PyTree, plan: Plan) -> PyTree:
     """Returns `init_fn(*args)`, computed in shards. The values do not depend on the mesh.
 
     Make the plan from `jax.eval_shape(init_fn, *args)`. `init_fn` is traced with the
@@ -32,7 +65,7 @@ def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTre
 
     rebuilders = []
 
-    def build(inputs: Mapping[int, Array]) -> dict[str, Any]:
+    def build(inputs: Mapping[int, Array]) -> dict[str, Shaped]:
         tree = call(inputs)
         plan._match(_model.arrays(tree))
         rebuilders.append(_model.rebuilder(tree))
@@ -47,7 +80,9 @@ def materialize(init_fn: Callable[..., PyTree], *args: Any, plan: Plan) -> PyTre
     return rebuilders[0](arrays)
 
 
-def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) -> PyTree:
+def fill(
+    tree: PyTree, param_init_fn: Callable[[str, jax.ShapeDtypeStruct], PyTree], *, plan: Plan
+) -> PyTree:
     """Returns `tree` on the plan's mesh, with each abstract leaf initialized in its shards.
 
     Args:
@@ -58,12 +93,13 @@ def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) 
     """
     arrays = _model.arrays(tree)
     placements = require_plan(plan)._match(arrays)
-    existing = {name: x for name, x in arrays.items() if not isinstance(x, jax.ShapeDtypeStruct)}
+    abstract = {name: x for name, x in arrays.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    existing = {name: x for name, x in arrays.items() if name not in abstract}
 
-    def build(_: object) -> dict[str, Any]:
-        traced: dict[str, Any] = {}
-        for name in sorted(arrays.keys() - existing.keys()):
-            wanted, value = arrays[name], param_init_fn(name, arrays[name])
+    def build(_: object) -> dict[str, Shaped]:
+        traced: dict[str, Shaped] = {}
+        for name in sorted(abstract):
+            wanted, value = arrays[name], param_init_fn(name, abstract[name])
             found = getattr(value, "shape", None), getattr(value, "dtype", None)
             if found != (wanted.shape, wanted.dtype):
                 raise ValueError(
@@ -79,7 +115,9 @@ def fill(tree: PyTree, param_init_fn: Callable[[str, Any], Any], *, plan: Plan) 
     return _model.rebuilder(tree)(made | moved)
 
 
-def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTree:
+def init_optimizer(
+    tx: optax.GradientTransformation, params: PyTree, *, plan: Plan | None = None
+) -> PyTree:
     """Returns `tx.init(params)` for any optax transformation, made in shards.
 
     What mirrors a parameter is sharded as that parameter is, or as `plan` has it for
@@ -101,7 +139,7 @@ def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTr
     state = jax.eval_shape(tx.init, params)
     keys = _model.keys(state)
 
-    def sharding(name: str, leaf: Any) -> NamedSharding:
+    def sharding(name: str, leaf: Shaped) -> NamedSharding:
         # A tree that mirrors the parameters has their paths at the end of its own.
         for start in range(len(keys[name]) + 1):
             suffix = ".".join(keys[name][start:])
@@ -121,10 +159,12 @@ def init_optimizer(tx: Any, params: PyTree, *, plan: Plan | None = None) -> PyTr
     )
 
 
-def sharded_program(build: Callable[[Any], dict[str, Any]], plan: Plan) -> Any:
+def sharded_program(
+    build: Callable[[PyTree], Mapping[str, Shaped]], plan: Plan
+) -> jax.stages.Wrapped:
     """Jits `build`, with the plan's specs for the arrays that it returns. It needs Auto axes."""
 
-    def sharded(inputs: Any) -> dict[str, Array]:
+    def sharded(inputs: PyTree) -> dict[str, Array]:
         arrays = build(inputs)
         specs = {name: plan._placements[name].sharding.spec for name in arrays}
         return jax.lax.with_sharding_constraint(arrays, specs)
@@ -133,13 +173,13 @@ def sharded_program(build: Callable[[Any], dict[str, Any]], plan: Plan) -> Any:
 
 
 def _compute_in_shards(
-    build: Callable[[Any], dict[str, Any]], inputs: Mapping[int, Any], plan: Plan
+    build: Callable[[PyTree], Mapping[str, Shaped]], inputs: Mapping[int, Array], plan: Plan
 ) -> dict[str, Array]:
     # On Explicit axes each array would be made whole, as its type says, and only then be cut.
     # On Auto axes the partitioner carries a result's sharding back to where it is made.
     auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)
 
-    def on_auto(array: Any) -> Array:
+    def on_auto(array: PyTree) -> Array:
         placed = getattr(getattr(array, "sharding", None), "mesh", None) == plan.mesh
         return to_device(array, NamedSharding(auto, array.sharding.spec if placed else jax.P()))
 
@@ -147,3 +187,39 @@ def _compute_in_shards(
     with jax.set_mesh(auto):
         arrays = sharded_program(build, plan)(inputs)
     return {name: jax.device_put(x, plan._placements[name].sharding) for name, x in arrays.items()}
+
+
+def _from_process_zero(array: PyTree) -> PyTree:
+    """Process 0's values. An array that is split over the processes has no others."""
+    if isinstance(array, Array):
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = _from_process_zero(jax.random.key_data(array))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        if not array.is_fully_addressable and not array.is_fully_replicated:
+            return array
+    array = to_host(array)
+    # JAX broadcasts by adding zeros, so a float would lose the sign of its own zero.
+    raw = array.flatten().view(np.uint8)
+    for start in range(0, raw.size, _BROADCAST_BYTES):
+        piece = raw[start : start + _BROADCAST_BYTES]
+        piece[:] = multihost_utils.broadcast_one_to_all(piece)
+    return raw.view(array.dtype).reshape(array.shape)
+
+
+def _check_same_on_all_processes(arrays: Mapping[str, Shaped]) -> None:
+    """Raises on every process, where a broadcast would hang or mix arrays up."""
+    own = json.dumps({name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}).encode()
+    longest = multihost_utils.process_allgather(np.int32(len(own))).max()
+    rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(longest), np.uint8))
+    first, *others = (json.loads(row.tobytes()) for row in rows)
+    for process, other in enumerate(others, 1):
+        differences = [
+            f"{name!r} is {first.get(name, 'absent')} on process 0 and "
+            f"{other.get(name, 'absent')} on process {process}"
+            for name in sorted(first | other)
+            if first.get(name) != other.get(name)
+        ]
+        if differences:
+            raise ValueError(
+                f"sync=True needs one tree on all processes: {'; '.join(differences[:10])}."
+            )

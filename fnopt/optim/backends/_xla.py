@@ -3,57 +3,47 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnopt.optim._leaf import Mode, compute_dtype, on_mesh_of, step_leaf
-from fnopt.optim._rule import Coefficients, Moments
+from fnopt.optim.backends._leaf import Pack, Results, Scalars, StepKind, on_mesh_of, step_leaf
+from fnopt.optim.rules import Moments, compute_dtype
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
 
-
-class Pack(NamedTuple):
-    """Parameters whose moments share buffers: one alone, or several of one shape, stacked."""
-
-    grads: tuple[Array, ...]
-    params: tuple[Array, ...]
-    moments: Moments
-
-
 Leaf: TypeAlias = tuple[Array, Array, Moments]  # A gradient, its parameter and the moments.
-Reader: TypeAlias = Callable[[int, int], Any]  # From a column and a row to a scalar.
-# For each pack: its new parameters or their updates, and its new moments.
-Results: TypeAlias = list[tuple[tuple[Array, ...], Moments]]
+Reader: TypeAlias = Callable[[int, int], Array]  # From a column and a row to a scalar.
 
 
 def step(
-    mode: Mode,
+    kind: StepKind,
     groups: Sequence[int],
     platform: str | None,
-    table: Coefficients,
+    table: Scalars,
     keys: Array,
     packs: list[Pack],
 ) -> Results:
     """Steps each parameter by its row of `groups`, `table` and `keys`. Like shapes are adjacent."""
     leaves = [leaf for pack in packs for leaf in _unstack(pack)]
     # The keys travel as two exact halves, so that a leaf's scalars all have one dtype.
-    halves = (keys >> 16, keys & 0xFFFF) if mode.stochastic else ()
-    columns = [*table, *(half.astype(table.eps.dtype) for half in halves)]
+    halves = (keys >> 16, keys & 0xFFFF) if kind.encoding.stochastic else ()
+    columns = [*jax.tree.leaves(table), *(half.astype(table.active.dtype) for half in halves)]
     readers = [lambda k, i: columns[k][i]]
     size = len(leaves)
     if platform in ("cuda", "rocm"):
         readers, size = _isolated(columns), _BUCKET_SIZE
     scalars = []
     for start, read in zip(range(0, len(leaves), size), readers, strict=True):
-        scalars += _scalars(mode, groups[start : start + size], functools.cache(read))
-    stepped = (step_leaf(mode, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
+        scalars += _scalars(kind, table, groups[start : start + size], functools.cache(read))
+    stepped = (step_leaf(kind, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
     return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
 
 
-def _isolated(columns: list[Any]) -> list[Reader]:
+def _isolated(columns: list[Array]) -> list[Reader]:
     """Gives each bucket its rows of the traced columns, as an operand that no other shares."""
     traced = [k for k, column in enumerate(columns) if isinstance(column, Array)]
     # XLA gives every bare slice a kernel, but merges slices that feed some arithmetic.
@@ -68,21 +58,24 @@ def _isolated(columns: list[Any]) -> list[Reader]:
 
 
 def _scalars(
-    mode: Mode, groups: Sequence[int], read: Reader
-) -> list[tuple[Coefficients, Array | None]]:
-    """Returns each leaf's coefficients and noise key.
+    kind: StepKind, table: Scalars, groups: Sequence[int], read: Reader
+) -> list[tuple[Scalars, Array | None]]:
+    """Returns each leaf's scalars and noise key.
 
     Each read costs compile time, and on a TPU kernels, so what a group shares is read once.
     """
-    own = {"step_size", "rsqrt_correction2", *(["active"] if mode.masked else [])}
+    columns, structure = jax.tree.flatten_with_path(table)
+    own = {*kind.rule.per_parameter, *(["active"] if kind.masked else [])}
     scalars = []
     for i, group in enumerate(groups):
-        rows = (i if field in own else groups.index(group) for field in Coefficients._fields)
+        rows = (i if path[-1].name in own else groups.index(group) for path, _ in columns)
         key = None
-        if mode.stochastic:
-            high, low = (read(len(Coefficients._fields) + k, i).astype(jnp.uint32) for k in (0, 1))
+        if kind.encoding.stochastic:
+            high, low = (read(len(columns) + k, i).astype(jnp.uint32) for k in (0, 1))
             key = high << 16 | low
-        scalars.append((Coefficients(*itertools.starmap(read, enumerate(rows))), key))
+        scalars.append(
+            (jax.tree.unflatten(structure, itertools.starmap(read, enumerate(rows))), key)
+        )
     return scalars
 
 

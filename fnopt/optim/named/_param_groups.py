@@ -3,18 +3,13 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import ItemsView, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import ItemsView, Iterator, Sequence
 
-from fnopt._common.names import listing
+from fnopt._common.names import PyTree, listing
 from fnopt._common.patterns import select
-from fnopt.optim._groups import Exactly, Group, assign
-from fnopt.optim._hyperparameters import HYPERPARAMETERS, SCHEDULED
-from fnopt.optim._rule import Rule
-from fnopt.optim._saved import SHARED, Saved, check_group
-from fnopt.optim._settings import Settings
-
-ParamGroup: TypeAlias = dict[str, Any]
+from fnopt.optim.rules import HYPERPARAMETERS, SCHEDULED, Rule
+from fnopt.optim.state_dict import ParamGroup, Saved, check_group
+from fnopt.optim.step import SHARED, Exactly, Group, Leaves, Settings, assign
 
 # A group may carry keys of the user's own, such as a label. These would only seem to work.
 _MISTAKEN = {"learning_rate", "b1", "b2", "frozen", *SHARED}
@@ -25,7 +20,7 @@ _BOOKKEEPING = {
 }
 
 
-def from_settings(settings: Settings, params: Mapping[str, Any]) -> list[ParamGroup]:
+def from_settings(settings: Settings, params: Leaves) -> list[ParamGroup]:
     """Spells out the optimizer's `Group`s, and then the other parameters."""
     group_of = assign(settings.groups, params, whole=True)
     groups = [
@@ -35,10 +30,10 @@ def from_settings(settings: Settings, params: Mapping[str, Any]) -> list[ParamGr
     return [group for group in groups if group["params"]]
 
 
-def completed(group: Any, base: Settings, params: Mapping[str, Any]) -> ParamGroup:
+def completed(group: ParamGroup, base: Settings, params: Leaves) -> ParamGroup:
     """Returns a copy of a user's group, with its patterns expanded and the defaults filled in."""
     listed = check_group(group)["params"]
-    names: list[Any] = []
+    names: list[object] = []
     for entry in [listed] if isinstance(listed, str) or callable(listed) else listed:
         entry = entry[0] if is_named(entry) else entry
         if not isinstance(entry, str) and not callable(entry):
@@ -50,13 +45,12 @@ def completed(group: Any, base: Settings, params: Mapping[str, Any]) -> ParamGro
     return {"params": names, **dict(base.defaults), **group} | {"params": names}
 
 
-def is_named(entry: Any) -> bool:
+def is_named(entry: object) -> bool:
     """Whether this is a `(name, parameter)` pair, as from PyTorch's `named_parameters`."""
-    pair = isinstance(entry, tuple) and len(entry) == 2
-    return pair and isinstance(entry[0], str) and not isinstance(entry[1], str)
+    return isinstance(entry, tuple) and [isinstance(x, str) for x in entry] == [True, False]
 
 
-def as_tree(params: Any) -> Any:
+def as_tree(params: PyTree) -> PyTree:
     """Turns `(name, parameter)` pairs into a dict, and leaves any other tree alone."""
     params = list(params) if isinstance(params, Iterator | ItemsView) else params
     if not isinstance(params, list | tuple) or not params or not all(map(is_named, params)):
@@ -66,7 +60,7 @@ def as_tree(params: Any) -> Any:
     return dict(params)
 
 
-def check_names(groups: Sequence[ParamGroup], params: Mapping[str, Any]) -> None:
+def check_names(groups: Sequence[ParamGroup], params: Leaves) -> None:
     listed = Counter(name for group in groups for name in group["params"])
     if unknown := listed.keys() - params.keys():
         raise ValueError(
@@ -76,9 +70,7 @@ def check_names(groups: Sequence[ParamGroup], params: Mapping[str, Any]) -> None
         raise ValueError(f"The param groups list {listing(repeated)} more than once.")
 
 
-def to_settings(
-    groups: Sequence[ParamGroup], base: Settings, params: Mapping[str, Any]
-) -> Settings:
+def to_settings(groups: Sequence[ParamGroup], base: Settings, params: Leaves) -> Settings:
     """Validates the groups' values. A parameter that none of them lists is frozen."""
     foreign = _MISTAKEN | set(HYPERPARAMETERS) - set(base.rule.hyperparameters)
     converted = []

@@ -9,36 +9,58 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fnopt._common.names import listing
-from fnopt.optim._hyperparameters import checked
-from fnopt.optim._rule import Rule
+from fnopt.optim.rules import RULES, Rule, Values, checked
+from fnopt.optim.step import SHARED
 
 Names: TypeAlias = Sequence[str] | Mapping[Any, str] | None
-
-SHARED = ("state_dtype", "rounding", "max_grad_norm")
+ParamGroup: TypeAlias = dict[str, Any]
+StateDict: TypeAlias = dict[str, Any]
 
 
 class Saved(NamedTuple):
     """A state dict whose keys are the names of existing parameters."""
 
-    entries: Mapping[str, Mapping[str, Any]]
-    groups: list[dict[str, Any]]
+    entries: Mapping[str, Values]
+    groups: list[ParamGroup]
     count: int  # type: ignore[assignment]
     by_position: bool = False  # Whether the names came from a list, which may be out of order.
 
-    def shared(self) -> dict[str, Any]:
+    def shared(self) -> Values:
         """The saved settings that hold for all groups."""
         return {key: group[key] for group in self.groups for key in SHARED if key in group}
 
-    def hyperparameters(self, rule: Rule) -> list[dict[str, Any]]:
+    def hyperparameters(self, rule: Rule) -> list[ParamGroup]:
         """Each group's hyperparameters, validated and as plain Python values."""
-        keys = rule.hyperparameters
-        return [
-            checked({key: group[key] for key in keys if key in group}, keys, "the state dict")
-            for group in self.groups
-        ]
+        checks = rule.hyperparameters
+        given = ({key: group[key] for key in checks if key in group} for group in self.groups)
+        return [checked(values, checks, "the state dict") for values in given]
+
+    def mismatch(self, rule: Rule) -> str | None:
+        """Says why this is not from the rule's algorithm, if it is not."""
+        for name, entry in self.entries.items():
+            if not set(rule.saved_fields) <= entry.keys() <= {"step", *rule.slots}:
+                return f"the state of {name!r} has {listing(entry)}"
+        return next(filter(None, map(rule.mismatch, self.groups)), None)
+
+    def check(self, rule: Rule) -> None:
+        if reason := self.mismatch(rule):
+            raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
+
+    def rule(self) -> Rule:
+        """The first rule that could have saved this."""
+        if not self.groups:
+            raise ValueError(
+                "The state dict has no param groups, so it does not show its algorithm."
+            )
+        reasons = []
+        for rule in RULES.values():
+            if (reason := self.mismatch(rule)) is None:
+                return rule
+            reasons.append(f"not from {rule.title}, since {reason}")
+        raise ValueError(f"The state dict is {'; '.join(reasons)}.")
 
 
-def read(saved: Any, params: Collection[str], names: Names) -> Saved:
+def read(saved: Values, params: Collection[str], names: Names) -> Saved:
     """Checks the structure of `saved`, and replaces its keys with names from `params`."""
     name_of, groups = names_by_key(saved, names), saved["param_groups"]
     if unknown := [name for name in name_of.values() if name not in params]:
@@ -54,13 +76,13 @@ def read(saved: Any, params: Collection[str], names: Names) -> Saved:
 
     entries = {name_of[key]: entry for key, entry in saved["state"].items() if entry}
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
-    steps = [step_of(name, entry) for name, entry in entries.items()]
+    steps = [_count(f"step of {n!r}", e["step"]) for n, e in entries.items() if "step" in e]
     counts = [_count("count", group["count"]) for group in groups if "count" in group]
     by_position = names is not None and not isinstance(names, Mapping)
     return Saved(entries, groups, max(counts or steps, default=0), by_position)
 
 
-def names_by_key(saved: Any, names: Names) -> dict[Any, str]:
+def names_by_key(saved: Values, names: Names) -> dict[Any, str]:
     """The name for each key of a state dict, from `names` or its own `param_names`."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         found = (
@@ -126,7 +148,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def check_group(group: Any) -> dict[str, Any]:
+def check_group(group: object) -> ParamGroup:
     """Returns `group` if it is a dict with the key `params`."""
     if not isinstance(group, dict):
         raise TypeError(f"A param group must be a dict, but this one is a {type(group).__name__}.")
@@ -135,39 +157,6 @@ def check_group(group: Any) -> dict[str, Any]:
             f"A param group needs the key 'params', but this one has {listing(group)}."
         )
     return group
-
-
-def step_of(name: str, entry: Mapping[str, Any]) -> int:
-    if "step" not in entry:
-        raise ValueError(
-            f"The state of {name!r} has no 'step', only {listing(entry)}. "
-            "It is not from AdamW or Adamax."
-        )
-    return _count(f"step of {name!r}", entry["step"])
-
-
-def mismatch(saved: Saved, rule: Rule) -> str | None:
-    """Says why `saved` is not from this rule's algorithm, if it is not."""
-    fields = {"step", *rule.moment_names(amsgrad=False)}
-    for name, entry in saved.entries.items():
-        if not fields <= entry.keys() <= {"step", *rule.moment_names(amsgrad=True)}:
-            return f"the state of {name!r} has {listing(entry)}"
-    for group in saved.groups:
-        # Among PyTorch's optimizers with these moments, only Adam and AdamW have amsgrad.
-        if missing := set(rule.hyperparameters) - {"maximize"} - group.keys():
-            return f"a param group lacks {listing(missing)}"
-        if rule.name == "adamax" and (
-            foreign := group.keys() & {"amsgrad", "decoupled_weight_decay"}
-        ):
-            return f"a param group has {listing(foreign)}"
-        if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
-            return "it is Adam's, whose weight decay is coupled (added to the gradient)"
-    return None
-
-
-def check_algorithm(saved: Saved, rule: Rule) -> None:
-    if reason := mismatch(saved, rule):
-        raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
 
 
 def _count(what: str, value: Any) -> int:

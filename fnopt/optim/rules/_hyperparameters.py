@@ -1,26 +1,30 @@
-"""Validates the settings that may differ from one parameter group to the next."""
+"""Validates hyperparameters."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 Scalar: TypeAlias = float | jax.Array
-ScalarOrSchedule: TypeAlias = Scalar | Callable[[jax.Array], Any]
+ScalarOrSchedule: TypeAlias = Scalar | Callable[[jax.Array], ArrayLike]
+Values: TypeAlias = Mapping[str, Any]  # Settings of several types, by name.
+# From the words for a value in an error, and the value, to its plain form.
+Check: TypeAlias = Callable[[str, Any], object]
 
 SCHEDULED = ("lr", "weight_decay")
 
 
-def checked(values: Mapping[str, Any], allowed: Collection[str], owner: str) -> dict[str, Any]:
+def checked(values: Values, checks: Mapping[str, Check], owner: str) -> dict[str, Any]:
     """Returns `values` as Python floats and bools. Tracers and schedules pass as they are."""
     if not isinstance(values, Mapping):
         raise TypeError(f"{owner} must be a dict such as {{'lr': 0.1}}, but it is {values!r}.")
     for key in values:
-        if key not in allowed:
-            raise ValueError(f"{owner} cannot set {key!r}. It can set {', '.join(allowed)}.")
-    return {key: _CHECKS[key](f"{key} in {owner}", value) for key, value in values.items()}
+        if key not in checks:
+            raise ValueError(f"{owner} cannot set {key!r}. It can set {', '.join(checks)}.")
+    return {key: checks[key](f"{key} in {owner}", value) for key, value in values.items()}
 
 
 def number(what: str, value: Any, *, below: float = math.inf) -> Scalar:
@@ -38,34 +42,16 @@ def number(what: str, value: Any, *, below: float = math.inf) -> Scalar:
     return float(value)
 
 
-def flag(what: str, value: Any) -> bool:
+def flag(what: str, value: object) -> bool:
     """Returns a bool, and refuses what is merely truthy."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{what} must be True or False, but it is {value!r}.")
     return bool(value)
 
 
-def _number_or_schedule(what: str, value: Any) -> ScalarOrSchedule:
+def number_or_schedule(what: str, value: ScalarOrSchedule) -> ScalarOrSchedule:
     return value if callable(value) else number(what, value)
 
 
-def _betas(what: str, value: Any) -> tuple[Scalar, Scalar]:
-    if not hasattr(value, "__len__") or len(value) != 2:
-        raise ValueError(f"{what} must be a pair, but it is {value!r}.")
-    first, second = (number(f"Each of {what}", beta, below=1) for beta in value)
-    return first, second
-
-
-def _flag_or_tracer(what: str, value: Any) -> bool | jax.Array:
+def flag_or_tracer(what: str, value: object) -> bool | jax.Array:
     return value if isinstance(value, jax.core.Tracer) else flag(what, value)
-
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": _number_or_schedule,
-    "betas": _betas,
-    "eps": number,
-    "weight_decay": _number_or_schedule,
-    "amsgrad": flag,  # It decides which moments exist, so it cannot be traced.
-    "maximize": _flag_or_tracer,
-}
-HYPERPARAMETERS = tuple(_CHECKS)

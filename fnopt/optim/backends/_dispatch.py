@@ -2,7 +2,7 @@
 
 A custom call cannot be batched, differentiated or partitioned, and a tracer shows
 neither its platform nor its devices. So a step is traced as one primitive that
-carries both forms. Transformations expand it into the XLA form, and lowering,
+carries both back ends. Transformations expand it into XLA operations, and lowering,
 which does know the devices, picks the kernel where it applies.
 """
 
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -19,30 +20,57 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
 from fnopt._common.names import PyTree
-from fnopt.optim._kernel import kernel_status
+from fnopt.optim.backends import _kernel, _xla
+from fnopt.optim.backends._leaf import Pack, Results, Scalars, StepKind
 
 
-class Forms(NamedTuple):
-    """Two ways to compute the same thing, and the user's `fused` setting."""
+class Task(NamedTuple):
+    """One computation in each back end, and what decides between them."""
 
     xla: Callable[..., PyTree]  # Takes the platform, or None, and then the operands.
     kernel: Callable[..., PyTree]
+    kind: StepKind | None
     fused: bool | None
 
 
-def run(
-    forms: Forms, *operands: PyTree, types: PyTree, like: PyTree = (), obstacle: str | None = None
-) -> PyTree:
-    """Computes `forms` on `operands`, of which the NumPy values reach them as they are.
+def step(
+    kind: StepKind,
+    fused: bool | None,
+    groups: Sequence[int],
+    table: Scalars,
+    keys: Array,
+    packs: list[Pack],
+) -> Results:
+    """Steps the parameters in `packs`, each by its row of `groups`, `table` and `keys`."""
+
+    def result_type(grad: Array, param: Array) -> object:
+        aval = jax.typeof(param)
+        return aval.update(dtype=grad.dtype, weak_type=False) if kind.emits_updates else aval
+
+    types = [
+        (tuple(map(result_type, pack.grads, pack.params)), tuple(map(jax.typeof, pack.moments)))
+        for pack in packs
+    ]
+    task = Task(partial(_xla.step, kind, groups), partial(_kernel.step, kind), kind, fused)
+    return _run(task, table, keys, packs, types=types, like=[pack[1:] for pack in packs])
+
+
+def squares(fused: bool | None, factor: Array, grads: list[Array]) -> Array:
+    """Returns the sum of |factor * grad|**2 for each gradient, in the dtype of `factor`."""
+    types = jax.typeof(jnp.zeros(len(grads), factor.dtype))
+    return _run(Task(_xla.squares, _kernel.squares, None, fused), factor, grads, types=types)
+
+
+def _run(task: Task, *operands: PyTree, types: PyTree, like: PyTree = ()) -> PyTree:
+    """Computes `task` on `operands`, of which the NumPy values reach it as they are.
 
     Args:
         types: The result, with `jax.typeof` of each array in its place.
         like: The result, with the operand whose sharding each array keeps in its place.
-        obstacle: A reason that the caller has against the kernel.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Only the real operations can tell over which axes their results vary.
-        return _xla_form(forms, "it is inside shard_map")(*operands)
+        return _in_xla(task, "it is inside shard_map")(*operands)
     everything, structure = jax.tree.flatten(operands)
     leaves = [x for x in everything if isinstance(x, Array)]
     constants = [None if isinstance(x, Array) else x for x in everything]
@@ -54,40 +82,31 @@ def run(
         )
 
     avals, result_structure = jax.tree.flatten(types)
-    flat = Forms(
-        lambda platform, *xs: jax.tree.leaves(forms.xla(platform, *rebuilt(xs))),
-        lambda *xs: jax.tree.leaves(forms.kernel(*rebuilt(xs))),
-        forms.fused,
+    flat = task._replace(
+        xla=lambda platform, *xs: jax.tree.leaves(task.xla(platform, *rebuilt(xs))),
+        kernel=lambda *xs: jax.tree.leaves(task.kernel(*rebuilt(xs))),
     )
     position = {id(leaf): i for i, leaf in enumerate(leaves)}
     ties = tuple(position[id(leaf)] for leaf in jax.tree.leaves(like))
-    results = _primitive.bind(*leaves, forms=flat, avals=tuple(avals), ties=ties, obstacle=obstacle)
+    results = _primitive.bind(*leaves, task=flat, avals=tuple(avals), ties=ties)
     return jax.tree.unflatten(result_structure, results)
 
 
-def _xla_form(forms: Forms, obstacle: str, platform: str | None = None) -> Callable[..., Any]:
-    if forms.fused:
+def _in_xla(task: Task, obstacle: str, platform: str | None = None) -> Callable[..., PyTree]:
+    if task.fused:
         raise ValueError(
             f"fused=True asks for the CPU kernel, which cannot run this step: {obstacle}. "
             "Use fused=None to take the kernel only where it applies."
         )
-    return partial(forms.xla, platform)
+    return partial(task.xla, platform)
 
 
-def _lower(
-    ctx: Any, *operands: Any, forms: Forms, ties: Sequence[int], obstacle: str | None, **_: Any
-) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
+def _lower(ctx: Any, *operands: ir.Value, task: Task, ties: Sequence[int], **_: object) -> PyTree:
+    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 0)
-    if forms.fused is False:
-        obstacle = "it is switched off"
-    elif tuple(platforms) != ("cpu",):
-        obstacle = f"it is compiled for {', '.join(platforms)}"
-    elif devices != 1:
-        obstacle = "it spans several devices"
-    elif not kernel_status().instruction_sets:
-        obstacle = kernel_status().obstacle
-    form = _xla_form(forms, obstacle, platforms[0]) if obstacle else forms.kernel
+    off = task.fused is False
+    obstacle = "it is switched off" if off else _kernel.obstacle(platforms, devices, task.kind)
+    form = _in_xla(task, obstacle, platforms[0]) if obstacle else task.kernel
     results = mlir.lower_fun(form, multiple_results=True)(ctx, *operands)
     if devices > 1 and getattr(jax.config, "jax_use_shardy_partitioner", True):
         # On Auto axes the partitioner would shard a replicated parameter as its sharded
@@ -108,17 +127,17 @@ def _sharding_groups(ctx: Any, count: int) -> range:
     return range(start, start + count)
 
 
-def _evaluate(*operands: Array, forms: Forms, **_: Any) -> Any:
-    return _xla_form(forms, "jit is disabled")(*operands)
+def _evaluate(*operands: Array, task: Task, **_: object) -> PyTree:
+    return _in_xla(task, "jit is disabled")(*operands)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, forms: Forms, **_: Any) -> Any:
-    form = _xla_form(forms, "it is being differentiated")
+def _jvp(primals: Sequence[Array], tangents: PyTree, *, task: Task, **_: object) -> PyTree:
+    form = _in_xla(task, "it is being differentiated")
     return jax.jvp(form, list(primals), list(map(ad.instantiate_zeros, tangents)))
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[Any], *, forms: Forms, **_: Any) -> Any:
-    results = jax.vmap(_xla_form(forms, "it is under vmap"), tuple(axes))(*operands)
+def _batch(operands: Sequence[Array], axes: PyTree, *, task: Task, **_: object) -> PyTree:
+    results = jax.vmap(_in_xla(task, "it is under vmap"), tuple(axes))(*operands)
     return results, [0] * len(results)
 
 

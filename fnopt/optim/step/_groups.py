@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, select
-from fnopt.optim._hyperparameters import HYPERPARAMETERS, checked, flag
+from fnopt.optim.rules import HYPERPARAMETERS, Values, checked, flag
+
+Leaves: TypeAlias = Mapping[str, Any]  # A tree's leaves by name.
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -17,7 +19,7 @@ class Group:
         *patterns: Names, globs in which `*` crosses dots, or predicates
             `(name, leaf) -> bool`. A predicate may see a tracer as the leaf.
         frozen: Never step these parameters, and keep no state for them.
-        **overrides: Any of `lr`, `betas`, `eps`, `weight_decay`, `amsgrad`, `maximize`.
+        **overrides: Hyperparameters of the optimizer, such as `lr` or `weight_decay`.
 
     Example:
         >>> Group("*.bias", "*.scale", weight_decay=0)
@@ -26,9 +28,9 @@ class Group:
 
     patterns: tuple[Pattern, ...]
     frozen: bool
-    overrides: tuple[tuple[str, Any], ...]
+    overrides: tuple[tuple[str, object], ...]
 
-    def __init__(self, *patterns: Pattern, frozen: bool = False, **overrides: Any) -> None:
+    def __init__(self, *patterns: Pattern, frozen: bool = False, **overrides: object) -> None:
         if not patterns or not all(isinstance(p, str) or callable(p) for p in patterns):
             raise TypeError(
                 f"Group takes one or more strings or predicates, but it got {patterns!r}. "
@@ -39,9 +41,17 @@ class Group:
                 f"A frozen Group takes no steps, so it cannot set {listing(overrides)}."
             )
         overrides = checked(overrides, HYPERPARAMETERS, "a Group")
-        object.__setattr__(self, "patterns", patterns)
-        object.__setattr__(self, "frozen", frozen)
-        object.__setattr__(self, "overrides", tuple(sorted(overrides.items())))
+        vars(self).update(
+            patterns=patterns, frozen=frozen, overrides=tuple(sorted(overrides.items()))
+        )
+
+    def __getstate__(self) -> Values:
+        plain = tuple(frozenset(p) if isinstance(p, Exactly) else p for p in self.patterns)
+        return vars(self) | {"patterns": plain}
+
+    def __setstate__(self, state: Values) -> None:
+        patterns = tuple(Exactly(p) if type(p) is frozenset else p for p in state["patterns"])
+        vars(self).update(state, patterns=patterns)
 
     def __repr__(self) -> str:
         keywords = (("frozen", True),) if self.frozen else self.overrides
@@ -52,11 +62,11 @@ class Group:
 class Exactly(frozenset[str]):
     """A predicate for a list of names, none of which is read as a glob. It may be empty."""
 
-    def __call__(self, name: str, _leaf: Any) -> bool:
+    def __call__(self, name: str, _leaf: object) -> bool:
         return name in self
 
 
-def assign(groups: Sequence[Group], leaves: Mapping[str, Any], *, whole: bool) -> dict[str, int]:
+def assign(groups: Sequence[Group], leaves: Leaves, *, whole: bool) -> dict[str, int]:
     """Returns the index of each trained parameter's group, or `len(groups)` if it has none.
 
     If `leaves` is the `whole` model, a pattern that matches nothing is an error.

@@ -1,5 +1,0 @@
-"""An old path."""
-
-from fnopt.interop.mapping._links import Link
-
-__all__ = ["Link"]

@@ -1,0 +1,3 @@
+"""The stateful optimizer in PyTorch's style."""
+
+from fnopt.optim.named._optimizer import NamedOptimizer

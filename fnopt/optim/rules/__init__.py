@@ -1,0 +1,19 @@
+"""The algorithms. Each module owns all that is particular to one, and the rest of fnopt asks it."""
+
+from fnopt.optim.rules._adam import AdamW, AdamWState
+from fnopt.optim.rules._adamax import Adamax, AdamaxState
+from fnopt.optim.rules._encoding import Encoding, change, compute_dtype, noise_keys, noise_like
+from fnopt.optim.rules._hyperparameters import (
+    SCHEDULED,
+    Scalar,
+    ScalarOrSchedule,
+    Values,
+    checked,
+    flag,
+    number,
+)
+from fnopt.optim.rules._rule import Moments, Rule, State, sqrt
+
+RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamW(), Adamax())}
+# Rules that share the name of a hyperparameter also share its check.
+HYPERPARAMETERS = {key: check for r in RULES.values() for key, check in r.hyperparameters.items()}

@@ -1,0 +1,133 @@
+"""AdamW, and what Adam's family has in common."""
+
+# ruff: noqa: ARG002, RUF012
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fnopt._common.names import PyTree
+from fnopt.optim.rules._hyperparameters import (
+    Scalar,
+    Values,
+    flag,
+    flag_or_tracer,
+    number,
+    number_or_schedule,
+)
+from fnopt.optim.rules._rule import Moments, Rule, finite, shrinkage, sqrt
+
+
+class AdamWState(NamedTuple):
+    """The state of `adamw`. The moments mirror the params, with `None` for a frozen one."""
+
+    count: Array  # type: ignore[assignment]
+    """The steps taken, which is where schedules are read."""
+    steps: Array
+    """The steps taken by each parameter that has moments, in the order of their sorted names."""
+    exp_avg: PyTree
+    exp_avg_sq: PyTree
+    max_exp_avg_sq: PyTree
+    """`None` without AMSGrad, and for each parameter whose group does not use it."""
+
+
+class Coefficients(NamedTuple):
+    has_momentum: Array  # beta1 > 0
+    one_minus_beta1: Array
+    beta2: Array
+    one_minus_beta2: Array
+    eps: Array
+    weight_decay: Array
+    shrinkage: Array
+    step_size: Array  # lr / (1 - beta1**t)
+    rsqrt_correction2: Array  # 1 / sqrt(1 - beta2**t)
+
+
+def _betas(what: str, value: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise ValueError(f"{what} must be a pair, but it is {value!r}.")
+    return tuple(number(f"Each of {what}", beta, below=1) for beta in value)
+
+
+def _log(beta: Scalar) -> Scalar:
+    # The floor stands for log(0). It gives the same correction, and stays finite.
+    traced, floor = isinstance(beta, Array), 1e-30
+    return jnp.log(jnp.maximum(beta, floor)) if traced else math.log(max(beta, floor))
+
+
+def first_moment(c: Coefficients, exp_avg: Array, grad: Array) -> Array:
+    """Interpolates toward `grad`. With a beta1 of 0 it is exactly `grad`, however small that is."""
+    start = c.has_momentum * exp_avg
+    return start + c.one_minus_beta1 * (grad - start)
+
+
+class AdamW(Rule[Coefficients]):
+    name, title = "adamw", "AdamW"
+    state_type: type = AdamWState
+    hyperparameters = {
+        "lr": number_or_schedule,
+        "betas": _betas,
+        "eps": number,
+        "weight_decay": number_or_schedule,
+        "amsgrad": flag,
+        "maximize": flag_or_tracer,
+    }
+    structural: tuple[str, ...] = ("amsgrad",)
+    per_parameter = ("step_size", "rsqrt_correction2")
+    saved_fields = ("step", "exp_avg", "exp_avg_sq")
+    markers = {"decoupled_weight_decay": True}
+
+    def slots_of(self, variant: tuple[bool, ...]) -> tuple[str, ...]:
+        return self.slots[: 2 + any(variant)]
+
+    def carried(self, entry: Values) -> Values:
+        return {"max_exp_avg_sq": entry.get("exp_avg_sq"), **entry}
+
+    def numbers(self, values: Values) -> Sequence[Scalar]:
+        beta1, beta2 = values["betas"]  # In float32, 1 - 0.999 has only five good digits.
+        return values["eps"], 1 - beta1, beta2, 1 - beta2, _log(beta1), _log(beta2)
+
+    def coefficients(
+        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
+    ) -> Coefficients:
+        eps, one_minus_beta1, beta2, one_minus_beta2, log1, log2 = numbers
+        return Coefficients(
+            has_momentum=(one_minus_beta1 < 1).astype(t.dtype),
+            one_minus_beta1=one_minus_beta1,
+            beta2=beta2,
+            one_minus_beta2=one_minus_beta2,
+            eps=eps,
+            weight_decay=weight_decay,
+            shrinkage=shrinkage(lr, weight_decay),
+            # 1 - beta**t would cancel most of its digits while t is small.
+            step_size=lr / -jnp.expm1(t * log1),
+            rsqrt_correction2=1 / jnp.sqrt(-jnp.expm1(t * log2)),
+        )
+
+    def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
+        exp_avg = first_moment(c, moments[0], grad)
+        exp_avg_sq = c.beta2 * moments[1] + c.one_minus_beta2 * grad * grad
+        return exp_avg, exp_avg_sq, *(jnp.maximum(peak, exp_avg_sq) for peak in moments[2:])
+
+    def descend(
+        self, c: Coefficients, grad: Array, param: Array, moments: Moments
+    ) -> tuple[Array, Array]:
+        denominator = sqrt(moments[-1]) * c.rsqrt_correction2 + c.eps
+        return param - c.shrinkage * finite(param), c.step_size * moments[0] / denominator
+
+    def mismatch(self, group: Values) -> str | None:
+        # Among PyTorch's optimizers with these moments, only Adam and AdamW have amsgrad.
+        if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
+            return "it is Adam's, whose weight decay is coupled (added to the gradient)"
+        return super().mismatch(group)
+
+    def ambiguity(self, group: Values) -> str | None:
+        if not group["weight_decay"] or self.markers.keys() <= group.keys():
+            return None
+        return (
+            "The state dict has weight decay, and does not say whether it is AdamW's or Adam's "
+            "coupled one (older PyTorch did not record that). If it is AdamW's, set "
+            "'decoupled_weight_decay' to True in each of its param groups."
+        )

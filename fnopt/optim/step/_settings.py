@@ -1,0 +1,193 @@
+"""An optimizer's settings, and the part of them that shapes the compiled step."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from fnopt._common.names import PyTree, flatten, listing, map_named
+from fnopt._common.patterns import Pattern
+from fnopt._common.tables import Table
+from fnopt.optim.rules import (
+    SCHEDULED,
+    Encoding,
+    Rule,
+    Scalar,
+    State,
+    Values,
+    checked,
+    flag,
+    number,
+)
+from fnopt.optim.step._groups import Exactly, Group, Leaves, assign
+from fnopt.optim.step._inputs import beside, counter, dtype_of
+
+# The settings that affect results, and that no group can override.
+SHARED = ("state_dtype", "rounding", "max_grad_norm")
+
+
+class Structure(NamedTuple):
+    """The settings without their numbers, so that no change of a number causes a compile.
+
+    `variants` and `schedules` have an entry for each group, and a last one for the defaults.
+    """
+
+    rule: Rule
+    groups: tuple[Group, ...]
+    variants: tuple[Hashable, ...]
+    schedules: tuple[tuple[Callable | None, ...], ...]
+    fused: bool | None
+    encoding: Encoding
+
+    def slots(self, group: int) -> tuple[str, ...]:
+        return self.rule.slots_of(self.variants[group])
+
+    def moment_dtype(self, name: str, param: object) -> jnp.dtype:
+        return self.encoding.dtype(name, dtype_of(name, param))
+
+    def trained(self, params: Leaves) -> dict[str, int]:
+        """The group of each parameter that is not frozen, having checked that it can train."""
+        group_of = assign(self.groups, params, whole=True)
+        dtypes = {self.moment_dtype(name, params[name]) for name in group_of}
+        dtypes |= {jnp.result_type(params[name]) for name in group_of}
+        if self.encoding.stochastic and group_of and jnp.dtype(jnp.bfloat16) not in dtypes:
+            raise ValueError(
+                "rounding='stochastic' has nothing to round: no trained parameter is bfloat16, "
+                "and neither is state_dtype."
+            )
+        return group_of
+
+    def init(
+        self,
+        params: PyTree,
+        saved: Callable[[str, str, Array, jnp.dtype], Array | None] = lambda *_: None,
+    ) -> State:
+        """Returns the state at step 0, placed as the parameters are.
+
+        `saved(name, slot, param, dtype)` may give a moment in place of zeros.
+        """
+        group_of = self.trained(flatten(params))
+
+        def tree(slot: str) -> PyTree:
+            def moment(name: str, param: Array) -> Array | None:
+                if name not in group_of or slot not in self.slots(group_of[name]):
+                    return None
+                with beside(param):
+                    given = saved(name, slot, param, dtype := self.moment_dtype(name, param))
+                    return jnp.zeros_like(param, dtype) if given is None else given
+
+            used = any(slot in self.rule.slots_of(variant) for variant in self.variants)
+            return map_named(moment, params) if used else None
+
+        steps = counter(params, (max(1, len(group_of)),))  # Orbax refuses an empty array.
+        return self.rule.state_type(counter(params, ()), steps, *map(tree, self.rule.slots))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of a function such as `adamw`, validated and hashable."""
+
+    rule: Rule
+    defaults: tuple[tuple[str, object], ...]
+    groups: tuple[Group, ...]
+    fused: bool | None
+    encoding: Encoding
+    max_grad_norm: Scalar | None
+
+    @classmethod
+    def checked(
+        cls,
+        rule: Rule,
+        groups: Sequence[Group] = (),
+        fused: bool | None = None,
+        state_dtype: DTypeLike | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: Scalar | None = None,
+        **defaults: object,
+    ) -> "Settings":
+        defaults = checked(defaults, rule.hyperparameters, rule.name)
+        if not isinstance(groups, Sequence) or not all(isinstance(g, Group) for g in groups):
+            raise TypeError(f"groups must be a list of fnopt.Group, but it is {groups!r}.")
+        for group in groups:
+            checked(dict(group.overrides), rule.hyperparameters, f"A Group of {rule.name}")
+        return cls(
+            rule,
+            tuple((key, defaults[key]) for key in rule.hyperparameters),
+            tuple(groups),
+            None if fused is None else flag("fused", fused),
+            Encoding.checked(state_dtype, rounding),
+            None if max_grad_norm is None else number("max_grad_norm", max_grad_norm),
+        )
+
+    def shared(self) -> dict[str, Any]:
+        """Those of the `SHARED` settings that are not at their defaults."""
+        state_dtype, stochastic = self.encoding
+        values = state_dtype, "stochastic" if stochastic else None, self.max_grad_norm
+        return {key: value for key, value in zip(SHARED, values, strict=True) if value is not None}
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords that give these settings."""
+        groups = {"groups": list(self.groups)} if self.groups else {}
+        fused = {} if self.fused is None else {"fused": self.fused}
+        return {**dict(self.defaults), **self.shared(), **groups, **fused}
+
+    def resolve(self, hyperparams: Values | None = None) -> list[dict[str, Any]]:
+        """Returns each group's hyperparameters in full, and then the defaults."""
+        defaults, rule = dict(self.defaults), self.rule
+        if hyperparams is not None:
+            checks = {
+                k: check for k, check in rule.hyperparameters.items() if k not in rule.structural
+            }
+            defaults |= checked(hyperparams, checks, "hyperparams")
+        return [*(defaults | dict(group.overrides) for group in self.groups), defaults]
+
+    def structure(self, hyperparams: Values | None = None) -> Structure:
+        resolved = self.resolve(hyperparams)
+        return Structure(
+            self.rule,
+            tuple(Group(*group.patterns, frozen=group.frozen) for group in self.groups),
+            tuple(map(self.rule.variant, resolved)),
+            tuple(tuple(_schedule(values[key]) for key in SCHEDULED) for values in resolved),
+            self.fused,
+            self.encoding,
+        )
+
+    def table(self) -> Table:
+        """The groups in their order, and then the defaults unless the groups list every name."""
+        keys = self.rule.hyperparameters
+
+        def row(label: str, values: Values | None) -> tuple[object, ...]:
+            if values is None:
+                return label, "frozen", *[""] * (len(keys) - 1)
+            return label, *("schedule" if callable(values[key]) else values[key] for key in keys)
+
+        *own, defaults = self.resolve()
+        rows = [
+            row(", ".join(map(_label, group.patterns)), None if group.frozen else values)
+            for group, values in zip(self.groups, own, strict=True)
+            if group.patterns != (Exactly(),)
+        ]
+        if not self.groups or not isinstance(self.groups[0].patterns[0], Exactly):
+            rows.append(row("(all others)" if rows else "(all)", defaults))
+        shared = (f"{key}={value}" for key, value in self.shared().items())
+        return Table(", ".join((self.rule.name, *shared)), ("parameters", *keys), rows)
+
+
+def _label(pattern: Pattern) -> str:
+    if isinstance(pattern, Exactly):
+        return listing(pattern, most=3)
+    return repr(pattern) if isinstance(pattern, str) else "(a predicate)"
+
+
+def _schedule(value: Any) -> Callable | None:
+    """A schedule in a form that jit can hash, or None for a number."""
+    if not callable(value):
+        return None
+    try:
+        hash(value)
+    except TypeError:
+        return value.__call__  # A dataclass, say. Its bound method hashes by identity.
+    return value

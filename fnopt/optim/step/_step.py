@@ -1,0 +1,219 @@
+"""One optimizer step. Every entry point ends in `RuleStep`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fnopt._common.names import PyTree, flatten, unflatten
+from fnopt.optim import backends
+from fnopt.optim.rules import SCHEDULED, Scalar, Values, noise_keys, sqrt
+from fnopt.optim.step._groups import Leaves
+from fnopt.optim.step._inputs import (
+    Options,
+    as_arrays,
+    checked_grad,
+    match_active,
+    match_grads,
+    scalar,
+)
+from fnopt.optim.step._settings import Settings, Structure
+from fnopt.optim.step._state import FlatState
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RuleStep:
+    """A rule's settings as a pytree: jit compiles for the structure, and traces the numbers."""
+
+    structure: Structure = field(metadata={"static": True})
+    # `lr`, `weight_decay`, the sign for `maximize` and the rule's own, each a vector by group.
+    numbers: PyTree
+    max_grad_norm: Scalar | None
+
+    @classmethod
+    def of(cls, settings: Settings, hyperparams: Values | None = None) -> "RuleStep":
+        rows = [
+            [
+                *(0.0 if callable(values[key]) else values[key] for key in SCHEDULED),
+                1.0 - 2.0 * values.get("maximize", False),
+                *settings.rule.numbers(values),
+            ]
+            for values in settings.resolve(hyperparams)
+        ]
+        numbers: PyTree = [
+            (jnp if any(isinstance(x, Array) for x in column) else np).array(column, float)
+            for column in zip(*rows, strict=True)
+        ]
+        if not any(isinstance(column, Array) for column in numbers):
+            numbers = np.array(numbers)  # One argument for jit to transfer, and not nine.
+        return cls(settings.structure(hyperparams), numbers, settings.max_grad_norm)
+
+    def step(
+        self, grads: PyTree, params: PyTree, state: PyTree, options: Options
+    ) -> tuple[PyTree, PyTree]:
+        """Returns the new parameters or their updates, and the new `State` or `FlatState`."""
+        if isinstance(state.count, jax.core.Tracer):
+            # The caller compiles, and XLA does that much faster with the numbers as constants.
+            return self._step_tree(grads, params, state, options)
+        try:
+            # One cached dispatch for any numbers, with the names checked only while tracing.
+            return _compiled(self, grads, params, state, options)
+        except TypeError:
+            as_arrays(params)  # For a leaf that is no array, jit would advise static_argnums.
+            raise
+
+    def _step_tree(
+        self, grads: PyTree, params: PyTree, state: PyTree, options: Options
+    ) -> tuple[PyTree, PyTree]:
+        grads, params = as_arrays(grads), as_arrays(params)
+        leaves, old = flatten(params), state
+        group_of = self.structure.trained(leaves)
+        if not isinstance(state, FlatState):
+            old = FlatState.of(self.structure, as_arrays(state), group_of, leaves, whole=True)
+        options = replace(options, active=match_active(options.active, params))
+        matched = match_grads(grads, params, group_of)
+        results, new = self._step_flat(group_of, matched, leaves, old, options)
+        if options.emits_updates:
+            given = flatten(grads)
+            leaves = {n: _skipped(given.get(n), p) for n, p in leaves.items() if n not in results}
+        return unflatten(leaves | results, like=params), new if old is state else new.into(state)
+
+    def step_one(
+        self,
+        name: str,
+        group: int,
+        row: int,
+        grad: Array,
+        param: Array,
+        state: FlatState,
+        options: Options,
+    ) -> tuple[Array, FlatState]:
+        """Steps one parameter, whose count is at `row` and serves as the schedules' count too.
+
+        `state` has only the buffers that hold its moments, and `options` is from `only_flag_of`.
+        """
+        if self.max_grad_norm is not None:
+            raise ValueError(
+                "step_param cannot clip: max_grad_norm needs all the gradients at once."
+            )
+        grad, param = jnp.asarray(grad), jnp.asarray(param)
+        ((members, moments),) = state.moments.items()
+        at = members.index(name) if len(members) > 1 else ...
+        steps = state.steps[row : row + 1]
+        own = FlatState(steps[0], steps, {(name,): tuple(moment[at] for moment in moments)})
+        grads = {name: checked_grad(name, grad, param)}
+        results, own = self._step_flat({name: group}, grads, {name: param}, own, options)
+        moments = tuple(
+            new if at is ... else old.at[at].set(new)
+            for old, new in zip(moments, own.moments[name,], strict=True)
+        )
+        steps = state.steps.at[row].set(own.steps[0])
+        return results[name], FlatState(state.count, steps, {members: moments})
+
+    def _step_flat(
+        self,
+        group_of: Mapping[str, int],
+        grads: Leaves,
+        params: Leaves,
+        state: FlatState,
+        options: Options,
+    ) -> tuple[dict[str, Array], FlatState]:
+        """Steps the parameters that are in `grads`, and returns their new values or updates.
+
+        `group_of` has the parameters in the order of `state.steps`. `options.active` is by
+        now a dict of booleans by name, with any of those names.
+        """
+        count, finite = _next(state.count), None
+        if options.found_inf is not None:
+            finite = scalar("found_inf", options.found_inf) == 0
+            count = jnp.where(finite, count, state.count)
+        if not grads:
+            return {}, state._replace(count=count)
+
+        active: Any = np.array([name in grads for name in group_of])
+        if options.active:
+            active = active & jnp.stack([options.active.get(name, True) for name in group_of])
+        if finite is not None:
+            active = active & finite
+        batch = [members for members in state.moments if not grads.keys().isdisjoint(members)]
+        batch.sort(key=lambda members: (params[members[0]].shape, params[members[0]].dtype.name))
+        stepped = [name for members in batch for name in members]
+        position = {name: i for i, name in enumerate(group_of)}
+        order = np.array([position[name] for name in stepped])
+        steps, groups = _next(state.steps[order]), [group_of[name] for name in stepped]
+
+        wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in stepped)
+        dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
+        counted = active[np.array([position[name] for name in grads])]
+        factor = self._grad_factor(grads, counted, options, dtype)
+        table = self._table(groups, state.count, steps.astype(dtype), factor, active[order])
+        packs = [
+            backends.Pack(
+                # A pack is stepped whole. A member without a gradient is inactive in it.
+                tuple(grads[n] if n in grads else jnp.zeros_like(params[n]) for n in members),
+                tuple(params[n] for n in members),
+                state.moments[members],
+            )
+            for members in batch
+        ]
+        rule, fused, encoding = self.structure.rule, self.structure.fused, self.structure.encoding
+        masked = isinstance(active, Array) or len(stepped) > len(grads)
+        kind = backends.StepKind(rule, encoding, masked, options.emits_updates)
+        results = backends.step(kind, fused, groups, table, noise_keys(stepped, steps), packs)
+
+        outputs: dict[str, Array] = {}
+        moments = dict(state.moments)
+        for members, (arrays, moments[members]) in zip(batch, results, strict=True):
+            outputs.update(zip(members, arrays, strict=True))
+        steps = jnp.where(active, _next(state.steps), state.steps)
+        return outputs, FlatState(count, steps, moments)
+
+    def _grad_factor(
+        self, grads: Leaves, active: Array, options: Options, dtype: np.dtype
+    ) -> Array:
+        """The one factor that both unscales and clips the gradients."""
+        factor: Any = np.ones((), dtype)
+        if options.grad_scale is not None:
+            factor = 1 / scalar("grad_scale", options.grad_scale).astype(dtype)
+        if self.max_grad_norm is None:
+            return factor
+        squares = backends.squares(self.structure.fused, factor, list(grads.values()))
+        norm = sqrt(jnp.sum(jnp.where(active, squares, 0)))
+        return factor * jnp.minimum(1, jnp.asarray(self.max_grad_norm, dtype) / (norm + 1e-6))
+
+    def _table(
+        self, groups: Sequence[int], count: Array, t: Array, factor: Array, active: Array
+    ) -> backends.Scalars:
+        """The scalars of each parameter's step number `t`, with the schedules read at `count`.
+
+        A column that follows from NumPy values alone is NumPy's, and compiles to constants.
+        """
+        columns = [column.astype(t.dtype) for column in self.numbers]
+        for group, pair in enumerate(self.structure.schedules):
+            for k, schedule in enumerate(pair):
+                if schedule is not None:
+                    value = jnp.asarray(schedule(count), t.dtype)
+                    columns[k] = jnp.asarray(columns[k]).at[group].set(value)
+        lr, weight_decay, sign, *own = (column[np.array(groups)] for column in columns)
+        coefficients = self.structure.rule.coefficients(lr, weight_decay, own, t)
+        return backends.Scalars(sign * factor, coefficients, active.astype(t.dtype))
+
+
+_compiled = jax.jit(RuleStep._step_tree)
+
+
+def _next(count: Array) -> Array:
+    """One more, but never past the largest int32."""
+    return jnp.minimum(count, 2**31 - 2) + 1
+
+
+def _skipped(grad: Array | None, param: Array) -> Array:
+    """The update of a parameter that takes no step."""
+    if grad is not None and jnp.issubdtype(grad.dtype, jnp.inexact):
+        param = param.astype(grad.dtype)
+    return backends.no_update(param)

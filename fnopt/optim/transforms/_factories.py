@@ -1,0 +1,139 @@
+"""The public function of each rule, and the one that picks the rule from a state dict."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from fnopt._common.names import PyTree, flatten
+from fnopt.optim import state_dict
+from fnopt.optim.rules import RULES, AdamaxState, AdamWState, Scalar, ScalarOrSchedule, Values
+from fnopt.optim.state_dict import Names
+from fnopt.optim.step import Group, Settings
+from fnopt.optim.transforms._transform import Transform, function_of, transform
+
+
+def adamw(
+    lr: ScalarOrSchedule = 1e-3,
+    *,
+    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-2,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    groups: Sequence[Group] = (),
+    fused: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "nearest",
+    max_grad_norm: Scalar | None = None,
+) -> Transform[AdamWState]:
+    """AdamW, with the results of `torch.optim.AdamW`.
+
+    With `t` the number of steps that this parameter has taken, this one included:
+
+        m = m + (1 - beta1) * (g - m)
+        v = beta2 * v + (1 - beta2) * g**2
+        p = p * (1 - lr * weight_decay) - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    A complex number is stepped as two real ones. Unlike in PyTorch, a 16-bit
+    parameter has float32 moments by default: 16-bit ones stall or underflow.
+
+    Args:
+        lr: The learning rate, or an optax schedule.
+        betas: The decay rates of the two moments, each in [0, 1).
+        eps: Added to the denominator.
+        weight_decay: The decoupled decay, or an optax schedule.
+        amsgrad: Divide by the largest `v` so far, taken before bias correction.
+        maximize: Ascend the gradient.
+        groups: `Group`s of parameters with settings of their own.
+        fused: `None` takes the CPU kernel wherever it applies, `False` never
+            does, and `True` raises where it cannot.
+        state_dtype: `"bfloat16"` stores the moments in 16 bits.
+        rounding: `"stochastic"` rounds bfloat16 weights and moments without bias.
+        max_grad_norm: Clip the gradients' joint 2-norm, as `clip_grad_norm_` does.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> tx = adamw(0.1)
+        >>> params = {"w": jnp.ones(2)}
+        >>> params, state = tx.step({"w": jnp.array([1.0, 0.0])}, params, tx.init(params))
+        >>> [round(w, 4) for w in params["w"].tolist()]
+        [0.899, 0.999]
+    """
+    return _optimizer("adamw", locals())
+
+
+def adamax(
+    lr: ScalarOrSchedule = 1e-3,
+    *,
+    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
+    maximize: bool = False,
+    groups: Sequence[Group] = (),
+    fused: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "nearest",
+    max_grad_norm: Scalar | None = None,
+) -> Transform[AdamaxState]:
+    """Adamax, with the results of `torch.optim.Adamax`.
+
+    With `t` the number of steps that this parameter has taken, this one included:
+
+        g = g + weight_decay * p
+        m = m + (1 - beta1) * (g - m)
+        u = max(beta2 * u, |g| + eps)
+        p = p - lr * m / (1 - beta1**t) / u
+
+    The decay is added to the gradient, unlike that of `optax.adamaxw`. The
+    default `lr` is that of PyTorch's functional Adamax; `torch.optim.Adamax`
+    has 2e-3. See `adamw` for the arguments.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> tx = adamax(0.1, weight_decay=0.1)
+        >>> params = {"w": jnp.ones(())}
+        >>> params, state = tx.step({"w": jnp.zeros(())}, params, tx.init(params))
+        >>> round(float(params["w"]), 4)
+        0.9
+    """
+    return _optimizer("adamax", locals())
+
+
+def _optimizer(rule: str, arguments: Values) -> Transform:
+    return transform(Settings.checked(RULES[rule], **arguments))
+
+
+def from_state_dict(
+    saved: Values, params: PyTree, *, names: Names = None, **overrides: Any
+) -> tuple[Transform, PyTree]:
+    """Returns the optimizer that wrote a state dict, and its state.
+
+    The algorithm, groups, hyperparameters, moments and counts are the saved ones. A
+    parameter that no saved group lists is frozen, as it was in PyTorch. It warns of a
+    schedule that is missing or does not go on from PyTorch's rate, of a saved setting
+    that `groups=` changes, and of what looks like a tied weight under two names.
+
+    Args:
+        saved: A state dict of fnopt or of PyTorch.
+        params: The parameters that it belongs to.
+        names: The parameter's name for each saved key: a mapping, or a list in the
+            order of the saved groups. Integer keys need this or `param_names`.
+        **overrides: Arguments of `adamw` or `adamax`, which replace the saved value
+            in every group. A state dict has only a schedule's current value, so
+            pass `lr=schedule` to continue one. `groups=` replaces the saved groups,
+            and the first of those then supplies the defaults.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> params = {"w": jnp.ones(2)}
+        >>> tx = adamax(0.5)
+        >>> from_state_dict(tx.state_dict(tx.init(params)), params, eps=1e-6)[0]
+        adamax(lr=0.5, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, maximize=False)
+    """
+    parsed = state_dict.read(saved, leaves := flatten(params), names)
+    rule = parsed.rule()
+    tx = function_of(rule.name)(**state_dict.saved_arguments(rule, parsed, leaves, overrides))
+    state = state_dict.restore(tx._settings.structure(), parsed, params)
+    state_dict.warn_of_drift(tx._settings, parsed, leaves, overrides)
+    return tx, state
