@@ -20,8 +20,8 @@ from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint.plan._save import global_plan
-from tests.checkpoint import faults
-from tests.checkpoint.helpers import simulated_plans
+from tests import processes
+from tests.checkpoint.helpers import data_files, simulated_plans, spread
 
 
 def random_tree(shapes):
@@ -178,18 +178,61 @@ def planning(_, args):
     print(f"  {'fnopt':10}{fast:8.2f}\n  {'DCP':10}{slow:8.2f}{slow / fast:8.1f}x")
 
 
-def kills(folder, args):
-    left = faults.kill_overwrites(folder / "kills", max(1, round(100 * args.scale)))
-    print(f"{left.total()} kills during an overwrite left a whole checkpoint: {dict(left)}")
+def background(folder, args):
+    """What a loop loses: the call and the next donated step, less a step that follows no save."""
+    tree = random_tree(large_shapes(args.scale))
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: 0.99 * x, tree), donate_argnums=0)
+    size = sum(x.nbytes for x in tree.values())
+    ours, theirs = (
+        checkpoint.Manager(folder / "a", keep=1),
+        ocp.CheckpointManager(folder / "b", options=ocp.CheckpointManagerOptions(max_to_keep=1)),
+    )
+    peers = {
+        "fnopt": (ours.save_async, ours.wait),
+        "Orbax": (
+            lambda n, x: theirs.save(n, args=ocp.args.StandardSave(x)),
+            theirs.wait_until_finished,
+        ),
+        "no save": (lambda *_: None, lambda: None),
+    }
+    seconds = {name: [] for name in peers}
+    for number in range(args.repeats + 1):
+        for name, (save, wait) in peers.items():
+            taken, tree = timed(
+                lambda save, *a: (save(*a), step(a[1]))[1], save, number, tree, touch=2 * size
+            )
+            wait()
+            os.sync()
+            seconds[name].append(taken)
+    plain = statistics.median(seconds.pop("no save")[1:])
+    lost = {name: statistics.median(own[1:]) - plain for name, own in seconds.items()}
+    print(f"Seconds lost to a background save of {size / 1e6:,.0f} MB. A step takes {plain:.2f}.")
+    for name, own in lost.items():
+        print(f"  {name:10}{own:8.2f}{own / lost['fnopt']:8.2f}x")
 
 
-def flips(folder, args):
-    outcomes = faults.flip_bits(folder / "flips", max(1, round(1000 * args.scale)))
-    print(f"{outcomes.total()} flipped bits failed `verify`. Loading them: {dict(outcomes)}")
+def replicas(folder, args):
+    print("MiB that a background save of a replicated state holds, and that its process writes")
+    for rank, (held, written) in enumerate(
+        processes.run(held_mib, 2, folder, args.scale, devices=1)
+    ):
+        print(f"  process {rank}{held:8.0f}{written:8.0f}{held / written:8.2f}x")
+
+
+def held_mib(folder, scale):
+    """The peak until the call returns, which is the copy."""
+    tree = jax.block_until_ready([spread(np.ones(s, np.float32)) for s in large_shapes(scale)])
+    checkpoint.save(folder / "warm-up", 0)
+    peak, pending = peak_mib(checkpoint.save_async, folder / "replicas", tree)
+    pending.result()
+    files = data_files(folder / "replicas", jax.process_index())
+    return peak, sum(file.stat().st_size for file in files) / 2**20
 
 
 def main():
-    sections = {f.__name__: f for f in (large, small, planning, memory, scaling, kills, flips)}
+    sections = {
+        f.__name__: f for f in (large, small, planning, memory, scaling, background, replicas)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")

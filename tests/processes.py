@@ -1,6 +1,7 @@
 """Runs a function on real processes that `jax.distributed` joins over loopback."""
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import socket
@@ -38,14 +39,12 @@ def launch(function, count, *args, devices=2, timeout=120, heartbeat=100):
     must pickle. A process that is silent for `heartbeat` seconds counts as dead. One
     that still runs after `timeout` seconds is killed, and the test fails.
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as cleanup:
         folder, children = Path(directory), []
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         for rank in range(count):
-            settings = map(str, (folder, address, count, rank, devices, heartbeat))
+            settings = map(str, (folder, address, count, rank, devices, heartbeat, timeout))
             child = subprocess.Popen(
                 [sys.executable, "-m", __name__, *settings],
                 cwd=Path(__file__).parent.parent,
@@ -74,16 +73,28 @@ def _outcome(folder, rank, child):
     )
 
 
-def _serve(folder, address, count, rank, devices, heartbeat):
-    jax.config.update("jax_num_cpu_devices", int(devices))
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def join(address, count, rank, devices=2, heartbeat=100):
+    """Makes this process one of a job's."""
+    jax.config.update("jax_num_cpu_devices", devices)
     jax.distributed.initialize(
         address,
-        int(count),
-        int(rank),
+        count,
+        rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
-        heartbeat_timeout_seconds=int(heartbeat),
+        heartbeat_timeout_seconds=heartbeat,
     )
+
+
+def _serve(folder, address, count, rank, devices, heartbeat, timeout):
+    faulthandler.dump_traceback_later(0.9 * float(timeout))  # Shows where it hangs, if it does.
+    join(address, *map(int, (count, rank, devices, heartbeat)))
     function, args = pickle.loads(Path(folder, "call").read_bytes())
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax|flax|optax")

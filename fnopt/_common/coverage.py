@@ -10,6 +10,7 @@ import numpy as np
 from fnopt._common.tiling import Chunk, Chunks, Shape
 
 _MOST_FAULTS_SHOWN = 20
+_MOST_FAULTS_COUNTED = 10_000
 
 
 def coverage_faults(shape: Shape, boxes: Sequence[Chunk]) -> list[str]:
@@ -33,8 +34,9 @@ def _layout_faults(shape: Shape, length: int, packed: bytes) -> list[str]:
         _region_faults(starts, stops, np.zeros_like(limit), limit) if all(shape) else (),
     )
     shown = list(itertools.islice(faults, _MOST_FAULTS_SHOWN))
-    if rest := sum(1 for _ in faults):
-        shown.append(f"has {rest} more faults")
+    # Chunks that cross each other have quadratically many faults.
+    if rest := sum(1 for _ in itertools.islice(faults, _MOST_FAULTS_COUNTED)):
+        shown.append(f"has {'at least ' * (rest == _MOST_FAULTS_COUNTED)}{rest} more faults")
     return shown
 
 

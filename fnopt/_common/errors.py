@@ -1,6 +1,8 @@
 """Gives errors one form: what was being done, then each part of it with its cause."""
 
 import contextlib
+import inspect
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +19,14 @@ class DamageError(ValueError):
 
 class NotSyncedError(OSError):
     """A result is in place, but may not outlast a power cut. The message names it."""
+
+
+def warn(text: str) -> None:
+    """Warns in the name of the first caller outside fnopt, however deep the call is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("fnopt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def raise_all(problems: Sequence[str], kind: type[ValueError] = ValueError) -> None:

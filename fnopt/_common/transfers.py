@@ -122,6 +122,11 @@ def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
         # JAX keeps an array's host copy for as long as the array. A second handle on
         # the same buffer takes the copy with it, and is worth its cost for a large one.
         data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-    if next(iter(data.devices())).platform != "cpu":
+    if is_off_host(data):
         data.copy_to_host_async()
     return lambda: np.asarray(data)
+
+
+def is_off_host(array: Any) -> bool:
+    """Whether `array` belongs to an accelerator, so that its host values are a copy."""
+    return isinstance(array, Array) and next(iter(array.sharding.device_set)).platform != "cpu"

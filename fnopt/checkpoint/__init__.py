@@ -3,6 +3,7 @@
 from fnopt._common.tiling import Chunk
 from fnopt.checkpoint._load import load, metadata, verify
 from fnopt.checkpoint._manager import Manager
+from fnopt.checkpoint._preemption import Preemption
 from fnopt.checkpoint._save import save, save_async
 from fnopt.checkpoint.entries import ArrayMetadata, validate
 from fnopt.checkpoint.plan import LoadPlanner, SavePlanner
@@ -12,6 +13,7 @@ __all__ = [
     "Chunk",
     "LoadPlanner",
     "Manager",
+    "Preemption",
     "SavePlanner",
     "load",
     "metadata",

@@ -1,83 +1,306 @@
-"""Keeps the latest steps of a training run."""
+"""Keeps the checkpoints of a training run."""
 
+import contextlib
+import dataclasses
 import errno
+import functools
+import math
 import operator
-import re
-import warnings
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-import jax
-
+from fnopt._common.errors import DamageError, naming, warn
 from fnopt._common.names import PyTree, listing
-from fnopt._storage import PathLike, on_disk
-from fnopt.checkpoint._load import load
-from fnopt.checkpoint._save import save
-from fnopt.checkpoint.format import is_checkpoint
+from fnopt._storage import Draft, Location, PathLike, locate
+from fnopt.checkpoint import format
+from fnopt.checkpoint._load import load, verify
+from fnopt.checkpoint._save import SAVER
+from fnopt.checkpoint._write import Destination
+from fnopt.checkpoint.distributed import Call
 from fnopt.checkpoint.plan import SavePlanner
+from fnopt.checkpoint.run import Metrics, Retention, Run, Step
 
 
 class Manager:
     """A folder with a checkpoint per step, named as Orbax's `CheckpointManager` names them.
 
-    Only `save` changes the folder, so another program may watch a run through a
-    `Manager` of its own.
+    In a job of several processes, all of them call `save`, `save_async`, `resume` and `rewind`.
+    The other methods change nothing and wait for nobody, so another program may watch a run
+    through a `Manager` of its own. Leaving `with manager:` calls `wait`.
 
     Args:
         directory: The folder, which the first save creates.
         keep: How many of the highest steps to keep, or `None` for all.
+        keep_every: Also keep each step that is a multiple of this.
+        keep_best: Also keep this many of the best steps by `metric`.
+        metric: The name, among a step's `metrics`, of the one that ranks it.
+        mode: Whether the lowest or the highest value of `metric` is the best.
     """
 
-    def __init__(self, directory: PathLike, *, keep: int | None = 3) -> None:
-        if keep is not None and operator.index(keep) < 1:
-            raise ValueError(f"`keep` must be at least 1, or None to keep every step; got {keep}.")
-        self._directory, self._keep = on_disk(directory).path, keep
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = 3,
+        keep_every: int | None = None,
+        keep_best: int = 0,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        self._retention = Retention(keep, keep_every, keep_best, metric, mode)
+        with naming(f"Cannot open {directory}"):
+            self._run = Run(locate(directory))
+        self._background: Call | None = None
 
-    def save(self, step: int, tree: PyTree, *, planner: SavePlanner | None = None) -> None:
-        """Saves a new step, and only then deletes old ones. Clears what killed saves left."""
-        step = operator.index(step)
-        if step < 0:
-            raise ValueError(f"A step cannot be negative; got {step}.")
-        in_charge = jax.process_index() == 0
-        if in_charge and self._directory.is_dir():
-            on_disk(self._directory).clear_leftovers(r"\d+")
-        save(self._path(step), tree, planner=planner)
-        if in_charge and self._keep is not None:
-            for old in self._steps()[: -self._keep]:
-                if old != step:
-                    try:
-                        on_disk(self._path(old)).delete()
-                    except OSError as error:
-                        warnings.warn(f"Cannot delete step {old}: {error}", stacklevel=2)
+    def save(
+        self,
+        step: SupportsIndex,
+        tree: PyTree,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        overwrite: bool = False,
+        planner: SavePlanner | None = None,
+    ) -> None:
+        """Commits a step, and only then deletes those that have expired.
+
+        If the last background save failed, that error is raised after this step is committed.
+
+        Args:
+            step: A number from 0 up.
+            tree: What `checkpoint.save` takes.
+            metrics: Numbers by name, which commit with the step. Those of process 0 count.
+            overwrite: Whether to replace a sound step. Without `metrics`, its old ones stay.
+            planner: As in `checkpoint.save`.
+        """
+        SAVER.exchange.call(
+            step, lambda call: self._save(call, step, tree, metrics, overwrite, planner)
+        )
+
+    def save_async(
+        self,
+        step: SupportsIndex,
+        tree: PyTree,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        overwrite: bool = False,
+        planner: SavePlanner | None = None,
+    ) -> futures.Future[None]:
+        """Like `save`, but returns a future as soon as the tree may be changed or donated.
+
+        It first calls `wait`, so at most one save is under way, and no failure goes unnoticed.
+        """
+        return SAVER.exchange.call(
+            step, lambda call: self._save_async(call, step, tree, metrics, overwrite, planner)
+        )
+
+    def wait(self) -> None:
+        """Waits for the background save, and raises its error unless that has been raised."""
+        self._join()
+        call, self._background = self._background, None
+        if call and call.outcome and call.outcome.done():
+            call.outcome.result()
+
+    def steps(self) -> list[int]:
+        """The sound steps, lowest first. It warns of each damaged one."""
+        return sorted(self._metrics_by_step())
 
     def latest_step(self) -> int | None:
-        """The highest step that is saved whole, or `None` if there is none."""
-        step = max(self._steps(), default=None)
-        if step is None and (others := self._steps_named_otherwise()):
-            # The caller is about to start the run afresh.
-            warnings.warn(
-                f"{self._directory} has checkpoints that do not count as steps: {listing(others)}. "
-                "To resume from one, rename its folder to the plain step number.",
-                stacklevel=2,
+        """The highest sound step, or `None` if no save has ever finished.
+
+        Raises:
+            ValueError: If there are steps and all are damaged.
+        """
+        step = self._run.steadily(lambda numbers: self._run.latest(numbers, warn))
+        return step.number if step else None
+
+    def best_step(self) -> int | None:
+        """The step with the best `metric`, or `None` if none has a number for it."""
+        if self._retention.metric is None:
+            raise ValueError("Nothing ranks the steps. Pass `metric=` to the Manager.")
+        return next(iter(self._retention.ranked(self._metrics_by_step())), None)
+
+    def metrics(self, step: SupportsIndex) -> dict[str, float]:
+        """The metrics that were saved with a step."""
+        return dict(self._existing(_number(step)).metrics)
+
+    def load(
+        self, like: PyTree = None, *, step: SupportsIndex | None = None, **options: Any
+    ) -> Any:
+        """Loads a step, by default the latest, with the options of `checkpoint.load`."""
+
+        def look(numbers: list[int]) -> list[PyTree]:
+            latest = self._run.latest(numbers, warn)
+            return [load(self._path(latest.number), like, **options)] if latest else []
+
+        if step is not None:
+            return load(self._path(_number(step)), like, **options)
+        if not (found := self._run.steadily(look)):
+            raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._run.location}.")
+        return found[0]
+
+    def resume(self, like: PyTree, **options: Any) -> tuple[int | None, Any]:
+        """Returns the newest step that loads whole and its tree, or `(None, like)` in a new run.
+
+        Every process gets the same step. A damaged one is passed over with a warning, and this
+        manager then takes it for damaged. The options are those of `checkpoint.load`.
+
+        Raises:
+            ValueError: If `like` does not fit, if every step is damaged, or if the run went
+                back to a lower step without `rewind`.
+            OSError: If the steps cannot be read.
+        """
+        return SAVER.exchange.call("resume", lambda call: self._resume(call, like, options))
+
+    def rewind(self, step: SupportsIndex) -> None:
+        """Deletes the steps above `step`, highest first, once `step` itself has been verified."""
+        SAVER.exchange.call("rewind", lambda call: self._rewind(call, step))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = dataclasses.asdict(self._retention)
+        return functools.partial(Manager, **settings), (str(self._run.location),)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Takes the attributes of a pickle from before `__reduce__`."""
+        Manager.__init__(self, state["_directory"], keep=state["_keep"])
+
+    def _save(
+        self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
+    ) -> None:
+        SAVER.save(call, self._destination(step, metrics, overwrite), tree, planner)
+        self.wait()
+
+    def _save_async(
+        self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
+    ) -> futures.Future[None]:
+        self.wait()
+        self._background = call
+        return SAVER.save_async(call, self._destination(step, metrics, overwrite), tree, planner)
+
+    def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
+        number, wanted = _number(step), self._retention.metric
+        if metrics is not None:
+            metrics = _checked(metrics)
+            if wanted is not None and wanted not in metrics:
+                warn(
+                    f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
+                    f"and have {listing(metrics) or 'nothing'}."
+                )
+        return _NewStep(self._run, self._retention, number, metrics, overwrite)
+
+    def _resume(self, call: Call, like: PyTree, options: dict[str, Any]) -> tuple[int | None, Any]:
+        self._join()
+        ceiling = math.inf
+        while chosen := self._choose(call, ceiling):
+            (number, identity, witness), tree, damage = chosen, None, None
+            try:
+                tree = load(self._path(number), like, **options)
+            except DamageError as error:
+                damage = str(error)
+            # Each process reads only its own shards, so only one may have met the damage.
+            if damage := call.first_of(damage):
+                warn(f"Step {number} is damaged, and is skipped. {damage}")
+                self._run.pass_over(number, identity)
+                ceiling = number
+            elif witness is not None:
+                raise ValueError(
+                    f"Step {number} in {self._run.location} was left behind: the run went back, "
+                    f"and then saved step {witness}. To go on from there, call "
+                    f"`rewind({witness})`. To go on from step {number}, delete the folders of "
+                    "the steps that were saved after it."
+                )
+            else:
+                return number, tree
+        return None, like
+
+    def _choose(self, call: Call, ceiling: float) -> Any:
+        """The latest step's number and identity, and the step that left it behind. Or `None`."""
+
+        def choose() -> tuple[Any, list[str]]:
+            warnings: list[str] = []
+            step = self._run.steadily(
+                lambda numbers: self._run.latest(numbers, warnings.append, ceiling)
             )
+            return step and (step.number, step.identity, self._run.left_behind_by(step)), warnings
+
+        chosen, warnings = call.on_first(choose)
+        for text in warnings:
+            warn(text)
+        return chosen
+
+    def _rewind(self, call: Call, step: SupportsIndex) -> None:
+        number = _number(step)
+
+        def delete_higher() -> None:
+            with naming(f"Cannot rewind to step {number}"):
+                verify(self._path(self._existing(number).number))
+                for folder in (self._run.folder(n) for n in self._run.numbers() if n > number):
+                    if format.condition(folder.current()) != "other":
+                        folder.delete()
+
+        self._join()
+        call.on_first(delete_higher)
+
+    def _join(self) -> None:
+        if self._background:
+            self._background.done.wait()
+
+    def _metrics_by_step(self) -> dict[int, Metrics]:
+        steps = self._run.steadily(lambda numbers: list(self._run.sound(numbers, warn)))
+        return {step.number: step.metrics for step in steps or ()}
+
+    def _existing(self, number: int) -> Step:
+        if (step := self._run.inspect(number)) is None:
+            raise FileNotFoundError(errno.ENOENT, f"{self._run.location} has no step {number}.")
         return step
 
-    def load(self, like: PyTree = None, **options: Any) -> PyTree:
-        """Loads the latest step, with the options of `checkpoint.load`."""
-        step = self.latest_step()
-        if step is None:
-            raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._directory}.")
-        return load(self._path(step), like, **options)
+    def _path(self, number: int) -> str:
+        return str(self._run.folder(number))
 
-    def _path(self, step: int) -> Path:
-        return self._directory / str(step)
 
-    def _steps(self) -> list[int]:
-        run = on_disk(self._directory)
-        numbers = (name for name in run.children() if re.fullmatch(r"0|[1-9][0-9]*", name))
-        return sorted(int(name) for name in numbers if is_checkpoint(run / name))
+class _NewStep(Destination):
+    """A step's folder, where only a sound step needs consent to be replaced."""
 
-    def _steps_named_otherwise(self) -> list[str]:
-        """Orbax can give the names of steps a prefix, or pad them with zeros."""
-        named = (p for p in self._directory.glob("*") if re.fullmatch(r".+_\d+|0\d+", p.name))
-        return sorted(path.name for path in named if is_checkpoint(on_disk(path)))
+    def __init__(
+        self, run: Run, retention: Retention, number: int, metrics: Metrics | None, overwrite: bool
+    ) -> None:
+        super().__init__(str(run.folder(number)), overwrite=overwrite)
+        self._run, self._retention, self._number, self._metrics = run, retention, number, metrics
+        self._warnings: list[str] = []
+
+    @contextlib.contextmanager
+    def stage(self, location: Location) -> Iterator[Draft]:
+        self._run.location.clear_leftovers(r"\d+")
+        old = next(self._run.sound([self._number], lambda _: None), None)
+        # Where nothing is, a rival's step that appears meanwhile is not this save's to replace.
+        is_spoiled = old is None and format.condition(location.current()) != "other"
+        kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
+        with location.stage(kind, overwrite=self.overwrite or is_spoiled) as draft:
+            self.record = self._run.record(self._number, self._metrics, old, self._warnings.append)
+            yield draft
+
+    def committed(self) -> list[str]:
+        self._run.prune(self._retention, self._number, self._warnings.append)
+        return self._warnings
+
+
+def _number(step: SupportsIndex) -> int:
+    if (number := operator.index(step)) < 0:
+        raise ValueError(f"A step cannot be negative; got {number}.")
+    return number
+
+
+def _checked(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a dict such as {{'loss': 0.5}}, but it is {metrics!r}.")
+    for name, value in metrics.items():
+        is_number = isinstance(value, SupportsFloat) and getattr(value, "shape", ()) == ()
+        if not isinstance(name, str) or not is_number:
+            raise TypeError(f"metrics must be single numbers by name, but {name!r} is {value!r}.")
+    return {name: float(value) for name, value in metrics.items()}

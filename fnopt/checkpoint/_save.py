@@ -46,7 +46,7 @@ def save(
 def save_async(
     path: PathLike, tree: PyTree, *, overwrite: bool = False, planner: SavePlanner | None = None
 ) -> futures.Future[None]:
-    """Like `save`, but returns once this process's shards are copied to host memory.
+    """Like `save`, but returns once the shards that this process writes are in host memory.
 
     The tree may then be changed or donated. Saves run in the order of the calls, and
     Python does not exit before they end.
@@ -109,7 +109,7 @@ class Saver:
         self, call: Call, path: PathLike, rest: Callable[[], None]
     ) -> futures.Future[None]:
         """Runs the rest of a call on a thread of its own, after the saves before it."""
-        outcome: futures.Future[None] = futures.Future()
+        outcome = call.outcome = futures.Future()
 
         def run() -> None:
             if not call.take_over():

@@ -1,19 +1,21 @@
 """One save, in three rounds among the processes: plan, stage, and then write and publish."""
 
 import base64
+import collections
 import contextlib
 import errno
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from fnopt._common.errors import raise_all
+from fnopt._common.errors import raise_all, warn
 from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Shape
-from fnopt._common.transfers import start_to_host
+from fnopt._common.transfers import is_off_host, start_to_host
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import format
 from fnopt.checkpoint.distributed import Call, PlanMessages
@@ -28,16 +30,24 @@ from fnopt.checkpoint.plan import (
     writes_by_process,
 )
 
+# How far transfers from an accelerator run ahead of the writing, in a save with no snapshot.
+WINDOW_BYTES = 256 * 2**20
+
 
 class Destination:
-    """Where a save goes."""
+    """Where a save goes. A manager's steps add to what is done before and after."""
 
     def __init__(self, path: PathLike, *, overwrite: bool) -> None:
         self.path, self.overwrite = path, overwrite
+        self.record: dict[str, Any] = {}  # For the manifest.
 
     def stage(self, location: Location) -> contextlib.AbstractContextManager[Draft]:
         """Runs on process 0, once the saves before this one have ended."""
         return location.stage(CHECKPOINT, overwrite=self.overwrite)
+
+    def committed(self) -> list[str]:
+        """Runs on process 0 after the commit, and returns warnings for every process."""
+        return []
 
 
 class Save:
@@ -79,7 +89,11 @@ class Save:
     def snapshot(self) -> None:
         """Takes the values of those chunks to the host, so that the tree is free to change."""
         started = [(key, self._start_transfer(*key)) for key in self._chunks()]
-        self._copies = {key: np.array(wait()) for key, wait in started}
+        # A transfer from an accelerator is a copy already. Anything else is a view.
+        self._copies = {
+            key: wait() if is_off_host(self._data[key[0]]) else np.array(wait())
+            for key, wait in started
+        }
         self._data = {}
 
     def write(self) -> None:
@@ -88,12 +102,16 @@ class Save:
             cleanup.callback(self._release)
             token = self._call.together(self._check_wanted, functools.partial(self._stage, cleanup))
             try:
-                self._call.together(functools.partial(self._write_part, token), self._publish)
+                warnings = self._call.together(
+                    functools.partial(self._write_part, token), self._publish
+                )
             except BaseException as error:
                 is_mishap = jax.process_index() == 0 and not isinstance(error, OSError)
                 if is_mishap and self._draft.published:  # The others must not take it for lost.
-                    self._call.answer([None] * jax.process_count())
+                    self._call.answer([[]] * jax.process_count())
                 raise
+        for text in warnings:
+            warn(text)
 
     def _stage(self, cleanup: contextlib.ExitStack, reports: list[None]) -> list[str]:
         self._draft = cleanup.enter_context(self._destination.stage(self._location))
@@ -106,11 +124,12 @@ class Save:
         self._check_wanted()
         return root and base64.b64encode(root).decode()  # type: ignore[return-value]
 
-    def _publish(self, reports: list[str | None]) -> list[None]:
+    def _publish(self, reports: list[str | None]) -> list[list[str]]:
         roots = {process: base64.b64decode(root) for process, root in enumerate(reports) if root}
         folder = self._location.join(self._draft.token)
-        self._draft.publish(format.finish(folder, roots, self._entries, self._cells, {}))
-        return [None] * len(reports)
+        record = self._destination.record
+        self._draft.publish(format.finish(folder, roots, self._entries, self._cells, record))
+        return [self._destination.committed()] * len(reports)
 
     def _check_wanted(self) -> None:
         """Once the caller of `save` has left, the tree may change, and what is read is no use."""
@@ -130,9 +149,23 @@ class Save:
         return functools.partial(np.asarray, array)
 
     def _chunk_values(self) -> Iterator[np.ndarray]:
-        for key in self._chunks():
+        if self._copies is not None:
+            yield from map(self._copies.pop, self._chunks())
+            return
+        window: collections.deque[tuple[int, Callable[[], np.ndarray]]] = collections.deque()
+        waiting, ahead = collections.deque(self._chunks()), 0
+        while waiting or window:
             self._check_wanted()
-            yield self._start_transfer(*key)() if self._copies is None else self._copies.pop(key)
+            # The chunk that is next, and as many after it as fit.
+            while waiting and (not window or ahead + self._size(*waiting[0]) <= WINDOW_BYTES):
+                key = waiting.popleft()
+                window.append((self._size(*key), self._start_transfer(*key)))
+                ahead += window[-1][0]
+            ahead -= window[0][0]
+            yield window.popleft()[1]()
+
+    def _size(self, name: str, chunk: Chunk) -> int:
+        return math.prod(chunk.sizes) * self._local.arrays[name].dtype.itemsize
 
 
 def _orders(plan: GlobalPlan, cells: dict[str, Shape], processes: int) -> list[list[Order]]:

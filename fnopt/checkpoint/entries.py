@@ -44,6 +44,14 @@ class ArrayMetadata:
     same_as: str | None = None
     weak_type: bool = False
 
+    def __setstate__(self, state: list[Any]) -> None:
+        """A field that a pickle lacks takes its default."""
+        fields = dataclasses.fields(self)
+        for field, value in zip(
+            fields, [*state, *(f.default for f in fields[len(state) :])], strict=True
+        ):
+            object.__setattr__(self, field.name, value)
+
     @property
     def nbytes(self) -> int:
         """The size of the whole array in memory."""

@@ -41,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--steps", type=int, default=1000, metavar="N", help="train up to step N (default: 1000)"
     )
     command.add_argument(
-        "--dir", type=Path, metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
+        "--dir", metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
     )
 
     text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."

@@ -1,4 +1,4 @@
-"""Kills and bit flips. The tests run a few, and `benchmarks.checkpoint` runs many."""
+"""Kills and bit flips. The tests run a few, and `benchmarks.faults` runs many."""
 
 import collections
 import multiprocessing

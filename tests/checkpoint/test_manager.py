@@ -1,45 +1,252 @@
 import errno
+import json
+import math
+import pickle
+import random
 import shutil
+import threading
+import warnings
+from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from fnopt import checkpoint
-from fnopt._storage import locate
-from fnopt.checkpoint.format._folder import CHECKPOINT
+from fnopt._storage import DiskLocation, locate
+from fnopt.checkpoint import Manager
+from fnopt.checkpoint.format import CHECKPOINT
+from fnopt.checkpoint.run import Retention
+from tests.checkpoint.helpers import data_files, flip
 
 
 def names(folder):
     return sorted(item.name for item in folder.iterdir())
 
 
+def tree(step):
+    return {"w": np.full(500, step)}
+
+
+def filled(path, *steps, **options):
+    manager = Manager(path, **options)
+    for step in steps:
+        manager.save(step, tree(step))
+    return manager
+
+
+def resumed(manager):
+    step, loaded = manager.resume(tree(-1))
+    assert set(loaded["w"]) == {step}
+    return step
+
+
+HARMS = {
+    "empty manifest": lambda step: (step / "fnopt.json").write_text(""),
+    "no manifest": lambda step: (step / "fnopt.json").unlink(),
+    "root": lambda step: flip(step / "manifest.ocdbt", 200),
+    "index": lambda step: flip(next(step.glob("d/*")), 200),
+}
+
+
+def spoil_data(step):
+    flip(data_files(step)[0], 100)
+
+
 @pytest.mark.parametrize(("keep", "kept"), [(2, ["10", "9"]), (None, ["0", "10", "9"])])
 def test_keeps_the_highest_steps(path, keep, kept):
-    manager = checkpoint.Manager(path, keep=keep)
+    manager = Manager(path, keep=keep)
     for step in (0, 9, jnp.array(10)):
         manager.save(step, {"step": int(step), "other": 1})
     assert names(path) == kept
-    assert checkpoint.Manager(path).latest_step() == 10
+    assert Manager(path).latest_step() == 10
     assert manager.load(keys="step") == {"step": 10}
+    assert manager.load(step=9)["step"] == 9
 
 
 def test_without_steps(path):
-    manager = checkpoint.Manager(path)
-    assert manager.latest_step() is None
+    manager, like = Manager(path, metric="loss"), tree(0)
+    assert (manager.latest_step(), manager.best_step(), manager.steps()) == (None, None, [])
+    assert manager.resume(like) == (None, like)
     with pytest.raises(FileNotFoundError, match="No step is saved"):
         manager.load()
+    with pytest.raises(FileNotFoundError, match="has no step 3"):
+        manager.metrics(3)
     assert not path.exists()
 
 
-def test_a_failed_save_deletes_nothing_and_a_late_one_survives(path):
-    manager = checkpoint.Manager(path, keep=1)
-    manager.save(5, "first")
+def test_retention_against_its_definition():
+    rng = random.Random(0)
+    for _ in range(500):
+        scores = {s: rng.choice([None, math.nan, rng.random()]) for s in rng.sample(range(30), 12)}
+        steps = {s: {} if x is None else {"loss": x} for s, x in scores.items()}
+        keep, every, best = rng.randint(1, 4), rng.choice([None, 5]), rng.randint(0, 3)
+        mode, saved = rng.choice(["min", "max"]), rng.choice(list(steps))
+        counted = [s for s in steps if s <= saved]
+        scored = [s for s in counted if (scores[s] or 0) > 0]
+        kept = {s for s in counted if sum(other > s for other in counted) < keep}
+        kept |= {s for s in counted if every and s % every == 0}
+        kept |= set(sorted(scored, key=scores.get, reverse=mode == "max")[:best])
+        expired = Retention(keep, every, best, "loss", mode).expired(steps, saved)
+        assert expired == sorted(set(counted) - kept)
+
+
+def test_keeps_the_last_the_milestones_and_the_best_across_restarts(path):
+    losses = {1: 0.9, 2: 0.2, 3: math.nan, 4: 0.1, 5: 0.5, 6: 0.15, 7: 0.7, 8: 0.8, 9: 0.9}
+    for step, loss in losses.items():
+        if step % 3 == 1:
+            manager = Manager(path, keep=1, keep_every=4, keep_best=2, metric="loss")
+        manager.save(step, step, metrics={"loss": jnp.float32(loss), "n": step})
+    assert (manager.steps(), manager.best_step()) == ([4, 6, 8, 9], 4)
+    assert manager.metrics(6) == {"loss": np.float32(0.15), "n": 6}
+    assert Manager(path, metric="loss", mode="max").best_step() == 9
+
+
+def test_the_same_step_twice(path):
+    manager = Manager(path, metric="loss")
+    manager.save(5, "first", metrics={"loss": math.inf})
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        manager.save(5, "second")
+    manager.save(5, "second", overwrite=True)
+    assert (manager.load(), manager.metrics(5)) == ("second", {"loss": math.inf})
+    with pytest.warns(UserWarning, match="lack 'loss', and have 'los'") as caught:
+        manager.save(5, "third", metrics={"los": 1}, overwrite=True)
+    assert (manager.metrics(5), caught[0].filename) == ({"los": 1}, __file__)
+
+
+def test_a_failed_save_deletes_nothing(path):
+    manager = filled(path, 5, keep=1)
     with pytest.raises(ValueError, match="cannot be stored"):
         manager.save(6, object())
-    with pytest.raises(FileExistsError):
-        manager.save(5, "second")
-    manager.save(3, "late")
-    assert (names(path), manager.load()) == (["3", "5"], "first")
+    assert names(path) == ["5"]
+
+
+def test_going_back_without_rewind_loses_nothing_and_stops_a_resume(path):
+    manager = filled(path, 1000, 2000, 3000)
+    for step in (1100, 1200, 1300):
+        with pytest.warns(UserWarning, match=rf"below step 3000.*rewind\({step}\)"):
+            manager.save(step, tree(step))
+    assert (manager.steps(), manager.latest_step()) == ([1100, 1200, 1300, 2000, 3000], 3000)
+    with pytest.raises(ValueError, match=r"Step 3000 .* left behind.*rewind\(1300\)"):
+        resumed(Manager(path))
+    manager.rewind(1300)
+    assert (names(path), resumed(Manager(path))) == (["1100", "1200", "1300"], 1300)
+
+
+@pytest.mark.filterwarnings("ignore:Step .* is saved below")
+def test_a_step_is_behind_until_it_is_saved_again(path):
+    manager = filled(path, 1, 3, 4)
+    manager.save(1, tree(1), overwrite=True)  # Not a first save, so it leaves none behind.
+    assert resumed(manager) == 4
+    manager = filled(path, 2, keep=1)
+    manager.save(3, tree(3), overwrite=True)  # It pushes out step 2, and takes its word over.
+    with pytest.raises(ValueError, match=r"rewind\(3\)"):
+        resumed(manager)
+    manager.save(4, tree(4), overwrite=True)
+    assert resumed(manager) == 4
+
+
+def test_rewind_needs_a_step_that_verifies_and_deletes_from_the_top(path, monkeypatch):
+    manager = filled(path, 1, 2, 3, 4, keep=None)
+    spoil_data(path / "2")
+    (path / "9").mkdir()
+    (path / "9" / "notes").touch()
+    with pytest.raises(ValueError, match="Cannot rewind to step 2: .*checksum"):
+        manager.rewind(2)
+    with pytest.raises(FileNotFoundError, match="no step 0"):
+        manager.rewind(0)
+    order, delete = [], DiskLocation.delete
+    monkeypatch.setattr(DiskLocation, "delete", lambda at: order.append(at.name) or delete(at))
+    manager.save_async(5, tree(5))
+    manager.rewind(1)
+    assert (order, names(path)) == (["5", "4", "3", "2"], ["1", "9"])
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_step_is_skipped_and_pushes_out_no_whole_one(path, harm):
+    manager = filled(path, 100, 200, keep=2)
+    HARMS[harm](path / "200")
+    for ask in (manager.latest_step, lambda: resumed(manager), lambda: manager.load()["w"][0]):
+        with pytest.warns(UserWarning, match="Step 200 is damaged"):
+            assert ask() == 100
+    with pytest.warns(UserWarning, match="Step 200 is damaged"):
+        manager.save(300, tree(300))
+    assert names(path) == ["100", "200", "300"]
+    manager.save(400, tree(400))
+    assert names(path) == ["300", "400"]
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_run_with_only_damaged_steps_never_starts_afresh(path, harm):
+    manager = filled(path, 1)
+    HARMS[harm](path / "1")
+    for ask in (manager.latest_step, manager.load, lambda: resumed(manager)):
+        with pytest.raises(ValueError, match="none is sound"):
+            ask()
+    manager.save(1, tree(1))
+    assert resumed(manager) == 1
+
+
+def test_resume_falls_back_from_damaged_data_and_remembers_it(path):
+    filled(path, 1, 2, 4)
+    spoil_data(path / "4")
+    manager = Manager(path)
+    with pytest.warns(UserWarning, match="Step 4 is damaged.*checksum") as caught:
+        assert resumed(manager) == 2
+    assert len(caught) == 1
+    manager.save(3, tree(3))
+    with pytest.warns(UserWarning, match="Step 4 is damaged"):
+        assert manager.latest_step() == resumed(Manager(path)) == 3
+    manager.save(4, tree(4))
+    assert (manager.steps(), resumed(manager)) == ([2, 3, 4], 4)
+    for step in "234":
+        spoil_data(path / step)
+    with pytest.warns(UserWarning, match="is damaged"), pytest.raises(ValueError, match="none is"):
+        resumed(manager)
+
+
+def test_only_damage_makes_resume_fall_back(path, monkeypatch):
+    manager = filled(path, 1, 2)
+    with pytest.raises(ValueError, match="Missing key"):
+        manager.resume({"other": 0})
+
+    def read(self, most, read=DiskLocation.read):
+        if self.path.parent.name == "2":
+            raise OSError(errno.EACCES, "Denied")
+        return read(self, most)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskLocation, "read", read)
+        with pytest.raises(PermissionError):
+            resumed(manager)
+        with pytest.warns(UserWarning, match="Step 3 is saved, but no older one is deleted"):
+            Manager(path, keep=1).save(3, tree(3))
+    (path / "3" / "fnopt.json").write_text('{"version":2,"crc32c":0}')
+    for ask in (manager.latest_step, lambda: resumed(manager), lambda: manager.save(3, 3)):
+        with pytest.raises(ValueError, match="Upgrade fnopt"):
+            ask()
+
+
+@pytest.mark.parametrize("state", ["open", "data only", "older", "oldest", "several items"])
+def test_steps_of_orbax_count_once_they_are_finished(path, state):
+    manager, step = filled(path, 1), path / "2"
+    if state == "several items":
+        ocp.v1.save_checkpointables(step, {"a": tree(2), "b": tree(2)})
+        assert manager.latest_step() == 2
+        return
+    ocp.PyTreeCheckpointer().save(step, tree(2))
+    (step / "commit_success.txt").unlink(missing_ok=True)
+    fields = json.loads((step / "_CHECKPOINT_METADATA").read_text())
+    if state == "open":
+        fields["commit_timestamp_nsecs"] = None
+        (step / "_CHECKPOINT_METADATA").write_text(json.dumps(fields))
+    for name in {"oldest": ["_CHECKPOINT_METADATA"], "data only": step.glob("_*")}.get(state, ()):
+        (step / name).unlink()
+    assert resumed(manager) == (2 if state.startswith("old") else 1)
+    if not state.startswith("old"):
+        manager.save(2, tree(2))
+        assert resumed(manager) == 2
 
 
 def test_clears_dead_saves_and_nothing_else(path):
@@ -47,25 +254,20 @@ def test_clears_dead_saves_and_nothing_else(path):
         (path / name).mkdir(parents=True)
         (path / name / "file").touch()
     (path / "98").touch()
-    manager = checkpoint.Manager(path, keep=1)
+    manager = Manager(path, keep=1)
     assert manager.latest_step() is None
+    with pytest.raises(FileExistsError, match="is no checkpoint"):
+        manager.save(1, 1, overwrite=True)
     with locate(path / "8").stage(CHECKPOINT, overwrite=False) as draft:
         manager.save(2, 2)
-        assert names(path) == [
-            "1",
-            "2",
-            draft.path.parent.name,
-            "98",
-            "99",
-            "logs",
-        ]
+        assert names(path) == ["1", "2", draft.path.parent.name, "98", "99", "logs"]
 
 
 def test_what_cannot_be_deleted_yet_stops_no_save(path, monkeypatch, caplog):
     def busy(folder):
         raise OSError(errno.EBUSY, "Busy")
 
-    manager = checkpoint.Manager(path, keep=1)
+    manager = Manager(path, keep=1)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", busy)
         for step in range(3):
@@ -75,15 +277,82 @@ def test_what_cannot_be_deleted_yet_stops_no_save(path, monkeypatch, caplog):
     assert names(path) == ["3"]
 
 
+@pytest.mark.parametrize("code", [errno.EACCES, errno.ENOENT])
+def test_a_failure_to_prune_is_at_most_a_warning(path, monkeypatch, code):
+    def rename(self, target, rename=Path.rename):
+        if self.name == "1":
+            raise OSError(code, "No")
+        return rename(self, target)
+
+    manager = filled(path, 1, keep=1)
+    monkeypatch.setattr(Path, "rename", rename)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        manager.save(2, tree(2))
+    assert ["step 1 cannot be deleted" in str(w.message) for w in caught] == [True] * (code != 2)
+    assert resumed(manager) == 2
+
+
+def test_a_watcher_gets_a_whole_step_while_the_trainer_prunes(path):
+    manager = filled(path, 0, keep=1)
+    trainer = threading.Thread(target=lambda: [manager.save(s, tree(s)) for s in range(1, 40)])
+    trainer.start()
+    seen, watcher = [], Manager(path)
+    while trainer.is_alive():
+        [step] = set(watcher.load()["w"])
+        seen += [step, watcher.latest_step(), max(watcher.steps())]
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 3
+
+
+def test_one_background_save_at_a_time(path, gate):
+    with Manager(path) as manager:
+        first = manager.save_async(1, tree(1))
+        assert (first.done(), manager.steps()) == (False, [])
+        threading.Timer(0.05, gate.set).start()
+        second = manager.save_async(2, tree(2))
+        assert first.done()
+    assert second.done()
+    assert manager.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("then", ["wait", "save_async", "save", "__exit__"])
+def test_a_background_failure_is_raised_once(path, then):
+    manager = filled(path, 1)
+    manager.save_async(1, tree(1))
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        getattr(manager, then)(*([2, tree(2)] if "save" in then else []))
+    manager.wait()
+    assert manager.steps() == ([1, 2] if then == "save" else [1])
+
+
+def test_a_manager_pickles(path):
+    manager = filled(path, 1, keep=1)
+    manager.save_async(2, tree(2)).result()
+    pickle.loads(pickle.dumps(manager)).save(3, tree(3))
+    assert names(path) == ["3"]
+
+
 @pytest.mark.parametrize("name", ["checkpoint_5", "0005"])
 def test_steps_under_other_names_are_pointed_out(path, name):
     checkpoint.save(path / name, 1)
-    with pytest.warns(UserWarning, match=f"do not count as steps: '{name}'"):
-        assert checkpoint.Manager(path).latest_step() is None
+    for ask in (Manager(path).latest_step, lambda: Manager(path).resume(0)[0]):
+        with pytest.warns(UserWarning, match=f"do not count as steps: '{name}'"):
+            assert ask() is None
 
 
-def test_bad_numbers(path):
-    with pytest.raises(ValueError, match="at least 1"):
-        checkpoint.Manager(path, keep=0)
-    with pytest.raises(ValueError, match="negative"):
-        checkpoint.Manager(path).save(-1, 1)
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda path: Manager(path, keep=0), "at least 1"),
+        (lambda path: Manager(path, keep_every=0), "at least 1"),
+        (lambda path: Manager(path, keep_best=1), "`metric` must name"),
+        (lambda path: Manager(path, mode="best"), "'min' or 'max'"),
+        (lambda path: Manager(path).best_step(), "Pass `metric=`"),
+        (lambda path: Manager(path).save(-1, 1), "negative"),
+        (lambda path: Manager(path).save(1, 1, metrics=0.5), "must be a dict"),
+        (lambda path: Manager(path).save(1, 1, metrics={"a": np.ones(2)}), "but 'a' is"),
+    ],
+)
+def test_bad_arguments(path, call, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        call(path)

@@ -1,4 +1,5 @@
 import re
+import signal
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -22,17 +23,24 @@ def demo(*args):
     return main(["demo", *map(str, args)])
 
 
-def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys):
+def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys, monkeypatch):
     assert demo(text, "--steps", 12, "--dir", tmp_path / "unbroken") == 0
     unbroken = capsys.readouterr().out
     assert "8 x cpu" in unbroken
     first, last = map(float, re.findall(r"held out (\S+)", unbroken))
     assert last < first - 1
 
-    for steps in (5, 12):
-        assert demo(text, "--steps", steps, "--dir", tmp_path / "resumed") == 0
+    def windows(data, count, step, windows=_text.windows):
+        if number := {5: signal.SIGTERM, 8: signal.SIGINT}.get(step):
+            signal.raise_signal(number)
+        return windows(data, count, step)
+
+    monkeypatch.setattr(_text, "windows", windows)
+    codes = [demo(text, "--steps", 12, "--dir", tmp_path / "resumed") for _ in range(3)]
     resumed = capsys.readouterr().out
-    assert "Resuming from step 5." in resumed
+    assert codes == [130, 130, 0]
+    assert re.findall(r"Stopped. Step (\d+) is saved", resumed) == ["5", "8"]
+    assert re.findall(r"Resuming from step (\d+)", resumed) == ["5", "8"]
     assert resumed.rpartition("A sample")[2] == unbroken.rpartition("A sample")[2]
     assert main(["diff", str(tmp_path / "unbroken/12"), str(tmp_path / "resumed/12")]) == 0
 

@@ -22,6 +22,7 @@ import os
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any, TypeVar
 
 import jax
@@ -72,6 +73,7 @@ class Call:
     entered: collections.Counter[str]
     done: Latch
     owner: dict[str, str]
+    outcome: futures.Future[None] | None = None  # Once a thread has been given the rest.
     abandoned = False
     _rounds = 0
 
@@ -83,7 +85,7 @@ class Call:
         """
         self._rounds += 1
         if jax.process_index() > 0:
-            self._post(self._rounds, {"result": work()})
+            self._send(self._rounds, {"result": work()})
             return _result(self._receive(0))
         others = range(1, jax.process_count())
         try:
@@ -94,10 +96,18 @@ class Call:
         self.answer(decision)
         return decision[0]
 
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Returns what `work` gives on process 0, once all processes have come this far."""
+        return self.together(lambda: None, lambda reports: [work()] * len(reports))
+
+    def first_of(self, report: T | None) -> T | None:
+        """Returns the report of the lowest process that has one."""
+        return self.together(lambda: report, lambda rs: [next(filter(None, rs), None)] * len(rs))
+
     def answer(self, decision: list[Any]) -> None:
         """Ends the present round, on process 0. Only the first answer counts."""
         for other in range(1, jax.process_count()):
-            _set(_key(self.id, self._rounds, 0, other), {"result": decision[other]})
+            post(_key(self.id, self._rounds, 0, other), {"result": decision[other]})
 
     def take_over(self) -> bool:
         """Makes this thread the one that ends the call, unless the caller has left it already."""
@@ -114,12 +124,12 @@ class Call:
     def hang_up(self, error: BaseException) -> None:
         """Fails the call on the other processes, none of which is more than a round ahead."""
         for round in range(max(1, self._rounds), self._rounds + 2):
-            self._post(round, _failure(error))
+            self._send(round, _failure(error))
 
-    def _post(self, round: int, message: dict[str, Any]) -> None:
+    def _send(self, round: int, message: dict[str, Any]) -> None:
         rank = jax.process_index()
         for receiver in [0] if rank else range(1, jax.process_count()):
-            _set(_key(self.id, round, rank, receiver), message)
+            post(_key(self.id, round, rank, receiver), message)
 
     def _receive(self, sender: int) -> dict[str, Any]:
         key, start = _key(self.id, self._rounds, sender, jax.process_index()), time.monotonic()
@@ -165,7 +175,7 @@ class Call:
             f"Process 0 is at {self.id[0]!r} and process {other} at {theirs[0]!r}. All processes "
             "must make the same saves, each to one path on a shared disk.",
         )
-        _set(_key(theirs, 1, 0, other), _failure(error))
+        post(_key(theirs, 1, 0, other), _failure(error))
         return error
 
 
@@ -186,7 +196,7 @@ def get(key: str, milliseconds: int) -> Any:
     return None
 
 
-def _set(key: str, message: Any) -> None:
+def post(key: str, message: Any) -> None:
     """Posts JSON data, unless there is some under `key`."""
     try:
         client().key_value_set(key, json.dumps(message))

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import math
+import signal
 from pathlib import Path
 
 import jax
@@ -24,27 +25,22 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--steps must be at least 1, but it is {args.steps}.")
     data = _text.read(args.text)
     digest = hashlib.sha256(data.data).hexdigest()
-    directory = args.dir or Path("fnopt-demo", digest[:8])
-    if directory.exists() and not directory.is_dir():
+    directory = args.dir or f"fnopt-demo/{digest[:8]}"
+    if Path(directory).is_file():
         raise ValueError(f"--dir must be a folder, but {directory} is a file.")
     manager = checkpoint.Manager(directory)
-    directory.mkdir(parents=True, exist_ok=True)
-
-    resuming = manager.latest_step() is not None
-    if resuming:
-        saved = manager.load({"text": None}, allow_partial=True)["text"]
-        if saved != digest:
-            kind = "a run on another text" if saved else "a run that is not the demo's"
-            raise ValueError(f"{directory} holds {kind}. Choose another --dir.")
+    found, saved = manager.resume({"text": None}, allow_partial=True)
+    if found is not None and saved["text"] != digest:
+        kind = "a run on another text" if saved["text"] else "a run that is not the demo's"
+        raise ValueError(f"{directory} holds {kind}. Choose another --dir.")
 
     mesh = jax.sharding.Mesh(jax.devices(), "devices")
-    state = _fresh_state(mesh)
-    if resuming:
-        state = manager.load({"state": state})["state"]
-        if int(state.step) < args.steps:
-            print(f"Resuming from step {int(state.step)}.")
-        else:
-            print(f"The run is at step {int(state.step)} already. Raise --steps to train on.")
+    found, saved = manager.resume({"state": _fresh_state(mesh)})
+    state = saved.pop("state")
+    if found is not None and found < args.steps:
+        print(f"Resuming from step {found}.")
+    elif found is not None:
+        print(f"The run is at step {found} already. Raise --steps to train on.")
 
     train, held_out = _text.split(data)
     rows = math.ceil(_model.BATCH / mesh.size) * mesh.size
@@ -63,12 +59,17 @@ def run(args: argparse.Namespace) -> int:
     test_batch, losses = batch(held_out, 4 * rows, 0), []
     steps = range(int(state.step) + 1, args.steps + 1)
     console = Console(soft_wrap=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with checkpoint.Preemption(signal.SIGTERM, signal.SIGINT) as notice, manager, progress:
         for step in progress.track(steps, description="Training"):
             state, loss = _model.train_step(state, batch(train, rows, step))
             losses.append(float(loss))
-            if step in (1, args.steps) or step % _REPORT_EVERY == 0:
+            if notice.reached(step):
                 manager.save(step, {"state": state, "text": digest})
+                print(f"Stopped. Step {step} is saved in {printable(directory)}. A rerun resumes.")
+                return 130
+            if step in (1, args.steps) or step % _REPORT_EVERY == 0:
+                manager.save_async(step, {"state": state, "text": digest})
                 test_loss = _model.loss(state.params, test_batch)
                 print(
                     f"step {step:5}  loss {np.mean(losses):.3f}  held out {test_loss:.3f}",
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
                 )
                 losses.clear()
 
-    print(f"Step {int(state.step)} is saved in {printable(str(directory))}. A sample:\n")
+    print(f"Step {int(state.step)} is saved in {printable(directory)}. A sample:\n")
     text = _model.sample(jax.device_get(state.params), held_out, length=300)
     print("\n".join(printable(line.expandtabs()) for line in text.split("\n")))
     return 0

@@ -1,0 +1,59 @@
+"""Every fault point, of which the tests take a sample.
+
+python -m benchmarks.faults [SECTION ...]
+"""
+
+import argparse
+import collections
+import tempfile
+from pathlib import Path
+
+from fnopt._common.tables import Table
+from tests.checkpoint import faults, interrupted_saves, soak
+from tests.storage import faults as file_calls
+
+
+def interrupts(folder):
+    outcomes = interrupted_saves.run(folder, lines=None, signals=300)
+    rows = [(*key, count) for key, count in sorted(outcomes.items())]
+    print(Table("Interrupted saves on two processes", ("at a", "outcome", "trials"), rows).text())
+
+
+def calls(folder):
+    left = collections.defaultdict(collections.Counter)
+    for (writer, _, outcome), count in file_calls.run(folder, calls=None).items():
+        left[writer][outcome] += count
+    columns = "old", "new", "FAILED"
+    rows = [(writer, *(counts[c] for c in columns)) for writer, counts in left.items()]
+    caption = "What is left after a kill, EIO or ENOSPC at each call that changes a file"
+    print(Table(caption, ("writer", *columns), rows).text())
+
+
+def restarts(folder):
+    print(f"50 restarts ended as an unbroken run does: {dict(soak.run(folder, 50))}")
+
+
+def kills(folder):
+    left = faults.kill_overwrites(folder / "kills", 100)
+    print(f"{left.total()} kills during an overwrite left a whole checkpoint: {dict(left)}")
+
+
+def flips(folder):
+    outcomes = faults.flip_bits(folder / "flips", 1000)
+    print(f"{outcomes.total()} flipped bits failed `verify`. Loading them: {dict(outcomes)}")
+
+
+def main():
+    sections = {f.__name__: f for f in (interrupts, calls, restarts, kills, flips)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    for name in args.sections or sections:
+        with tempfile.TemporaryDirectory() as folder:
+            sections[name](Path(folder).resolve())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""The manager and `Preemption` in a job of two real processes, and in one."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+
+from fnopt import checkpoint
+from fnopt.checkpoint import _write
+from tests import processes
+from tests.checkpoint import soak
+from tests.checkpoint.helpers import assert_same, data_files, flip, spread
+from tests.test_docs import ROOT, examples
+
+X = np.arange(8 * 600, dtype=np.float32).reshape(8, 600)
+
+
+def stop_step(victim, number, *signals):
+    """Process 1 is the faster, so the two are at different steps when the signal comes."""
+    with checkpoint.Preemption(*signals) as notice:
+        for step in range(0, 10**6, 10):
+            time.sleep(0.004 - 0.003 * jax.process_index())
+            if (jax.process_index(), step) == (victim, 200):
+                os.kill(os.getpid(), number)
+            if notice.reached(step):
+                break
+    return step, notice.reached(step + 10)
+
+
+def preempted(_):
+    stops = [
+        stop_step(1, signal.SIGTERM),
+        stop_step(0, signal.SIGTERM),
+        stop_step(1, signal.SIGUSR1, signal.SIGUSR1),
+    ]
+    with checkpoint.Preemption() as notice:
+        assert not any(map(notice.reached, range(50)))
+    # JAX's own handler is back: the signal is not fatal, and its sync point fires.
+    multihost_utils.sync_global_devices("left")
+    os.kill(os.getpid(), signal.SIGTERM)
+    for step in range(10**4):
+        time.sleep(0.01)
+        if multihost_utils.reached_preemption_sync_point(step):
+            return stops
+    return None
+
+
+def resumed_past_damage(folder):
+    manager = checkpoint.Manager(folder / "damage")
+    for step in (1, 2, 3):
+        manager.save(step, spread(X + step, "x"), metrics={"rank": jax.process_index()})
+    if jax.process_index() == 1:
+        flip(data_files(folder / "damage/3", 1)[0], 0)  # Only this process reads it.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        step, x = manager.resume(spread(0 * X, "x"))
+    assert all(np.array_equal(s.data, (X + step)[s.index]) for s in x.addressable_shards)
+    manager.save(3, x)
+    manager.save_async(4, x)
+    manager.rewind(2)
+    return step, [str(w.message)[:17] for w in caught], manager.steps(), manager.metrics(2)
+
+
+def copied_and_written(folder):
+    copied, snapshot = [], _write.Save.snapshot
+
+    def spy(save):
+        snapshot(save)
+        copied.extend(x.nbytes for x in save._copies.values())
+
+    _write.Save.snapshot = spy
+    checkpoint.save_async(folder / "replicas", [spread(X + i) for i in range(6)]).result()
+    return sum(copied)
+
+
+def manual(folder):
+    """Runs the manual's loop, stops it with a signal to one process, and runs it again."""
+    os.chdir(folder)
+    [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
+    signalled = "step == 130 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
+    scopes = [{"signal": signal}, {}, {}]
+    exec(
+        loop.replace("        x = batch_at", f"        {signalled}\n        x = batch_at"),
+        scopes[0],
+    )
+    exec(loop, scopes[1])
+    exec(loop.replace('"run"', '"unbroken"'), scopes[2])
+    return scopes[0]["step"], scopes[1]["last"]
+
+
+def everything(folder):
+    # The last of them leaves JAX expecting the end.
+    cases = resumed_past_damage, copied_and_written, manual, preempted
+    return {case.__name__: case(folder) for case in cases}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    first, second = processes.run(everything, 2, folder, timeout=200)
+    assert first == second
+    return first | {"folder": folder}
+
+
+def test_a_signal_to_one_process_stops_both_at_one_step(job):
+    assert [(200 <= step < 10**5, stays) for step, stays in job["preempted"]] == [(True, True)] * 3
+
+
+def test_damage_that_one_process_meets_sends_both_back(job):
+    assert job["resumed_past_damage"] == (2, ["Step 3 is damaged"], [2], {"rank": 0})
+
+
+def test_a_background_save_copies_only_what_its_process_writes(job):
+    assert job["copied_and_written"] == 3 * X.nbytes
+
+
+def test_the_manuals_loop_goes_on_bit_for_bit(job):
+    stopped, resumed = job["manual"]
+    assert 130 <= stopped == resumed < 250
+    assert_same(*(checkpoint.load(job["folder"] / name / "250") for name in ("run", "unbroken")))
+
+
+def test_the_manuals_loop_has_little_glue():
+    [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
+    glue = [line for line in loop.splitlines() if line.endswith("# *")]
+    assert len(glue) <= 8
+    assert all(line in glue for line in loop.splitlines() if "manager" in line or "notice" in line)
+
+
+def test_a_short_soak(tmp_path):
+    # In a process of its own, whose fork server has imported only what the job needs.
+    code = f"from tests.checkpoint import soak; print(dict(soak.run({tmp_path!r}, 4, seed=1)))"
+    command = [sys.executable, "-c", f"from pathlib import PosixPath; {code}"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert all(fault.name in output for fault in soak.SIGNALS)
+    assert "damaged steps" in output
+
+
+def test_one_process_gets_its_handlers_back():
+    before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    notice = checkpoint.Preemption(signal.SIGINT, signal.SIGTERM)
+    with pytest.raises(RuntimeError, match="outside `with"):
+        notice.reached(0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with notice:
+            assert not notice.reached(0)
+            signal.raise_signal(number)
+            assert [notice.reached(1), notice.reached(2)] == [True, True]
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
+    with pytest.raises(TypeError, match="signal.SIGUSR1"):
+        checkpoint.Preemption("SIGTERM")
+
+
+@pytest.mark.parametrize(
+    ("save", "expected"),
+    [
+        (checkpoint.save, "s s w s w s w w"),
+        (lambda *args: checkpoint.save_async(*args).result(), "s s s s w w w w"),
+    ],
+    ids=["within a window", "all at once"],
+)
+def test_transfers_start_ahead_of_the_waits(path, monkeypatch, save, expected):
+    events, start = [], _write.start_to_host
+
+    def spy(array, chunk):
+        events.append("s")
+        return lambda: events.append("w") or start(array, chunk)()
+
+    monkeypatch.setattr(_write, "start_to_host", spy)
+    monkeypatch.setattr(_write, "WINDOW_BYTES", X.nbytes // 2)
+    save(path, spread(X, "x", devices=jax.devices()[:4]))
+    assert events == expected.split()
+    assert_same(checkpoint.load(path), X)
