@@ -19,7 +19,9 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_examples_run_in_order(page, tmp_path, monkeypatch, request):
+    if page.name == "buckets.md":
+        request.getfixturevalue("example_buckets")
     if "import torch" in page.read_text("utf-8"):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -42,6 +43,7 @@ def raise_all(problems: Sequence[str], kind: type[ValueError] = ValueError) -> N
 @contextlib.contextmanager
 def naming(subject: object) -> Iterator[None]:
     """Starts the message of any error of bad input with `subject`."""
+    subject = re.sub(r"(?<=:/)(/?)[^/\s:]+:\S+@", r"\1***@", str(subject))  # A URL's credentials.
     try:
         yield
     except ValueError as error:

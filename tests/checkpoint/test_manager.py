@@ -245,8 +245,9 @@ def test_steps_of_orbax_count_once_they_are_finished(path, state):
         (step / name).unlink()
     assert resumed(manager) == (2 if state.startswith("old") else 1)
     if not state.startswith("old"):
+        shutil.copytree(step, path / "0")
         manager.save(2, tree(2))
-        assert resumed(manager) == 2
+        assert (resumed(manager), names(path)) == (2, ["1", "2"])
 
 
 def test_clears_dead_saves_and_nothing_else(path):

@@ -164,7 +164,7 @@ class Run:
         self._milestones.pop(saved, None)
         # What has just been committed needs no check, but its metrics may count.
         own = self.inspect(saved) if retention.keep_best else None
-        sound, damaged = {saved: own.metrics if own else {}}, []
+        sound, spoiled = {saved: own.metrics if own else {}}, []
         for number in (number for number in self.numbers() if number < saved):
             is_old = len(sound) >= keep
             if is_old and retention.is_milestone(number):
@@ -179,10 +179,12 @@ class Run:
                 sound |= {step.number: step.metrics for step in self.sound([number], damage.append)}
             # A damaged step goes only when it would have gone whole. It may be worth a rescue.
             if damage and is_old and not retention.keep_best:
-                damaged.append(number)
+                spoiled.append(number)
             elif damage:
                 warn(damage[0])
-        return sorted([*retention.expired(sound, saved), *damaged])
+            elif number not in sound and format.condition(self.folder(number)) == "unfinished":
+                spoiled.append(number)
+        return sorted([*retention.expired(sound, saved), *spoiled])
 
     def _named_otherwise(self) -> list[str]:
         """Orbax can give the names of steps a prefix, or pad them with zeros."""
