@@ -14,6 +14,7 @@ import ctypes
 import dataclasses
 import errno
 import fcntl
+import functools
 import logging
 import os
 import re
@@ -22,10 +23,13 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
+
+import tensorstore as ts
 
 from fnopt._common.errors import NotSyncedError
-from fnopt._storage._location import Kind, PathLike
+from fnopt._storage._location import Kind, PathLike, check_size
+from fnopt._storage._tensorstore import wait
 
 _MARK = ".orbax-checkpoint-tmp-"
 _SCRATCH = re.compile(rf"(.+){re.escape(_MARK)}[0-9a-f]{{16}}", re.DOTALL)
@@ -37,6 +41,8 @@ class DiskLocation:
     """A `Location` on a local or mounted disk."""
 
     path: Path
+    is_remote: ClassVar[bool] = False
+    stamp: ClassVar[str] = ""
 
     @classmethod
     def resolved(cls, path: PathLike) -> "DiskLocation":
@@ -60,8 +66,7 @@ class DiskLocation:
     def read(self, most: int) -> bytes | None:
         try:
             with self.path.open("rb") as file:
-                if (size := os.fstat(file.fileno()).st_size) > most:
-                    raise ValueError(f"{self.name} has {size:,} bytes, past the limit of {most:,}.")
+                check_size(self.name, os.fstat(file.fileno()).st_size, most)
                 return file.read()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
@@ -77,6 +82,12 @@ class DiskLocation:
 
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self.path}/"}
+
+    def context(self) -> ts.Context:
+        return _context()
+
+    def wait(self, future: Any) -> Any:
+        return wait(future)
 
     @contextlib.contextmanager
     def stage(self, kind: Kind, *, overwrite: bool) -> Iterator["DiskDraft"]:
@@ -153,6 +164,12 @@ class DiskDraft:
             ) from error
         with contextlib.suppress(OSError):  # There seldom is one, and the next writer tries too.
             _beside(target, "previous").rename(self.path)
+
+
+@functools.cache
+def _context() -> ts.Context:
+    # By default a thread per core, which on a slow mount would mostly wait for a file to open.
+    return ts.Context({"file_io_concurrency": {"limit": 128}})
 
 
 @contextlib.contextmanager

@@ -6,7 +6,12 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
+import tensorstore as ts
+
 PathLike: TypeAlias = str | os.PathLike[str]
+
+RECORD = "fnopt.json"  # In a bucket, the one file whose replacement publishes a folder.
+SCRATCH = "tmp-"  # After a draft's stamp, it marks a file that the bucket drops at the commit.
 
 
 class Location(Protocol):
@@ -15,6 +20,14 @@ class Location(Protocol):
     @property
     def name(self) -> str:
         """The last part of the path."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each access is a request, and only `RECORD` is published atomically."""
+
+    @property
+    def stamp(self) -> str:
+        """Within a draft's folder, how the name of every file that is written must start."""
 
     def __truediv__(self, name: str) -> Self: ...
 
@@ -30,6 +43,12 @@ class Location(Protocol):
     def kvstore(self) -> dict[str, Any]:
         """Describes a folder to TensorStore."""
 
+    def context(self) -> ts.Context:
+        """The connections and threads with which TensorStore should open that."""
+
+    def wait(self, future: Any) -> Any:
+        """The result of TensorStore's work here. It raises only `DamageError` and `OSError`."""
+
     def stage(self, kind: "Kind", *, overwrite: bool) -> AbstractContextManager["Draft"]:
         """Starts to build what will appear here. A draft that is not published is deleted."""
 
@@ -40,7 +59,7 @@ class Location(Protocol):
         """Deletes a folder, such that a kill never leaves half of it to be read."""
 
     def clear_leftovers(self, names: str) -> None:
-        """Deletes the drafts that dead writers left for the children matching a regex."""
+        """Deletes the drafts of the children matching a regex, if their writers are surely dead."""
 
 
 class Draft(Protocol):
@@ -58,18 +77,39 @@ class Draft(Protocol):
         """Adds `files` to the draft, and puts it in place: whole and durably, or not at all."""
 
 
+class Views(NamedTuple):
+    """The files of a folder that only other programs need, and a bucket writes after the commit."""
+
+    # From `RECORD`, each file's bytes, or `None` if it has none. The last marks them as complete.
+    of_record: Callable[[bytes | None], dict[str, bytes | None]]
+    # Whether a `Location` without `RECORD` is another program's whole result. Its readers ignore
+    # the record, so no commit could take them from the old result to the new at once.
+    stand_alone: Callable[[Any], bool]
+
+
 class Kind(NamedTuple):
     """What a writer makes. Only one of the same kind is ever replaced."""
 
     noun: str
     is_folder: bool
     found_at: Callable[[Any], bool]  # Takes a `Location` that has some content.
+    views: Views | None = None  # Only a kind that has them can go in a bucket.
 
     def check_replaceable(self, taken: Location, *, overwrite: bool) -> None:
         """Raises unless what is at `taken` may be replaced."""
         if not self.found_at(taken):
-            reason = f"It exists and is no {self.noun}. Choose another path."
-            raise FileExistsError(errno.EEXIST, reason)
+            raise self.other_kind()
         if not overwrite:
             reason = f"A {self.noun} exists there. `overwrite=True` replaces it."
             raise FileExistsError(errno.EEXIST, reason)
+
+    def other_kind(self) -> FileExistsError:
+        """The error for a place that holds something else."""
+        reason = f"It exists and is no {self.noun}. Choose another path."
+        return FileExistsError(errno.EEXIST, reason)
+
+
+def check_size(name: str, size: int, most: int) -> None:
+    """Refuses a file that is past the limit of `Location.read`."""
+    if size > most:
+        raise ValueError(f"{name} has {size:,} bytes, past the limit of {most:,}.")

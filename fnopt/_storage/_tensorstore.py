@@ -7,16 +7,18 @@ from typing import Any
 
 from fnopt._common.errors import DamageError
 
-# An error that has none of these, and no code of the system's, is about the bytes themselves.
-_UNREACHED = re.compile(r"http_response_code|curl_code|CURL error|retry attempts failed")
-
 
 def wait(future: Any) -> Any:
-    """Returns the result of a TensorStore operation, or raises `DamageError` or `OSError`."""
+    """Returns the result of an operation on a disk, or raises `DamageError` or `OSError`."""
     try:
         return future.result()
     except ValueError as error:
         raise _translated(str(error)) from error
+
+
+def cause_of(text: str) -> str:
+    """An error's text, without its status and its details."""
+    return re.sub(r"^[A-Z_]+: ", "", re.split(r" \[[a-z_ ]+(\[\d+\])?='", text)[0])
 
 
 def _translated(text: str) -> DamageError | OSError:
@@ -25,5 +27,5 @@ def _translated(text: str) -> DamageError | OSError:
     if re.search(r"Requested byte range .* is not valid|Unexpected EOF", text):
         file = re.search(r'local file "(.*?)"', text)
         return DamageError(f"{file[1] if file else 'a data file'} is truncated.")
-    cause = re.sub(r"^[A-Z_]+: ", "", re.split(r" \[(source locations|tensorstore_spec)", text)[0])
-    return OSError(errno.EIO, cause) if _UNREACHED.search(text) else DamageError(cause)
+    cause = cause_of(text)
+    return OSError(errno.EIO, cause) if "retry attempts failed" in text else DamageError(cause)

@@ -1,5 +1,6 @@
 """`load`, and looking into a checkpoint without loading it: `metadata` and `verify`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from fnopt._common.vectors import vector_names
 from fnopt._storage import PathLike, locate
 from fnopt.checkpoint import plan
 from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
-from fnopt.checkpoint.format import Read, Source, check, read, reading
+from fnopt.checkpoint.format import STALE, FnoptSource, Read, Source, check, read, reading
 from fnopt.checkpoint.plan import Buffers, Fill, LoadPlanner, Target, build, wanted_chunks
 
 
@@ -36,7 +37,7 @@ def load(
     Each process reads only what its shards need, and waits for no other.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder, or its gs:// or s3:// URL.
         like: A template, which gives the result its structure, dtypes and shardings.
             It holds arrays, `jax.ShapeDtypeStruct`s or Python values. Without it, the
             result is plain containers of NumPy arrays.
@@ -94,7 +95,8 @@ def metadata(path: PathLike) -> Metadata:
 def verify(path: PathLike) -> None:
     """Reads all of a checkpoint, in bounded memory, and checks it against its checksums.
 
-    A checkpoint of plain Orbax has none, so it is only checked to be readable.
+    A checkpoint of plain Orbax has none, so it is only checked to be readable. If a
+    save to a bucket was cut short after its commit, this warns that Orbax's files are stale.
 
     Raises:
         ValueError: With every entry and file that is damaged.
@@ -102,6 +104,8 @@ def verify(path: PathLike) -> None:
     """
     with naming(f"{path} fails verification"), reading(locate(path)) as source:
         check(source, lambda _: None)
+        if isinstance(source, FnoptSource) and source.is_stale():
+            warnings.warn(f"{path} is intact. {STALE}", stacklevel=2)
 
 
 def _run(

@@ -11,14 +11,18 @@ from fnopt._common import paths
 from fnopt._common.errors import naming
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, whole
-from fnopt._storage import locate, on_disk
+from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
 from fnopt.checkpoint.format import Read, Source, is_checkpoint, read, reading
 from fnopt.interop.formats import entry_points, is_array, located, open_tree, plain
 
+SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
+
 
 class ForeignSource:
     """A checkpoint of PyTorch as a source in which each array is one cell."""
+
+    is_remote = False
 
     def __init__(self, path: str) -> None:
         tree = open_tree(path)
@@ -36,10 +40,19 @@ class ForeignSource:
 def is_foreign(path: str) -> bool:
     """Whether `path` is for `interop` to open, and not for `checkpoint`."""
     with naming(f"Cannot read {path}"):
-        location = located(path)
+        if (place := locate(path)).is_remote and not _looks_foreign(place):
+            return False
+        location = located(path)  # It refuses a URL.
     if location.is_dir() and not is_checkpoint(on_disk(location)):
         return bool(entry_points(location)) or any(location.glob("*.distcp"))
     return location.is_file()
+
+
+def _looks_foreign(place: Location) -> bool:
+    if is_checkpoint(place):
+        return False
+    suffixes = (*SUFFIXES, ".ckpt", ".distcp")
+    return any(name.lower().endswith(suffixes) for name in (place.name, *place.children()))
 
 
 def sortable(tree: Any) -> Any:

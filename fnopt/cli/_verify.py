@@ -8,7 +8,7 @@ from fnopt._common.errors import DamageError, naming
 from fnopt._common.tables import printable
 from fnopt._storage import locate
 from fnopt.checkpoint.entries import arrays_of
-from fnopt.checkpoint.format import FnoptSource, check, reading
+from fnopt.checkpoint.format import STALE, FnoptSource, check, reading
 from fnopt.cli._output import byte_progress, count
 
 
@@ -29,4 +29,6 @@ def run(args: argparse.Namespace) -> int:
     verdict = "intact" if checked else "readable, but plain Orbax saves no checksums"
     sizes = f"{count(len(arrays), 'array')}, {filesize.decimal(total)}"
     print(printable(f"{args.path} is {verdict} ({sizes})."))
+    if isinstance(source, FnoptSource) and source.is_stale():
+        print(STALE)
     return 0

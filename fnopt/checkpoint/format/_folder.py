@@ -1,19 +1,28 @@
 """Tells a checkpoint's folder from any other, and one checkpoint from the next in its place."""
 
+import itertools
 import re
+from collections.abc import Mapping
 from typing import Literal
 
-from fnopt._storage import Kind, Location
+from fnopt._storage import Kind, Location, Views, is_vacant
+from fnopt.checkpoint.entries import Entry
 from fnopt.checkpoint.format import _manifest, _orbax_tree, _store
 
 # A file of the user's may have one of these names, so its first bytes count too.
-_SIGNS = {_orbax_tree.STEP: b"", _manifest.FILE: b'"crc32c":', _orbax_tree.TREE: b'"tree_metadata"'}
+_MANIFEST_SIGN = b'"crc32c":'
+_ORBAX_SIGNS = {_orbax_tree.STEP: b"", _orbax_tree.TREE: b'"tree_metadata"'}
 
 
 def is_checkpoint(folder: Location) -> bool:
     """Whether fnopt or Orbax wrote `folder`."""
-    contents = ((sign, read(folder, name)) for name, sign in _SIGNS.items())
-    return any(content is not None and sign in content[:64] for sign, content in contents)
+    manifest = read(folder, _manifest.FILE)
+    return not is_vacant(manifest) and (_shows(manifest, _MANIFEST_SIGN) or _has_orbax_sign(folder))
+
+
+def is_marked_as_ours(folder: Location) -> bool:
+    """Whether Orbax's files say that there should be a manifest beside them."""
+    return b'"fnopt": true' in (read(folder, _orbax_tree.STEP) or b"")
 
 
 def condition(folder: Location) -> Literal["finished", "unfinished", "other"]:
@@ -22,17 +31,28 @@ def condition(folder: Location) -> Literal["finished", "unfinished", "other"]:
     A finished checkpoint may since have been damaged. Orbax leaves an unfinished one where it
     writes in place. Its older versions mark a commit only by its time, and the oldest not at all.
     """
-    step = read(folder, _orbax_tree.STEP)
-    if step is None:
-        return (
-            "finished" if is_checkpoint(folder) else "unfinished" if _has_data(folder) else "other"
-        )
+    if is_vacant(manifest := read(folder, _manifest.FILE)):
+        return "unfinished"
+    if _shows(manifest, _MANIFEST_SIGN):
+        return "finished"
+    if (step := read(folder, _orbax_tree.STEP)) is None:
+        if _has_orbax_sign(folder):
+            return "finished"
+        return "unfinished" if _has_data(folder) else "other"
     is_open = re.search(rb'"commit_timestamp_nsecs":\s*null', step)
     return "unfinished" if is_open and read(folder, _orbax_tree.COMMITTED) is None else "finished"
 
 
+def _shows(content: bytes | None, sign: bytes) -> bool:
+    return content is not None and sign in content[:64]
+
+
+def _has_orbax_sign(folder: Location) -> bool:
+    return any(_shows(read(folder, name), sign) for name, sign in _ORBAX_SIGNS.items())
+
+
 def _has_data(folder: Location) -> bool:
-    """Whether Orbax has begun to write arrays in `folder`, or in that of an item within it."""
+    """Whether a save has begun to write arrays in `folder`, or in that of an item within it."""
 
     def children(location: Location) -> list[str]:
         try:
@@ -42,12 +62,14 @@ def _has_data(folder: Location) -> bool:
 
     items = {name: children(folder / name) for name in children(folder)}
     is_tree = any(_orbax_tree.TREE in names and _store.INDEX in names for names in items.values())
-    return not is_tree and any("ocdbt.process_0" in names for names in (items, *items.values()))
+    names = itertools.chain(items, *items.values())
+    return not is_tree and any(re.fullmatch(r"ocdbt\.process_\d+", name) for name in names)
 
 
 def identity(folder: Location) -> bytes | None:
     """Bytes that no two saves share, since both files depend on the time of the commit."""
-    return read(folder, _manifest.FILE) or read(folder, _orbax_tree.STEP)
+    manifest = read(folder, _manifest.FILE)
+    return None if is_vacant(manifest) else manifest or read(folder, _orbax_tree.STEP)
 
 
 def read(folder: Location, name: str) -> bytes | None:
@@ -55,4 +77,25 @@ def read(folder: Location, name: str) -> bytes | None:
     return (folder / name).read(_manifest.MAX_BYTES)
 
 
-CHECKPOINT = Kind("checkpoint", is_folder=True, found_at=is_checkpoint)
+def orbax_files(entries: Mapping[str, Entry], commit: _manifest.Commit) -> dict[str, bytes]:
+    """All the files beside the manifest, at the top of the folder."""
+    index = {_store.INDEX: commit.root} if commit.root else {}
+    return index | _orbax_tree.files(entries, commit.time)
+
+
+def _views(record: bytes | None) -> dict[str, bytes | None]:
+    tree = _orbax_tree
+    absent = dict.fromkeys([_store.INDEX, tree.TREE, tree.STRINGS, tree.STEP, tree.COMMITTED])
+    if record is None or is_vacant(record):
+        return absent
+    manifest = _manifest.decode(record)
+    if manifest.commit is None:
+        raise ValueError("A checkpoint from a disk was copied over it.")
+    return absent | orbax_files(manifest.entries, manifest.commit)
+
+
+def _is_whole_for_orbax(folder: Location) -> bool:
+    return not is_marked_as_ours(folder) and condition(folder) == "finished"
+
+
+CHECKPOINT = Kind("checkpoint", True, is_checkpoint, Views(_views, _is_whole_for_orbax))

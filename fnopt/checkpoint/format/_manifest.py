@@ -14,6 +14,7 @@ import numpy as np
 from fnopt._common.errors import DamageError
 from fnopt._common.paths import MAX_DEPTH, Step, name_of
 from fnopt._common.tiling import Chunks, Shape
+from fnopt._storage import RECORD
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
@@ -23,7 +24,7 @@ from fnopt.checkpoint.entries import (
     validate,
 )
 
-FILE = "fnopt.json"
+FILE = RECORD
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 
@@ -45,6 +46,14 @@ _VALUES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
+class Commit(NamedTuple):
+    """What a manifest needs to stand without Orbax's files, which a bucket writes later."""
+
+    token: str
+    time: int  # In nanoseconds.
+    root: bytes | None  # The index, unless the store is empty.
+
+
 class Manifest(NamedTuple):
     """The entries, the cell shape of each array, and the checksums of Orbax's files."""
 
@@ -52,6 +61,7 @@ class Manifest(NamedTuple):
     cells: dict[str, Shape]
     files: dict[str, int]
     run: dict[str, Any]  # What a manager records with a step. It is empty for any other save.
+    commit: Commit | None = None
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -62,6 +72,9 @@ def encode(manifest: Manifest) -> bytes:
             record["cell"] = manifest.cells[name]
     fields: dict[str, Any] = {"entries": records, "files": manifest.files}
     fields |= {"run": manifest.run} if manifest.run else {}
+    if commit := manifest.commit:
+        root = commit.root and base64.b64encode(commit.root).decode()
+        fields["commit"] = {"token": commit.token, "time": str(commit.time), "root": root}
     content = json.dumps(fields, separators=(",", ":")).encode()
     checksum = google_crc32c.value(content)
     text = b'{"version":%d,"crc32c":%d,"content":%b}\n' % (VERSION, checksum, content)
@@ -109,7 +122,10 @@ def _parse(content: bytes) -> Manifest:
         cell = cells[name] = tuple(records[name]["cell"])
         if len(cell) != len(array.shape) or any(size < 1 for size in cell):
             raise ValueError(f"{name!r} has cells of shape {cell}")
-    return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})))
+    if commit := fields.get("commit"):
+        root = commit["root"] and base64.b64decode(commit["root"])
+        commit = Commit(commit["token"], int(commit["time"]), root)
+    return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})), commit)
 
 
 def _check_size(size: int) -> None:

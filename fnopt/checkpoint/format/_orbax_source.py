@@ -12,7 +12,7 @@ from fnopt._common.errors import DamageError, naming
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
 from fnopt._common.vectors import vector_names
-from fnopt._storage import Location, wait
+from fnopt._storage import Location
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata
 from fnopt.checkpoint.format import _folder, _manifest, _orbax_tree, _store
 
@@ -26,7 +26,8 @@ class OrbaxSource:
         self.entries: dict[str, Entry] = {}
         self.cells: dict[str, Shape] = {}
         self._arrays: dict[str, ts.TensorStore] = {}
-        if b'"fnopt": true' in (_folder.read(folder, _orbax_tree.STEP) or b""):
+        self.is_remote, self._wait = folder.is_remote, folder.wait
+        if _folder.is_marked_as_ours(folder):
             raise DamageError(f"{_manifest.FILE} is missing.")
         try:
             self._index(_find_tree(folder))
@@ -37,7 +38,7 @@ class OrbaxSource:
         """Starts to read one cell. The function that is returned waits for its values."""
         array = self._arrays[name]
         future = array[slices(box, whole(array.shape))].read()
-        return lambda: wait(future)
+        return lambda: self._wait(future)
 
     def _index(self, folder: Location) -> None:
         tree = _read_json(folder, _orbax_tree.TREE)
@@ -46,7 +47,7 @@ class OrbaxSource:
             tuple(map(_step, leaf["key_metadata"])): leaf["value_metadata"]
             for leaf in tree["tree_metadata"].values()
         }
-        context = _store.new_context()
+        context = _store.new_context(folder)
         opening = {
             path: _open_array(folder, paths.name_of(path), tree, context)
             for path, leaf in leaves.items()
@@ -57,7 +58,7 @@ class OrbaxSource:
         arrays = {}
         for path, future in opening.items():
             with naming(repr(paths.name_of(path))):
-                arrays[path] = wait(future)
+                arrays[path] = self._wait(future)
         vectors, prngs = _vector_names(arrays), _prng_names(folder)
 
         for path, leaf in leaves.items():
@@ -73,7 +74,7 @@ class OrbaxSource:
                     f"{name!r} is in Orbax's old msgpack format. Save it anew with Orbax."
                 )
             elif kind == "scalar":
-                self.entries[name] = ValueMetadata(wait(arrays[path].read()).item(), path)
+                self.entries[name] = ValueMetadata(self._wait(arrays[path].read()).item(), path)
             else:
                 array = self._arrays[name] = arrays[path]
                 shape, layout = array.shape, array.chunk_layout

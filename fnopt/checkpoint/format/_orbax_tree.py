@@ -1,7 +1,6 @@
 """The files from which Orbax learns the structure of the tree."""
 
 import json
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,7 +36,7 @@ def store_values(
             yield _cells.cell_key(name, whole(()), ()), _cells.encode(scalar, scalar.dtype, ())
 
 
-def files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
+def files(entries: Mapping[str, Entry], time_ns: int) -> dict[str, bytes]:
     """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
     tree, strings = {}, {}
     for name, entry in entries.items():
@@ -56,7 +55,7 @@ def files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
     options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
     step = {
         "item_handlers": _HANDLER,
-        "commit_timestamp_nsecs": time.time_ns(),
+        "commit_timestamp_nsecs": time_ns,
         # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
         "custom_metadata": {"fnopt": True},
     }

@@ -13,8 +13,9 @@ from fnopt._common.tiling import Chunk, Chunks, Shape, intersect, slices, tiles,
 from fnopt.checkpoint.entries import arrays_of
 from fnopt.checkpoint.format._source import FnoptSource, Source
 
-WINDOW_BYTES = 16 * 2**20
-WINDOW_CELLS = 256
+# The bytes and the cells that may be in flight.
+LOCAL_WINDOW = 16 * 2**20, 256
+REMOTE_WINDOW = 128 * 2**20, 4096
 
 _ALIGNMENT = 64
 
@@ -83,14 +84,18 @@ def prefetch(
     arrays = arrays_of(source.entries)
     window: collections.deque[tuple[int, Callable[[], np.ndarray]]] = collections.deque()
     in_flight = 0
+    most_bytes, most_cells = REMOTE_WINDOW if source.is_remote else LOCAL_WINDOW
+    # Only the reads that start together are merged into one request, so they start in bursts.
+    refill = 0.5 if source.is_remote else 1
     for name, box in cells:
         size = math.prod(box.sizes) * arrays[name].dtype.itemsize
         window.append((size, source.request(name, box)))
         in_flight += size
-        while in_flight > WINDOW_BYTES or len(window) > WINDOW_CELLS:
-            size, result = window.popleft()
-            in_flight -= size
-            yield result
+        if in_flight > most_bytes or len(window) > most_cells:
+            while in_flight > refill * most_bytes or len(window) > refill * most_cells:
+                size, result = window.popleft()
+                in_flight -= size
+                yield result
     while window:
         yield window.popleft()[1]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
@@ -10,10 +11,15 @@ import numpy as np
 
 from fnopt._common.errors import DamageError
 from fnopt._common.tiling import Chunk, Shape
-from fnopt._storage import Location, wait
+from fnopt._storage import Location, is_vacant
 from fnopt.checkpoint.entries import Entry, arrays_of
 from fnopt.checkpoint.format import _cells, _folder, _manifest, _orbax_tree, _store
 from fnopt.checkpoint.format._orbax_source import OrbaxSource
+
+STALE = (
+    "Its files for Orbax are stale, as its save ended just after the commit. fnopt does not "
+    "need them. `fnopt convert`, or another save, writes them anew."
+)
 
 
 class Source(Protocol):
@@ -27,6 +33,10 @@ class Source(Protocol):
     def cells(self) -> Mapping[str, Shape]:
         """The shape of the tiles in which each array is read."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether a read has to cross a network."""
+
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits for its values."""
 
@@ -39,36 +49,54 @@ class FnoptSource:
     """
 
     def __init__(self, folder: Location, manifest: bytes) -> None:
-        self.entries, self.cells, self._files, self.run = _manifest.decode(manifest)
+        self.entries, self.cells, self._files, self.run, self._commit = _manifest.decode(manifest)
         self._arrays, self._folder = arrays_of(self.entries), folder
-        root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
-        self._store = _store.Database(folder, root, _store.new_context()).keys
+        self.is_remote = folder.is_remote
+        if self._commit:
+            root = self._commit.root
+        else:
+            root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
+        self._store = _store.Database(folder, root, _store.new_context(folder)).keys
         self._opened = time.time()
-        self._store.read("", staleness_bound=self._opened).exception()
+        with contextlib.suppress(DamageError):  # It is raised by the reads that it affects.
+            folder.wait(self._store.read("", staleness_bound=self._opened))
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits and checks it."""
         cell = self.cells[name]
         future = self._store.read(_cells.cell_key(name, box, cell), staleness_bound=self._opened)
-        return lambda: _cells.decode(wait(future).value, self._arrays[name].dtype, cell, box)
+        dtype = self._arrays[name].dtype
+        return lambda: _cells.decode(self._folder.wait(future).value, dtype, cell, box)
+
+    def is_stale(self) -> bool:
+        """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
+        # The mark is deleted first and written last. Before that, all is of the previous save.
+        dated = {_orbax_tree.STEP, _store.INDEX} & self._files.keys()
+        return self._commit is not None and (
+            _orbax_tree.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
+        )
 
     def damaged_files(self) -> list[str]:
         """Checks the files of Orbax against the manifest."""
-        problems = []
-        for name in self._files:
-            try:
-                self._checked_file(name)
-            except DamageError as error:
-                problems.append(str(error))
-        return problems
+        return [] if self.is_stale() else list(self._mismatches.values())
 
     def damaged_index(self) -> list[str]:
         """Checks all of the index, of which some parts serve only Orbax."""
         try:
-            wait(self._store.list())
+            self._folder.wait(self._store.list())
         except DamageError as error:
             return [f"The index cannot be read: {error}"]
         return []
+
+    @functools.cached_property
+    def _mismatches(self) -> dict[str, str]:
+        problems = {}
+        for name in self._files:
+            try:
+                self._checked_file(name)
+            except DamageError as error:
+                problems[name] = str(error)
+        return problems
 
     def _checked_file(self, name: str) -> bytes:
         if (content := _folder.read(self._folder, name.rpartition("/")[2])) is None:
@@ -86,11 +114,16 @@ def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
     """
     folder = location.current()
     manifest = _folder.read(folder, _manifest.FILE)
+    if is_vacant(manifest):
+        reason = "There is no checkpoint: a save or a deletion has begun there, and not finished."
+        raise FileNotFoundError(errno.ENOENT, reason)
     opened = manifest or _folder.read(folder, _orbax_tree.STEP)
     try:
         if manifest is None and not folder.children():
             raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
         yield OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+    except (ConnectionError, TimeoutError):
+        raise
     except (OSError, ValueError) as error:
         now = _folder.identity(location.current())
         if now == opened and location.current() == folder:

@@ -4,6 +4,7 @@ A database's root, which TensorStore would rewrite at each batch, stays in memor
 root is published with the manifest, and a reader hands it back once it has passed its checksum.
 """
 
+import contextlib
 import errno
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,19 +12,24 @@ from typing import Any
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError
-from fnopt._storage import Location, wait
+from fnopt._storage import SCRATCH, Location
 
 INDEX = "manifest.ocdbt"
 BATCH_BYTES = 64 * 2**20
+REMOTE_BATCH_BYTES = 80 * 2**20  # Five objects at once.
 
 _CONFIG = {"max_inline_value_bytes": 1024, "compression": None}
 _PART_OPTIONS = {
     "assume_config": True,
-    # Apart from the values, so that the merge can drop them.
-    "btree_node_data_prefix": "nodes/",
-    "version_tree_node_data_prefix": "nodes/",
     # Each batch rewrites the nodes that it touches: large ones would take quadratic time.
     "config": _CONFIG | {"max_decoded_node_bytes": 2**16},
+}
+# A bucket takes objects in parallel, each at a modest speed, and charges for every request.
+_REMOTE_OPTIONS = {
+    "target_data_file_size": 16 * 2**20,
+    # The reads of an object that pile up during one request are merged into the next.
+    "experimental_read_coalescing_threshold_bytes": 64 * 2**10,
+    "experimental_read_coalescing_merged_bytes": 8 * 2**20,
 }
 
 
@@ -33,13 +39,15 @@ def spec(folder: Location, **options: Any) -> dict[str, Any]:
         "driver": "ocdbt",
         "base": folder.kvstore(),
         "cache_pool": "cache_pool#index",
+        **(_REMOTE_OPTIONS if folder.is_remote else {}),
         **options,
     }
 
 
-def new_context() -> ts.Context:
-    """A context that caches a database's index, and none of its data."""
-    return ts.Context({"cache_pool#index": {"total_bytes_limit": 2**30}})
+def new_context(folder: Location) -> ts.Context:
+    """A context that caches a database's index, and none of its data, and holds roots."""
+    own = {"cache_pool#index": {"total_bytes_limit": 2**30}, "memory_key_value_store": {}}
+    return ts.Context(own, parent=folder.context())
 
 
 class Database:
@@ -49,15 +57,15 @@ class Database:
         self, folder: Location, root: bytes | None, context: ts.Context, **options: Any
     ) -> None:
         in_memory = {"driver": "memory", "path": f"{id(self)}/"}
-        self._roots = wait(ts.KvStore.open(in_memory, context=context))
+        self._roots = ts.KvStore.open(in_memory, context=context).result()
         if root is not None:
             self._roots[INDEX] = root
         described = spec(folder, manifest=in_memory, **options)
-        self.keys: ts.KvStore = wait(ts.KvStore.open(described, context=context))
+        self.keys: ts.KvStore = folder.wait(ts.KvStore.open(described, context=context))
 
     def root(self) -> bytes | None:
         """`None` while nothing is written."""
-        return wait(self._roots.read(INDEX)).value or None
+        return self._roots.read(INDEX).result().value or None
 
 
 def write(
@@ -70,21 +78,26 @@ def write(
 
     Returns the root of that process's database, unless there was nothing to write.
     """
-    database = Database(folder / _part(process), None, new_context(), **_PART_OPTIONS)
+    # The index lies apart from the values, so that it can be dropped after the merge.
+    options = _PART_OPTIONS | _file_names(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}")
+    database = Database(folder / _part(process), None, new_context(folder), **options)
     store, batch, size = database.keys, ts.Transaction(atomic=True), 0
-    previous = ts.Transaction().commit_async()
+    previous, wait = ts.Transaction().commit_async(), folder.wait
     try:
         for key, value in values:
             store.with_transaction(batch)[key] = value
             size += len(value)
-            if size >= BATCH_BYTES:
-                # One batch goes to disk while the next is filled, which bounds the memory.
+            if size >= (REMOTE_BATCH_BYTES if folder.is_remote else BATCH_BYTES):
+                # One batch is written while the next is filled, which bounds the memory.
                 wait(previous)
                 previous, batch, size = batch.commit_async(), ts.Transaction(atomic=True), 0
         wait(previous)
         wait(previous := batch.commit_async())
-    finally:
-        previous.exception()  # Nothing may still be writing when a failed draft is deleted.
+    except BaseException as error:
+        if not isinstance(error, TimeoutError):  # It has been waited for in vain already.
+            with contextlib.suppress(OSError, ValueError):
+                wait(previous)  # Nothing may still be writing when a failed draft is deleted.
+        raise
 
     batch, only = ts.Transaction(atomic=True), ts.KvStore.KeyRange("", "\0")
     for written, new in links:
@@ -99,9 +112,10 @@ def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
 
     After that, each byte in the store is under a checksum that a reader checks.
     """
-    context, batch = new_context(), ts.Transaction(atomic=True)
+    context, batch, wait = new_context(folder), ts.Transaction(atomic=True), folder.wait
     config = _CONFIG | {"max_decoded_node_bytes": 10**8, "compression": {"id": "zstd"}}
-    merged = Database(folder, None, context, assume_config=True, config=config)
+    names = _file_names(f"d/{folder.stamp}", f"d/{folder.stamp}")
+    merged = Database(folder, None, context, assume_config=True, config=config, **names)
     parts = {p: Database(folder / _part(p), root, context) for p, root in roots.items()}
     into = merged.keys.with_transaction(batch)
     for process, copy in [(p, x.keys.experimental_copy_range_to(into)) for p, x in parts.items()]:
@@ -111,11 +125,17 @@ def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
             reason = f"The data of process {process} is not visible to process 0: {error}"
             raise OSError(errno.EIO, reason) from error
     wait(batch.commit_async())
-    files = wait(ts.KvStore.open(folder.kvstore(), context=context))
-    everything = ts.KvStore.KeyRange()
-    for deletion in [(files + f"{_part(p)}/nodes/").delete_range(everything) for p in parts]:
-        wait(deletion)
+    if not folder.is_remote:  # A bucket drops them by itself, which spares a listing for each.
+        files = wait(ts.KvStore.open(folder.kvstore(), context=context))
+        everything = ts.KvStore.KeyRange()
+        for deletion in [(files + f"{_part(p)}/nodes/").delete_range(everything) for p in parts]:
+            wait(deletion)
     return merged.root() or b""
+
+
+def _file_names(values: str, index: str) -> dict[str, Any]:
+    nodes = dict.fromkeys(["btree_node_data_prefix", "version_tree_node_data_prefix"], index)
+    return {"value_data_prefix": values, **nodes}
 
 
 def _part(process: int) -> str:

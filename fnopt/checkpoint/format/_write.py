@@ -1,6 +1,7 @@
 """Writes each process's cells, and then the files that make them a checkpoint."""
 
 import itertools
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from fnopt._common.tiling import Chunk, Shape, slices, tiles
 from fnopt._storage import Location
 from fnopt.checkpoint.entries import ArrayMetadata, Entry
-from fnopt.checkpoint.format import _cells, _manifest, _orbax_tree, _store
+from fnopt.checkpoint.format import _cells, _folder, _manifest, _orbax_tree, _store
 
 
 class Order(NamedTuple):
@@ -52,11 +53,13 @@ def finish(
     run: dict[str, Any],
 ) -> dict[str, bytes]:
     """Merges the processes' indexes, and returns the files to publish with their data."""
-    files = _orbax_tree.files(entries)
-    if roots:
-        files[_store.INDEX] = _store.merge(folder, roots)
+    root = _store.merge(folder, roots) if roots else None
+    commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root)
+    files = _folder.orbax_files(entries, commit)
     checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
-    manifest = _manifest.Manifest(entries, cells, checksums, run)
+    manifest = _manifest.Manifest(
+        entries, cells, checksums, run, commit if folder.is_remote else None
+    )
     return files | {_manifest.FILE: _manifest.encode(manifest)}
 
 

@@ -1,0 +1,301 @@
+"""An object store. It has no rename and no lock, so a commit is one compare-and-swap.
+
+    PREFIX/fnopt.json          the record: the result's manifest, or a marker that it is vacant
+    PREFIX/.../TOKEN-*         a writer's data, which counts only once the record refers to it
+    PREFIX/.../TOKEN-tmp-*     what a writer needs only until its commit
+    PREFIX/*                   views: files for other programs, which follow from the record
+
+One rule keeps every result whole: an object is deleted only if it was listed before the
+deleter's own swap of the record. Its writer expects an earlier record, and so cannot commit.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import tensorstore as ts
+
+from fnopt._common.errors import DamageError
+from fnopt._storage._client import Client, connect
+from fnopt._storage._location import RECORD, SCRATCH, Kind, check_size
+
+_OVERTAKEN = "Another writer saved or deleted there in the meantime."
+_REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
+_MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": (true|false)\}')
+# Also the empty objects by which consoles and mounts stand in for folders.
+_DISPOSABLE = re.compile(rf"(.*/)?([0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}|\.DS_Store|)")
+
+
+def is_vacant(record: bytes | None) -> bool:
+    """Whether a record only marks that a save or a deletion has begun."""
+    return record is not None and _MARKER.fullmatch(record) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketLocation:
+    """A `Location` under gs:// or s3://."""
+
+    client: Client
+    key: str
+    stamp: str = ""
+    is_remote: ClassVar[bool] = True
+
+    @classmethod
+    def parsed(cls, url: str) -> "BucketLocation":
+        scheme, _, rest = url.partition("://")
+        if re.match(r"[^/]*[:@]", rest):
+            raise ValueError(
+                "A bucket's URL takes no credentials and no port. Give those in the environment, "
+                "as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+            )
+        bucket, *names = rest.split("/")
+        if not any(names):
+            raise ValueError(f"It is a bucket's root. Name a folder: {scheme}://{bucket}/run.")
+        if {".", ".."} & set(names):
+            raise ValueError("A bucket has no folders named '.' or '..'. Spell the path out.")
+        return cls(connect(scheme, bucket), "/".join(filter(None, names)))
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        return f"{self.client.url}/{self.key}"
+
+    def __truediv__(self, name: str) -> "BucketLocation":
+        return dataclasses.replace(self, key=f"{self.key}/{name}") if name else self
+
+    def current(self) -> "BucketLocation":
+        return self
+
+    def read(self, most: int) -> bytes | None:
+        content, _ = self.client.read(self.key)
+        check_size(self.name, len(content or b""), most)
+        return content
+
+    def children(self) -> list[str]:
+        if not (keys := _Folder(self).listing()):
+            self.client.confirm_empty(f"{self.key}/")
+        return sorted({key.partition("/")[0] for key in keys} - {"", ".DS_Store"})
+
+    def kvstore(self) -> dict[str, Any]:
+        return self.client.spec | {"path": f"{self.key}/"}
+
+    def context(self) -> ts.Context:
+        return self.client.context
+
+    def wait(self, future: Any) -> Any:
+        return self.client.wait(future)
+
+    @contextlib.contextmanager
+    def stage(self, kind: Kind, *, overwrite: bool) -> Iterator["BucketDraft"]:
+        draft = BucketDraft(self, kind, overwrite)
+        try:
+            while not draft.claim():
+                pass
+            with draft.blaming_rivals():
+                yield draft
+        except (ConnectionError, TimeoutError):
+            raise  # To clear up would only wait for the server once more.
+        except BaseException:
+            draft.discard()
+            raise
+        draft.discard()
+
+    def join(self, token: str) -> "BucketLocation":
+        return dataclasses.replace(self, stamp=f"{token}-")
+
+    def delete(self) -> None:
+        folder, marked = _Folder(self), None
+        while marked is None:
+            record, generation = folder.record()
+            if not (keys := set(folder.listing())):
+                return
+            condemned = not is_vacant(record) or _is_condemned(record)
+            marked = folder.swap(_marker(secrets.token_hex(8), condemned), generation)
+        doomed = {key for key in keys - {RECORD} if condemned or _DISPOSABLE.fullmatch(key)}
+        # The views go first, so that no other program takes the rest for a whole.
+        folder.remove(key for key in doomed if "/" not in key)
+        folder.remove(key for key in doomed if "/" in key)
+        self.client.answer(folder.start_write(RECORD, None, marked))
+
+    def clear_leftovers(self, names: str) -> None:
+        """Clears nothing, as no writer is known to be dead. `stage` and `delete` fence theirs."""
+
+
+class BucketDraft:
+    """A `Draft` whose writers put their data in its final place, under names of their own."""
+
+    def __init__(self, target: BucketLocation, kind: Kind, overwrite: bool) -> None:
+        if kind.views is None:
+            raise ValueError(f"A {kind.noun} needs a local or mounted file system.")
+        self._target, self._kind, self._overwrite, self._views = target, kind, overwrite, kind.views
+        self._folder, self._may_have_committed = _Folder(target), False
+        self.token, self.published = secrets.token_hex(8), False
+        self._stamp = target.join(self.token).stamp
+        self._generation, self._replaces = b"", False  # As `claim` finds them.
+
+    def publish(self, files: Mapping[str, bytes] | None = None) -> None:
+        record = (files or {})[RECORD]
+        listed = set(self._folder.listing())
+        if not self._replaces and _has_content(listed):  # Again, as writing may have taken minutes.
+            raise self._kind.other_kind()
+        self._commit(record)
+        try:
+            views = self._write_views(record, listed)
+            self._folder.remove(key for key in listed - views - {RECORD} if not self._uses(key))
+        except (OSError, ValueError) as error:
+            text = "%s is saved, but its files for Orbax may be stale, and old data remains: %s"
+            logging.getLogger("fnopt.checkpoint").warning(text, self._target, error)
+
+    def discard(self) -> None:
+        """Deletes the data, unless the record may refer to it. Never fails its caller."""
+        # A marker stays. S3 cannot delete it atomically, and might hit a rival's commit instead.
+        if not self._may_have_committed:
+            with contextlib.suppress(OSError):
+                self._folder.remove(key for key in self._folder.listing() if self._wrote(key))
+
+    def claim(self) -> bool:
+        """Finds the record that the commit will replace. False if a rival changed it meanwhile."""
+        record, self._generation = self._folder.record()
+        try:
+            self._replaces = self._check_place(record)
+        except FileExistsError:
+            if self._folder.record()[1] != self._generation:
+                return False
+            raise
+        # A rival may delete the probe, and then a write to it is right to succeed.
+        if not any(self._honours_conditions() for _ in range(3)):
+            raise OSError(
+                errno.ENOTSUP,
+                "The server does not honour conditional writes (If-Match and If-None-Match), "
+                "without which one save could destroy another. Upgrade it, or save to a disk.",
+            )
+        if record is None or is_vacant(record):
+            marked = self._folder.swap(_marker(self.token, self._replaces), self._generation)
+            if marked is None:
+                return False
+            self._generation = marked
+        return True
+
+    @contextlib.contextmanager
+    def blaming_rivals(self) -> Iterator[None]:
+        """A rival deletes this draft's data, and the writer would report that as a fault."""
+        try:
+            yield
+        except (ConnectionError, TimeoutError):
+            raise
+        except (OSError, DamageError) as error:
+            if not self._may_have_committed and self._folder.record()[1] != self._generation:
+                raise OSError(errno.ESTALE, _OVERTAKEN) from error
+            raise
+
+    def _check_place(self, record: bytes | None) -> bool:
+        """Returns whether there is something to replace, and raises if it must stay."""
+        if _is_condemned(record):
+            return True
+        if (record is None or is_vacant(record)) and not _has_content(self._folder.listing()):
+            return False
+        if is_vacant(record):  # The content came after the marker, and from no writer of ours.
+            raise self._kind.other_kind()
+        self._kind.check_replaceable(self._target, overwrite=self._overwrite)
+        if record is None and self._views.stand_alone(self._target):
+            reason = f"A {self._kind.noun} of Orbax's cannot be replaced safely in a bucket."
+            raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
+        return True
+
+    def _honours_conditions(self) -> bool:
+        """Makes two writes that the server must refuse, to an object that does not matter."""
+        client, key = self._target.client, f"{self._stamp}{SCRATCH}{secrets.token_hex(16)}"
+        present = client.answer(self._folder.start_write(key, b"probe")).generation
+        middle = len(present) // 2  # A generation is opaque, but has its framing at the ends.
+        digit = b"1" if present[middle : middle + 1] == b"0" else b"0"
+        other = present[:middle] + digit + present[middle + 1 :]
+        writes = [
+            self._folder.start_write(key, b"probe", wrong) for wrong in (client.absent, other)
+        ]
+        return {client.answer(write).generation for write in writes} == {_REFUSED}
+
+    def _commit(self, record: bytes) -> None:
+        self._may_have_committed = True
+        try:
+            self.published = self._folder.swap(record, self._generation) is not None
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self.published = self._folder.record()[0] == record
+            if not self.published:  # The request may yet arrive.
+                outcome = f"Either the new {self._kind.noun} or what was there before is in place."
+                raise OSError(error.errno, f"{error.strerror} {outcome}") from None
+        if not self.published:
+            self._may_have_committed = False
+            raise OSError(errno.ESTALE, _OVERTAKEN)
+
+    def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
+        """Returns their names. A late write may undo a rival's, so the rival's are redone."""
+        while True:
+            *views, (mark, content) = self._views.of_record(record).items()
+            if mark in listed:
+                self._folder.remove([mark])
+            self._folder.write(views)
+            self._folder.write([(mark, content)])
+            previous, (record, _) = record, self._folder.record()
+            listed = {mark, *dict(views)}
+            if record == previous:
+                return listed
+
+    def _wrote(self, key: str) -> bool:
+        return key.rpartition("/")[2].startswith(self._stamp)
+
+    def _uses(self, key: str) -> bool:
+        return self._wrote(key) and f"{self._stamp}{SCRATCH}" not in key
+
+
+class _Folder:
+    """The objects under a location, by the rest of their keys."""
+
+    def __init__(self, location: BucketLocation) -> None:
+        self._client, self._prefix = location.client, f"{location.key}/"
+
+    def listing(self) -> list[str]:
+        return self._client.keys(self._prefix)
+
+    def record(self) -> tuple[bytes | None, bytes]:
+        return self._client.read(self._prefix + RECORD)
+
+    def swap(self, record: bytes, expected: bytes) -> bytes | None:
+        """Returns the new generation, or `None` if the record is now another writer's."""
+        generation = self._client.answer(self.start_write(RECORD, record, expected)).generation
+        if generation != _REFUSED:
+            return generation
+        # A write whose answer was lost is sent again, and is then refused because of itself.
+        found, generation = self.record()
+        return generation if found == record else None
+
+    def start_write(self, key: str, content: bytes | None, expected: bytes | None = None) -> Any:
+        return self._client.store.write(self._prefix + key, content, if_equal=expected)
+
+    def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
+        self._client.write((self._prefix + key, content) for key, content in objects)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        self.write((key, None) for key in keys)
+
+
+def _marker(token: str, condemned: bool) -> bytes:
+    """`condemned` gives up all that is in the folder, and not only the data of earlier drafts."""
+    return json.dumps({"vacant": token, "condemned": condemned}).encode()
+
+
+def _is_condemned(record: bytes | None) -> bool:
+    marker = _MARKER.fullmatch(record or b"")
+    return marker is not None and marker[1] == b"true"
+
+
+def _has_content(keys: Iterable[str]) -> bool:
+    return any(key != RECORD and not _DISPOSABLE.fullmatch(key) for key in keys)

@@ -1,0 +1,162 @@
+"""Requests to a bucket, through TensorStore, and their errors in words that hold no secret."""
+
+import errno
+import functools
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorstore as ts
+
+from fnopt._common.errors import DamageError
+from fnopt._storage._tensorstore import cause_of
+
+# About 16 seconds in all. TensorStore's own default is a quarter of an hour.
+RETRIES = {"max_retries": 7, "initial_delay": "125ms", "max_delay": "8s"}
+PATIENCE_SECONDS = 20
+
+_DENIED = "Check the credentials, and that they may list, read, write and delete there."
+_REFUSALS = {
+    301: (errno.EINVAL, "The bucket is in another region", "Set AWS_REGION to that one."),
+    401: (errno.EACCES, "Access is denied", _DENIED),
+    403: (errno.EACCES, "Access is denied", _DENIED),
+    # Not ENOENT, which a caller may take for a run that is new.
+    404: (errno.ENXIO, "There is no such bucket", "Check its name, or create it."),
+    501: (errno.ENOTSUP, "The server lacks a feature", "It must support conditional writes."),
+}
+_ABOUT_THE_BYTES = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|NOT_FOUND")
+
+
+def connect(scheme: str, bucket: str) -> "Client":
+    """The client for a bucket. It is kept, since finding credentials can take seconds."""
+    settings = (x for x in os.environ.items() if x[0].startswith(("AWS", "GOOGLE", "TENSORSTORE")))
+    return _client(scheme, bucket, frozenset(settings))
+
+
+@functools.lru_cache(maxsize=16)
+def _client(scheme: str, bucket: str, settings: frozenset[tuple[str, str]]) -> "Client":
+    return Client(scheme, bucket, dict(settings))
+
+
+class Client:
+    """One bucket. Its methods raise only `OSError`, but for `wait`."""
+
+    def __init__(self, scheme: str, bucket: str, environment: dict[str, str]) -> None:
+        self.url, self._environment = f"{scheme}://{bucket}", environment
+        self.spec: dict[str, Any] = {"driver": "gcs", "bucket": bucket}
+        resources: dict[str, Any] = {f"{x}_request_retries": RETRIES for x in ("gcs", "s3", "http")}
+        if scheme == "s3":
+            self.spec |= _s3_options(environment)
+            if environment.get("AWS_ACCESS_KEY_ID"):
+                # The whole chain starts here too, but logs errors if there is no ~/.aws.
+                resources["aws_credentials"] = {"type": "environment"}
+        self.context = ts.Context(resources)
+        own_queue = {f"{self.spec['driver']}_request_concurrency": {"limit": 4}}
+        try:
+            self.store, self._express = (
+                ts.KvStore.open(self.spec, context=context).result()
+                for context in (self.context, ts.Context(own_queue, parent=self.context))
+            )
+        except ValueError as error:
+            raise ValueError(cause_of(str(error))) from None
+        # The generation of an object that does not exist, for which TensorStore has no name.
+        self.absent = ts.KvStore.open("memory://").result().read("none").result().stamp.generation
+
+    def read(self, key: str) -> tuple[bytes | None, bytes]:
+        """An object's bytes, or `None` if there is none, and its generation."""
+        result = self.answer(self.store.read(key))
+        return result.value if result.state == "value" else None, result.stamp.generation
+
+    def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
+        """Writes objects in parallel, and deletes those that are `None`."""
+        futures = [self.store.write(key, content) for key, content in objects]
+        for future in futures:
+            self._outlast(future)  # All of them, so that none lands after a failure is reported.
+        for future in futures:
+            self.answer(future)
+
+    def keys(self, prefix: str) -> list[str]:
+        """What follows `prefix` in every key that starts with it."""
+        # By a range, since a store at `prefix` would leave out the key that equals it.
+        keys = self.store.list(ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)))
+        return [key.decode().removeprefix(prefix) for key in self.answer(keys)]
+
+    def confirm_empty(self, prefix: str) -> None:
+        """Raises if `keys` found nothing only because Google refused, which TensorStore hides."""
+        if self.spec["driver"] != "gcs":
+            return
+        # Whoever may not list is not told that an object is absent either. And a bucket that
+        # is absent is the one thing that Google tells a caller without credentials.
+        self.read(f"{prefix}ping")
+        host = self._environment.get("TENSORSTORE_GCS_HTTP_URL", "https://storage.googleapis.com")
+        spec = {"driver": "http", "base_url": f"{host}/storage/v1/b/"}
+        buckets = self.answer(ts.KvStore.open(spec, context=self.context))
+        try:
+            if self.answer(buckets.read(self.spec["bucket"])).state == "missing":
+                raise _refusal(404, "HTTP 404")
+        except PermissionError:
+            pass
+
+    def answer(self, future: Any) -> Any:
+        """The result of a request that does not look into an object, and so finds no damage."""
+        try:
+            return self.wait(future)
+        except DamageError as error:
+            raise OSError(errno.EIO, str(error)) from None
+
+    def wait(self, future: Any) -> Any:
+        """The result of any operation on this bucket, or else `DamageError` or `OSError`."""
+        self._outlast(future)
+        if (error := future.exception()) is not None:
+            # Not chained, as TensorStore quotes the server, which may quote the credentials.
+            raise _translated(str(error))
+        return future.result()
+
+    def _outlast(self, future: Any) -> None:
+        """Waits for as long as the server shows life. TensorStore alone would wait for good."""
+        while not _ends_soon(future):
+            ping = self._express.read("ping", byte_range=slice(0, 0))
+            if not _ends_soon(ping) and not future.done():
+                raise TimeoutError(errno.ETIMEDOUT, "The server does not answer.")
+
+
+def _s3_options(environment: dict[str, str]) -> dict[str, Any]:
+    """TensorStore reads none of these variables by itself."""
+    endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL", "")
+    if endpoint and not re.fullmatch(r"https?://[^@?#]+", endpoint):
+        raise ValueError("AWS_ENDPOINT_URL must be like https://host:port, without credentials.")
+    region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION")
+    options = {"endpoint": endpoint.rstrip("/"), "aws_region": region}
+    return {"driver": "s3", "use_conditional_write": True} | {k: v for k, v in options.items() if v}
+
+
+def _ends_soon(future: Any) -> bool:
+    try:
+        future.exception(timeout=PATIENCE_SECONDS)
+    except TimeoutError:
+        return False
+    return True
+
+
+def _translated(text: str) -> DamageError | OSError:
+    if text.startswith("OUT_OF_RANGE"):
+        return DamageError("a data file is truncated.")
+    if found := re.search(r"\[(?:http_response_code='|HTTP code )(\d+)", text):
+        name = re.search(r"<Code>([A-Za-z]+)</Code>", text)
+        return _refusal(int(found[1]), f"HTTP {found[1]} {name[1] if name else ''}".strip())
+    if found := re.search(r"CURL error ([^:\[]+)", text):
+        return OSError(errno.ECONNABORTED, f"The server cannot be reached: {found[1].strip()}.")
+    if "Failed to parse response" in text:
+        return OSError(errno.EIO, "The answer is not that of an object store.")
+    cause = cause_of(text)
+    return DamageError(cause) if _ABOUT_THE_BYTES.match(text) else OSError(errno.EIO, cause)
+
+
+def _refusal(status: int, answer: str) -> OSError:
+    if status in _REFUSALS:
+        code, cause, remedy = _REFUSALS[status]
+        return OSError(code, f"{cause} ({answer}). {remedy}")
+    if status in (408, 429) or status >= 500:
+        return OSError(errno.ECONNABORTED, f"The server keeps failing ({answer}).")
+    return OSError(errno.EIO, f"The server refused a request ({answer}).")
