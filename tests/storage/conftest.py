@@ -1,0 +1,9 @@
+import pytest
+
+from tests.storage import bucket_faults
+
+
+@pytest.fixture
+def quick_retries():
+    with bucket_faults.quick_retries():
+        yield
