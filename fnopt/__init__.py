@@ -9,10 +9,12 @@ from fnopt import _legacy
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdamState",
     "AdamWState",
     "AdamaxState",
     "Group",
     "NamedOptimizer",
+    "adam",
     "adamax",
     "adamw",
     "chain",

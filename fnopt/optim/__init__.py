@@ -1,15 +1,17 @@
 """Optimizers with PyTorch's results."""
 
 from fnopt.optim.named import NamedOptimizer
-from fnopt.optim.rules import AdamaxState, AdamWState
+from fnopt.optim.rules import AdamaxState, AdamState, AdamWState
 from fnopt.optim.step import Group
-from fnopt.optim.transforms import adamax, adamw, chain, from_state_dict
+from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict
 
 __all__ = [
+    "AdamState",
     "AdamWState",
     "AdamaxState",
     "Group",
     "NamedOptimizer",
+    "adam",
     "adamax",
     "adamw",
     "chain",

@@ -188,7 +188,6 @@ def test_a_torch_state_dict_resumes(rule, named):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("Adam", {"weight_decay": 0.1}),
         ("RAdam", {}),
         ("NAdam", {}),
         ("SGD", {"momentum": 0.9}),

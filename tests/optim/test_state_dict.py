@@ -22,7 +22,7 @@ def test_shape_is_pytorchs():
     assert {name: entry["step"] for name, entry in saved["state"].items()} == {"a": 2, "b": 3}
     assert list(saved["state"]["a"]) == ["step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
     common = {"eps": 1e-8, "weight_decay": 0.01, "amsgrad": True, "maximize": False}
-    common |= {"decoupled_weight_decay": True, "count": 3}
+    common |= {"rule": "adamw", "decoupled_weight_decay": True, "count": 3}
     assert saved["param_groups"] == [
         {"params": ["b"], "lr": 0.1, "betas": (0.5, 0.6), **common},
         {"params": ["a"], "lr": 0.25, "betas": (0.9, 0.999), **common},

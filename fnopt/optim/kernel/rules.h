@@ -53,6 +53,15 @@ struct AdamW {
   }
 };
 
+// Its `shrinkage` is 0.
+template <bool kAMSGrad>
+struct Adam : AdamW<kAMSGrad> {
+  template <class T>
+  static FNOPT_INLINE T Apply(const AdamCoefficients& c, T p, T g, T (&moments)[kMostMoments]) {
+    return AdamW<kAMSGrad>::Apply(c, p, g + T(c.weight_decay) * Finite(p), moments);
+  }
+};
+
 struct Adamax {
   static constexpr size_t kMoments = 2;
   using Coefficients = AdamCoefficients;
@@ -72,6 +81,8 @@ template <class Visit>
 void ForEachRule(Visit visit) {
   visit("adamw", AdamW<false>{});
   visit("adamw", AdamW<true>{});
+  visit("adam", Adam<false>{});
+  visit("adam", Adam<true>{});
   visit("adamax", Adamax{});
 }
 

@@ -15,7 +15,7 @@ from fnopt.optim.step import SHARED, Exactly, Group, Leaves, Settings, assign
 _MISTAKEN = {"learning_rate", "b1", "b2", "frozen", *SHARED}
 # What a state dict's groups hold besides hyperparameters and the user's keys.
 _BOOKKEEPING = {
-    *("params", "param_names", "count", "decoupled_weight_decay", *SHARED),
+    *("params", "param_names", "rule", "count", "decoupled_weight_decay", *SHARED),
     *("foreach", "fused", "capturable", "differentiable"),
 }
 

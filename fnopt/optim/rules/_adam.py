@@ -1,4 +1,4 @@
-"""AdamW, and what Adam's family has in common."""
+"""AdamW and Adam, which differ only in their weight decay."""
 
 # ruff: noqa: ARG002, RUF012
 import math
@@ -31,6 +31,16 @@ class AdamWState(NamedTuple):
     exp_avg_sq: PyTree
     max_exp_avg_sq: PyTree
     """`None` without AMSGrad, and for each parameter whose group does not use it."""
+
+
+class AdamState(NamedTuple):
+    """The state of `adam`, laid out like `AdamWState`."""
+
+    count: Array  # type: ignore[assignment]
+    steps: Array
+    exp_avg: PyTree
+    exp_avg_sq: PyTree
+    max_exp_avg_sq: PyTree
 
 
 class Coefficients(NamedTuple):
@@ -129,5 +139,24 @@ class AdamW(Rule[Coefficients]):
         return (
             "The state dict has weight decay, and does not say whether it is AdamW's or Adam's "
             "coupled one (older PyTorch did not record that). If it is AdamW's, set "
-            "'decoupled_weight_decay' to True in each of its param groups."
+            "'decoupled_weight_decay' to True in each of its param groups, and else to False."
         )
+
+
+class Adam(AdamW):
+    name, title = "adam", "Adam"
+    state_type = AdamState
+    markers = {"decoupled_weight_decay": False}
+
+    def coefficients(
+        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
+    ) -> Coefficients:
+        return super().coefficients(lr, weight_decay, numbers, t)._replace(shrinkage=0 * lr)
+
+    def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
+        return super().accumulate(c, grad + c.weight_decay * finite(param), param, moments)
+
+    def mismatch(self, group: Values) -> str | None:
+        if group.get("weight_decay") and group.get("decoupled_weight_decay"):
+            return "it is AdamW's, whose weight decay is decoupled from the gradient"
+        return Rule.mismatch(self, group)

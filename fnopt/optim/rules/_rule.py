@@ -44,6 +44,11 @@ class Rule(ABC, Generic[C]):
         """The fields of the state that hold moments, under PyTorch's names."""
         return self.state_type._fields[2:]
 
+    @property
+    def torch_keys(self) -> tuple[str, ...]:
+        """The keys of a param group that mean the same in PyTorch."""
+        return *self.hyperparameters, *self.markers
+
     def check_state(self, state: object, call: str) -> None:
         """Raises unless `state` is this rule's. `call` shows the right order of arguments."""
         if not isinstance(state, self.state_type):

@@ -18,5 +18,6 @@ from fnopt.optim.state_dict._read import (
     check_group,
     names_by_key,
     read,
+    rule_of,
     warn,
 )

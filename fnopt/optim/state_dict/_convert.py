@@ -41,7 +41,8 @@ def entries(state: State) -> dict[str, Values]:
 def describe_group(settings: Settings, group: Values, count: int) -> ParamGroup:
     """One entry of "param_groups", with each schedule at its current value."""
     now = {key: float(group[key](jnp.int32(count))) for key in SCHEDULED if callable(group[key])}
-    return {**group, **now, **settings.rule.markers, **settings.shared(), "count": count}
+    rule = settings.rule
+    return {"rule": rule.name, **group, **now, **rule.markers, **settings.shared(), "count": count}
 
 
 def load(settings: Settings, state_dict: Values, params: PyTree, names: Names) -> State:

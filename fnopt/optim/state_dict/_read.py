@@ -47,17 +47,26 @@ class Saved(NamedTuple):
             raise ValueError(f"This is not a state dict of {rule.name}: {reason}.")
 
     def rule(self) -> Rule:
-        """The first rule that could have saved this."""
+        """The rule that the groups name, or else the first that could have saved this."""
         if not self.groups:
             raise ValueError(
                 "The state dict has no param groups, so it does not show its algorithm."
             )
         reasons = []
-        for rule in RULES.values():
+        for rule in _candidates(self.groups[0]):
             if (reason := self.mismatch(rule)) is None:
                 return rule
             reasons.append(f"not from {rule.title}, since {reason}")
         raise ValueError(f"The state dict is {'; '.join(reasons)}.")
+
+
+def rule_of(group: Values) -> Rule | None:
+    """The rule behind one param group of fnopt or PyTorch, if fnopt has it."""
+    return next((rule for rule in _candidates(group) if not rule.mismatch(group)), None)
+
+
+def _candidates(group: Values) -> list[Rule]:
+    return [rule for name, rule in RULES.items() if group.get("rule") == name] or [*RULES.values()]
 
 
 def read(saved: Values, params: Collection[str], names: Names) -> Saved:

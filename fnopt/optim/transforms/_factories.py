@@ -7,7 +7,15 @@ from jax.typing import DTypeLike
 
 from fnopt._common.names import PyTree, flatten
 from fnopt.optim import state_dict
-from fnopt.optim.rules import RULES, AdamaxState, AdamWState, Scalar, ScalarOrSchedule, Values
+from fnopt.optim.rules import (
+    RULES,
+    AdamaxState,
+    AdamState,
+    AdamWState,
+    Scalar,
+    ScalarOrSchedule,
+    Values,
+)
 from fnopt.optim.state_dict import Names
 from fnopt.optim.step import Group, Settings
 from fnopt.optim.transforms._transform import Transform, function_of, transform
@@ -61,6 +69,33 @@ def adamw(
         [0.899, 0.999]
     """
     return _optimizer("adamw", locals())
+
+
+def adam(
+    lr: ScalarOrSchedule = 1e-3,
+    *,
+    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    groups: Sequence[Group] = (),
+    fused: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "nearest",
+    max_grad_norm: Scalar | None = None,
+) -> Transform[AdamState]:
+    """Adam, with the results of `torch.optim.Adam`.
+
+    It is `adamw`, except that the decay is added to the gradient, `g = g + weight_decay * p`,
+    and does not shrink the parameter. See there for the arguments.
+
+    Example:
+        >>> tx = adam(0.1, weight_decay=0.1)
+        >>> round(float(tx.step(0.0, 1.0, tx.init(1.0))[0]), 4)
+        0.9
+    """
+    return _optimizer("adam", locals())
 
 
 def adamax(
