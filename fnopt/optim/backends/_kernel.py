@@ -100,6 +100,8 @@ def _call(kind: StepKind, rows: list[int], table: Array, keys: Array, packs: lis
     moments = [pack.moments[k] for k in range(slots) for pack in packs]
     operands = [table, keys, *map(_readable, grads, params), *params, *moments]
     written = moments if kind.emits_updates else params + moments
+    if not written:
+        return [(pack.params, ()) for pack in packs]
     call = jax.ffi.ffi_call(
         _target("step"),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written],

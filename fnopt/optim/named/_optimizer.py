@@ -141,7 +141,8 @@ class NamedOptimizer:
             return
         moments, param = held.state.moments, flatten(held.params)[name]
         state = held.state._replace(moments={k: m for k, m in moments.items() if name in k})
-        where = name, held.group_of[name], list(held.group_of).index(name)
+        rows = held.structure.counted(held.group_of)
+        where = name, held.group_of[name], rows.index(name) if name in rows else None
 
         def keep(result: tuple[Array, FlatState]) -> None:
             param, state = result

@@ -8,11 +8,12 @@ from collections.abc import ItemsView, Iterator, Sequence
 from fnopt._common.names import PyTree, listing
 from fnopt._common.patterns import select
 from fnopt.optim.rules import HYPERPARAMETERS, SCHEDULED, Rule
-from fnopt.optim.state_dict import ParamGroup, Saved, check_group
+from fnopt.optim.state_dict import ParamGroup, Saved, check_group, warn
 from fnopt.optim.step import SHARED, Exactly, Group, Leaves, Settings, assign
 
-# A group may carry keys of the user's own, such as a label. These would only seem to work.
-_MISTAKEN = {"learning_rate", "b1", "b2", "frozen", *SHARED}
+# A group may carry keys of the user's own, such as a label. These would only seem to work,
+# unless they are hyperparameters of its rule.
+_MISTAKEN = {"learning_rate", "b1", "b2", "betas", "eps", "amsgrad", "maximize", "frozen", *SHARED}
 # What a state dict's groups hold besides hyperparameters and the user's keys.
 _BOOKKEEPING = {
     *("params", "param_names", "rule", "count", "decoupled_weight_decay", *SHARED),
@@ -42,6 +43,8 @@ def completed(group: ParamGroup, base: Settings, params: Leaves) -> ParamGroup:
             )
         # A name that matches nothing stays, for `check_names` to report.
         names += [entry] if entry in params else select(entry, params) or [entry]
+    if idle := group.keys() & HYPERPARAMETERS.keys() - _MISTAKEN - base.rule.hyperparameters.keys():
+        warn(f"{base.rule.name} has no {listing(idle)}, so that does nothing in a param group.")
     return {"params": names, **dict(base.defaults), **group} | {"params": names}
 
 
@@ -72,7 +75,7 @@ def check_names(groups: Sequence[ParamGroup], params: Leaves) -> None:
 
 def to_settings(groups: Sequence[ParamGroup], base: Settings, params: Leaves) -> Settings:
     """Validates the groups' values. A parameter that none of them lists is frozen."""
-    foreign = _MISTAKEN | set(HYPERPARAMETERS) - set(base.rule.hyperparameters)
+    foreign = _MISTAKEN - base.rule.hyperparameters.keys()
     converted = []
     for group in map(check_group, groups):
         if mistaken := group.keys() & foreign:

@@ -85,6 +85,7 @@ class AdamW(Rule[Coefficients]):
         "maximize": flag_or_tracer,
     }
     structural: tuple[str, ...] = ("amsgrad",)
+    slot_option = "amsgrad"
     per_parameter = ("step_size", "rsqrt_correction2")
     saved_fields = ("step", "exp_avg", "exp_avg_sq")
     markers = {"decoupled_weight_decay": True}

@@ -35,8 +35,9 @@ class Rule(ABC, Generic[C]):
     state_type: type[Any]
     hyperparameters: Mapping[str, Check]  # With `lr`, `weight_decay` and perhaps `maximize`.
     structural: tuple[str, ...] = ()  # The hyperparameters that no single step can replace.
+    slot_option: str = ""  # The hyperparameter that decides which slots a parameter has.
     per_parameter: tuple[str, ...] = ()  # The coefficients that differ within a group.
-    saved_fields: tuple[str, ...]  # What every entry of a state dict has.
+    saved_fields: tuple[str, ...]  # What each entry of PyTorch's state dict has.
     markers: Values = MappingProxyType({})  # What tells it from its kin in PyTorch's groups.
 
     @property
@@ -49,6 +50,10 @@ class Rule(ABC, Generic[C]):
         """The keys of a param group that mean the same in PyTorch."""
         return *self.hyperparameters, *self.markers
 
+    @property
+    def torch_counts_steps(self) -> bool:
+        return "step" in self.saved_fields
+
     def check_state(self, state: object, call: str) -> None:
         """Raises unless `state` is this rule's. `call` shows the right order of arguments."""
         if not isinstance(state, self.state_type):
@@ -58,7 +63,10 @@ class Rule(ABC, Generic[C]):
             )
 
     def variant(self, values: Values) -> Hashable:
-        """What the compiled step must know of a group's hyperparameters. The rest is data."""
+        """What the compiled step must know of a group's hyperparameters. The rest is data.
+
+        It raises if they do not go together.
+        """
         return tuple(values[key] for key in self.structural)
 
     def slots_of(self, _variant: Any) -> tuple[str, ...]:

@@ -12,15 +12,24 @@ from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
 from fnopt.optim.rules import SCHEDULED, Rule, State, Values, number
 from fnopt.optim.state_dict._read import Names, ParamGroup, Saved, StateDict, read, warn
-from fnopt.optim.step import Exactly, Group, Leaves, Settings, Structure, assign, moments_by_name
+from fnopt.optim.step import (
+    Exactly,
+    Group,
+    Leaves,
+    Settings,
+    Structure,
+    assign,
+    mirrored,
+    moments_by_name,
+)
 
 
 def dump(settings: Settings, state: State, params: PyTree) -> StateDict:
     """Returns the state dict. The groups come in their order, and then the other parameters."""
     saved = entries(state)
-    leaves = flatten(getattr(state, settings.rule.slots[0]) if params is None else params)
+    leaves = mirrored(state) if params is None else flatten(params)
     group_of = assign(settings.groups, leaves, whole=False)
-    if difference := name_difference(expected=group_of, found=saved):
+    if difference := name_difference(expected=settings.structure().counted(group_of), found=saved):
         raise ValueError(
             f"The state was made for other parameters or groups: {difference}. "
             "If a group's predicate looks at dtypes, call state_dict(state, params)."
@@ -65,7 +74,7 @@ def restore(structure: Structure, saved: Saved, params: PyTree) -> State:
         if name not in saved.entries:
             return None
         if (value := saved.entries[name].get(slot)) is None:
-            option = " or ".join(structure.rule.structural)
+            option = structure.rule.slot_option
             raise ValueError(
                 f"The state of {name!r} has no {slot!r}: it was saved without {option}."
             )
@@ -78,11 +87,20 @@ def restore(structure: Structure, saved: Saved, params: PyTree) -> State:
             )
         return to_device(value, sharding_of(param), dtype)
 
+    if not (saved.has_count or structure.rule.torch_counts_steps) and any(
+        map(any, structure.schedules)
+    ):
+        raise ValueError(
+            f"PyTorch's {structure.rule.title} saves no count, so a schedule would start over. "
+            "Give from_state_dict the number of steps taken as count=, or set 'count' in each "
+            "saved param group."
+        )
     state = structure.init(params, moment)
-    names = moments_by_name(state)
-    if frozen := saved.entries.keys() - names.keys():
+    if frozen := saved.entries.keys() - mirrored(state).keys():
         warn(f"The saved state of {listing(frozen)} is dropped: not trained here.")
-    steps = [int(saved.entries[name]["step"]) if name in saved.entries else 0 for name in names]
+    # An entry that has no count of its own is at least past its first step.
+    taken = {name: int(e.get("step", max(saved.count, 1))) for name, e in saved.entries.items()}
+    steps = [taken.get(name, 0) for name in moments_by_name(state)]
     counts = to_device_like(saved.count, state.count), to_device_like(steps or [0], state.steps)
     return structure.rule.state_type(
         *counts, *(getattr(state, slot) for slot in structure.rule.slots)
@@ -117,9 +135,10 @@ def warn_of_drift(settings: Settings, saved: Saved, params: Leaves, overrides: V
     doubts = _changed_settings(settings, saved, params, meant=overrides) + _lost_ties(saved, params)
     if "lr" not in overrides:
         doubts += dict.fromkeys(_stopped_schedules(settings, saved, params))
-    # `OneCycleLR` and `CyclicLR` schedule the first beta, which takes no schedule here.
-    if "betas" not in overrides and any("max_momentum" in group for group in saved.groups):
-        doubts += ["the scheduler cycled betas[0], which stays fixed unless hyperparams= sets it"]
+    # `OneCycleLR` and `CyclicLR` schedule the momentum or first beta, which takes no schedule here.
+    key = "betas" if "betas" in settings.rule.hyperparameters else "momentum"
+    if key not in overrides and any("max_momentum" in group for group in saved.groups):
+        doubts += [f"the scheduler cycled {key}, which stays fixed unless hyperparams= sets it"]
     if doubts:
         warn(f"This will not continue the saved run: {'; '.join(doubts)}.")
 
@@ -165,7 +184,9 @@ def _lost_ties(saved: Saved, params: Leaves) -> list[str]:
     listed = {name for group in saved.groups for name in group["params"]}
     unlisted = [name for name, x in params.items() if name not in listed and jnp.ndim(x) > 1]
     shapes = {params[name].shape for name in unlisted}
-    trained = [n for n, e in saved.entries.items() if e["step"] and jnp.shape(params[n]) in shapes]
+    trained = [
+        n for n, e in saved.entries.items() if e.get("step", 1) and jnp.shape(params[n]) in shapes
+    ]
 
     def fingerprint(name: str) -> tuple[Any, float]:
         return params[name].shape, float(jnp.abs(params[name]).sum(dtype=jnp.float32))

@@ -23,7 +23,14 @@ class Saved(NamedTuple):
     entries: Mapping[str, Values]
     groups: list[ParamGroup]
     count: int  # type: ignore[assignment]
+    has_count: bool = True  # PyTorch saves none for some rules.
     by_position: bool = False  # Whether the names came from a list, which may be out of order.
+
+    def at(self, count: int | None) -> "Saved":
+        """Returns this with the count that the user gives, if any."""
+        return (
+            self if count is None else self._replace(count=_count("count", count), has_count=True)
+        )
 
     def shared(self) -> Values:
         """The saved settings that hold for all groups."""
@@ -83,12 +90,25 @@ def read(saved: Values, params: Collection[str], names: Names) -> Saved:
     if stray := [key for key in saved["state"] if name_of[key] not in listed]:
         raise ValueError(f"The state dict has state for {listing(stray)}, but in no group.")
 
-    entries = {name_of[key]: entry for key, entry in saved["state"].items() if entry}
+    # Older PyTorch saved None for a slot that it had not made.
+    entries = {
+        name_of[key]: filled
+        for key, entry in saved["state"].items()
+        if (
+            filled := {
+                field: value
+                for field, value in entry.items()
+                if value is not None or field == "step"
+            }
+        )
+    }
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
     steps = [_count(f"step of {n!r}", e["step"]) for n, e in entries.items() if "step" in e]
     counts = [_count("count", group["count"]) for group in groups if "count" in group]
     by_position = names is not None and not isinstance(names, Mapping)
-    return Saved(entries, groups, max(counts or steps, default=0), by_position)
+    return Saved(
+        entries, groups, max(counts or steps, default=0), bool(counts or steps), by_position
+    )
 
 
 def names_by_key(saved: Values, names: Names) -> dict[Any, str]:

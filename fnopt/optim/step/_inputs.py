@@ -124,9 +124,8 @@ def match_active(active: PyTree, params: PyTree) -> dict[str, Array]:
                 f"active= takes one boolean for each name, but for {name!r} it has "
                 f"{jnp.result_type(flag)}{list(jnp.shape(flag))}."
             )
-    nodes = list(
-        names.walk(params, lambda node: node is None or isinstance(node, optax.MaskedNode))
-    )
+    empty = type(None), optax.MaskedNode, optax.EmptyState
+    nodes = list(names.walk(params, lambda node: isinstance(node, empty)))
     named = {name_of(path[:depth]) for path, _ in nodes for depth in range(len(path) + 1)}
     # optax.masked and optax.partition hide part of the model, but pass on all its flags.
     whole = not any(isinstance(node, optax.MaskedNode) for _, node in nodes)

@@ -1,10 +1,11 @@
 """An optimizer's settings, and the part of them that shapes the compiled step."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -45,6 +46,10 @@ class Structure(NamedTuple):
     def slots(self, group: int) -> tuple[str, ...]:
         return self.rule.slots_of(self.variants[group])
 
+    def counted(self, group_of: Mapping[str, int]) -> list[str]:
+        """The parameters that have moments, and with them an element of `steps`."""
+        return [name for name, group in group_of.items() if self.slots(group)]
+
     def moment_dtype(self, name: str, param: object) -> jnp.dtype:
         return self.encoding.dtype(name, dtype_of(name, param))
 
@@ -73,16 +78,19 @@ class Structure(NamedTuple):
 
         def tree(slot: str) -> PyTree:
             def moment(name: str, param: Array) -> Array | None:
-                if name not in group_of or slot not in self.slots(group_of[name]):
-                    return None
+                slots = self.slots(group_of[name]) if name in group_of else None
+                if slots is None or slot not in slots:
+                    # Unlike None, this tells a state dict that the parameter is trained.
+                    return optax.EmptyState() if slots == () else None
                 with beside(param):
                     given = saved(name, slot, param, dtype := self.moment_dtype(name, param))
                     return jnp.zeros_like(param, dtype) if given is None else given
 
             used = any(slot in self.rule.slots_of(variant) for variant in self.variants)
-            return map_named(moment, params) if used else None
+            return map_named(moment, params) if used or slot == self.rule.slots[0] else None
 
-        steps = counter(params, (max(1, len(group_of)),))  # Orbax refuses an empty array.
+        # Orbax refuses an empty array.
+        steps = counter(params, (max(1, len(self.counted(group_of))),))
         return self.rule.state_type(counter(params, ()), steps, *map(tree, self.rule.slots))
 
 
@@ -113,7 +121,7 @@ class Settings:
             raise TypeError(f"groups must be a list of fnopt.Group, but it is {groups!r}.")
         for group in groups:
             checked(dict(group.overrides), rule.hyperparameters, f"A Group of {rule.name}")
-        return cls(
+        settings = cls(
             rule,
             tuple((key, defaults[key]) for key in rule.hyperparameters),
             tuple(groups),
@@ -121,6 +129,8 @@ class Settings:
             Encoding.checked(state_dtype, rounding),
             None if max_grad_norm is None else number("max_grad_norm", max_grad_norm),
         )
+        settings.structure()  # Checks each group's hyperparameters against each other.
+        return settings
 
     def shared(self) -> dict[str, Any]:
         """Those of the `SHARED` settings that are not at their defaults."""
@@ -145,11 +155,18 @@ class Settings:
         return [*(defaults | dict(group.overrides) for group in self.groups), defaults]
 
     def structure(self, hyperparams: Values | None = None) -> Structure:
-        resolved = self.resolve(hyperparams)
+        rule, resolved = self.rule, self.resolve(hyperparams)
+        variants = tuple(map(rule.variant, resolved if hyperparams is None else self.resolve()))
+        for variant, values in zip(variants, resolved if hyperparams else (), strict=False):
+            if len(rule.slots_of(rule.variant(values))) > len(rule.slots_of(variant)):
+                raise ValueError(
+                    f"hyperparams cannot switch {rule.slot_option} on, since the state has no "
+                    f"place for it. Give {rule.name} a {rule.slot_option} other than 0."
+                )
         return Structure(
             self.rule,
             tuple(Group(*group.patterns, frozen=group.frozen) for group in self.groups),
-            tuple(map(self.rule.variant, resolved)),
+            variants,
             tuple(tuple(_schedule(values[key]) for key in SCHEDULED) for values in resolved),
             self.fused,
             self.encoding,

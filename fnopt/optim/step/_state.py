@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from fnopt._common.names import PyTree, flatten, map_named, name_difference
+from fnopt._common.names import PyTree, flatten, index, map_named, name_difference
 from fnopt.optim.backends import LEAVES_PER_CALL
 from fnopt.optim.rules import Moments, State
 from fnopt.optim.step._groups import Leaves
@@ -37,12 +38,14 @@ class FlatState(NamedTuple):
     ) -> "FlatState":
         """The state of the parameters in `group_of`, if `init` could have made it."""
         found = moments_by_name(state)
-        if whole and (difference := name_difference(expected=group_of, found=found)):
+        expected = structure.counted(group_of)
+        if whole and (difference := name_difference(expected=expected, found=found)):
             raise ValueError(f"The state was made for other parameters or groups: {difference}.")
+        found = {name: found.get(name, {}) for name in group_of}
         for name, group in group_of.items():
             shape, dtype = jnp.shape(params[name]), structure.moment_dtype(name, params[name])
             if difference := name_difference(expected=structure.slots(group), found=found[name]):
-                other = " or ".join(structure.rule.structural)
+                other = structure.rule.slot_option
                 raise ValueError(
                     f"The state of {name!r} was made with another {other}: {difference}."
                 )
@@ -64,7 +67,11 @@ class FlatState(NamedTuple):
         packed: dict[tuple[str, ...], Moments] = {}
         for (name,), moments in self.moments.items():
             param = params[name]
-            if param.size <= _SMALL and [d.platform for d in param.sharding.device_set] == ["cpu"]:
+            if (
+                moments
+                and param.size <= _SMALL
+                and [d.platform for d in param.sharding.device_set] == ["cpu"]
+            ):
                 alike[param.shape, param.dtype, len(moments)].append(name)
             else:
                 packed[name,] = moments
@@ -104,3 +111,17 @@ def moments_by_name(state: State) -> dict[str, dict[str, Array]]:
             f"{jnp.shape(state.steps)}."
         )
     return {name: {s: flat[name] for s, flat in slots.items() if name in flat} for name in names}
+
+
+def mirrored(state: State) -> Leaves:
+    """For each trained parameter, a leaf of its shape for a group's predicate to look at."""
+    leaves = index(getattr(state, state._fields[2]), lambda x: isinstance(x, optax.EmptyState))
+    return {n: _Absent() if isinstance(x, tuple) else x for n, (_, x) in leaves.items()}
+
+
+class _Absent:
+    def __getattr__(self, attribute: str) -> NoReturn:
+        raise ValueError(
+            f"A group's predicate looks at `{attribute}`, and this state has no moment to show it. "
+            "Call state_dict(state, params)."
+        )

@@ -87,7 +87,7 @@ class RuleStep:
         self,
         name: str,
         group: int,
-        row: int,
+        row: int | None,
         grad: Array,
         param: Array,
         state: FlatState,
@@ -101,10 +101,17 @@ class RuleStep:
             raise ValueError(
                 "step_param cannot clip: max_grad_norm needs all the gradients at once."
             )
+        if row is None and (
+            self.structure.encoding.stochastic or any(self.structure.schedules[group])
+        ):
+            raise ValueError(
+                f"step_param needs the count of {name!r} for a schedule or stochastic rounding, "
+                "but a parameter without moments has none. Use step."
+            )
         grad, param = jnp.asarray(grad), jnp.asarray(param)
         ((members, moments),) = state.moments.items()
         at = members.index(name) if len(members) > 1 else ...
-        steps = state.steps[row : row + 1]
+        steps = state.steps[row or 0][None]
         own = FlatState(steps[0], steps, {(name,): tuple(moment[at] for moment in moments)})
         grads = {name: checked_grad(name, grad, param)}
         results, own = self._step_flat({name: group}, grads, {name: param}, own, options)
@@ -112,7 +119,7 @@ class RuleStep:
             new if at is ... else old.at[at].set(new)
             for old, new in zip(moments, own.moments[name,], strict=True)
         )
-        steps = state.steps.at[row].set(own.steps[0])
+        steps = state.steps if row is None else state.steps.at[row].set(own.steps[0])
         return results[name], FlatState(state.count, steps, {members: moments})
 
     def _step_flat(
@@ -125,7 +132,7 @@ class RuleStep:
     ) -> tuple[dict[str, Array], FlatState]:
         """Steps the parameters that are in `grads`, and returns their new values or updates.
 
-        `group_of` has the parameters in the order of `state.steps`. `options.active` is by
+        `group_of` has the parameters in the order of their names. `options.active` is by
         now a dict of booleans by name, with any of those names.
         """
         count, finite = _next(state.count), None
@@ -145,7 +152,14 @@ class RuleStep:
         stepped = [name for members in batch for name in members]
         position = {name: i for i, name in enumerate(group_of)}
         order = np.array([position[name] for name in stepped])
-        steps, groups = _next(state.steps[order]), [group_of[name] for name in stepped]
+        groups, rows = [group_of[name] for name in stepped], self.structure.counted(group_of)
+        if len(rows) == len(group_of):
+            steps, advances = _next(state.steps[order]), active
+        else:  # A parameter without moments goes by the state's count.
+            row_of = {name: row for row, name in enumerate(rows)}
+            own = np.array([row_of.get(name, -1) for name in stepped])
+            steps = _next(jnp.append(state.steps, state.count)[own])
+            advances = active[np.array([position[name] for name in rows])] if rows else False
 
         wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in stepped)
         dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
@@ -170,7 +184,7 @@ class RuleStep:
         moments = dict(state.moments)
         for members, (arrays, moments[members]) in zip(batch, results, strict=True):
             outputs.update(zip(members, arrays, strict=True))
-        steps = jnp.where(active, _next(state.steps), state.steps)
+        steps = jnp.where(advances, _next(state.steps), state.steps)
         return outputs, FlatState(count, steps, moments)
 
     def _grad_factor(

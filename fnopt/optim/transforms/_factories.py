@@ -140,7 +140,12 @@ def _optimizer(rule: str, arguments: Values) -> Transform:
 
 
 def from_state_dict(
-    saved: Values, params: PyTree, *, names: Names = None, **overrides: Any
+    saved: Values,
+    params: PyTree,
+    *,
+    names: Names = None,
+    count: int | None = None,
+    **overrides: Any,
 ) -> tuple[Transform, PyTree]:
     """Returns the optimizer that wrote a state dict, and its state.
 
@@ -154,7 +159,9 @@ def from_state_dict(
         params: The parameters that it belongs to.
         names: The parameter's name for each saved key: a mapping, or a list in the
             order of the saved groups. Integer keys need this or `param_names`.
-        **overrides: Arguments of `adamw` or `adamax`, which replace the saved value
+        count: The number of steps taken, at which schedules go on. PyTorch saves none
+            for SGD and Muon.
+        **overrides: Arguments of the rule's function, which replace the saved value
             in every group. A state dict has only a schedule's current value, so
             pass `lr=schedule` to continue one. `groups=` replaces the saved groups,
             and the first of those then supplies the defaults.
@@ -166,7 +173,7 @@ def from_state_dict(
         >>> from_state_dict(tx.state_dict(tx.init(params)), params, eps=1e-6)[0]
         adamax(lr=0.5, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, maximize=False)
     """
-    parsed = state_dict.read(saved, leaves := flatten(params), names)
+    parsed = state_dict.read(saved, leaves := flatten(params), names).at(count)
     rule = parsed.rule()
     tx = function_of(rule.name)(**state_dict.saved_arguments(rule, parsed, leaves, overrides))
     state = state_dict.restore(tx._settings.structure(), parsed, params)

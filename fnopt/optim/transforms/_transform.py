@@ -21,6 +21,7 @@ from fnopt.optim.step import (
     RuleStep,
     Settings,
     assign,
+    mirrored,
     moments_by_name,
     unboxed,
 )
@@ -110,13 +111,13 @@ class Transform(optax.GradientTransformationExtraArgs, Generic[S]):
         own, found = Options.of(options).only_flag_of(name, mirror), moments_by_name(state)
         grad, array = unboxed(name, grad), unboxed(name, param)
         group_of = assign(step.structure.groups, {name: array}, whole=False)
-        if group_of and name not in found:
-            raise ValueError(f"No parameter is named {name!r}. The state has {listing(found)}.")
+        if group_of and name not in (known := mirrored(state)):
+            raise ValueError(f"No parameter is named {name!r}. The state has {listing(known)}.")
         if not group_of or grad is None:
             return param, state
         # Only this parameter's moments enter the compiled call, which would copy the others.
         flat = FlatState.of(step.structure, state, group_of, {name: array}, whole=False)
-        row = list(found).index(name)
+        row = list(found).index(name) if name in found else None
         array, flat = _step_one(step, name, group_of[name], row, grad, array, flat, own)
         return map_named(lambda *_: array, param), flat.into(state)
 
