@@ -14,11 +14,13 @@ __all__ = [
     "AdamaxState",
     "Group",
     "NamedOptimizer",
+    "SGDState",
     "adam",
     "adamax",
     "adamw",
     "chain",
     "from_state_dict",
+    "sgd",
     "tree",
 ]
 

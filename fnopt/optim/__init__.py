@@ -1,9 +1,9 @@
 """Optimizers with PyTorch's results."""
 
 from fnopt.optim.named import NamedOptimizer
-from fnopt.optim.rules import AdamaxState, AdamState, AdamWState
+from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, SGDState
 from fnopt.optim.step import Group
-from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict
+from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, sgd
 
 __all__ = [
     "AdamState",
@@ -11,11 +11,13 @@ __all__ = [
     "AdamaxState",
     "Group",
     "NamedOptimizer",
+    "SGDState",
     "adam",
     "adamax",
     "adamw",
     "chain",
     "from_state_dict",
+    "sgd",
 ]
 
 # Pickles record `__module__`, and must not depend on where inside this package a name is defined.

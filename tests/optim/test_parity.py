@@ -190,7 +190,6 @@ def test_a_torch_state_dict_resumes(rule, named):
     [
         ("RAdam", {}),
         ("NAdam", {}),
-        ("SGD", {"momentum": 0.9}),
         ("RMSprop", {}),
         ("Adagrad", {}),
     ],

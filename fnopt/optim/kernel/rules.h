@@ -76,6 +76,24 @@ struct Adamax {
   }
 };
 
+template <bool kMomentum>
+struct SGD {
+  static constexpr size_t kMoments = kMomentum;
+  struct Coefficients {
+    double lr, weight_decay, kept, added, from_grad, from_buffer;
+  };
+
+  template <class T>
+  static FNOPT_INLINE T Apply(const Coefficients& c, T p, T g, T (&moments)[kMostMoments]) {
+    g += T(c.weight_decay) * Finite(p);
+    if constexpr (kMomentum) {
+      moments[0] = T(c.kept) * moments[0] + T(c.added) * g;
+      g = T(c.from_grad) * g + T(c.from_buffer) * moments[0];
+    }
+    return p - T(c.lr) * g;
+  }
+};
+
 // Calls `visit` with each rule's name in Python, once for each number of moments that it can have.
 template <class Visit>
 void ForEachRule(Visit visit) {
@@ -84,6 +102,8 @@ void ForEachRule(Visit visit) {
   visit("adam", Adam<false>{});
   visit("adam", Adam<true>{});
   visit("adamax", Adamax{});
+  visit("sgd", SGD<false>{});
+  visit("sgd", SGD<true>{});
 }
 
 }  // namespace fnopt

@@ -14,6 +14,7 @@ from fnopt.optim.rules import (
     AdamWState,
     Scalar,
     ScalarOrSchedule,
+    SGDState,
     Values,
 )
 from fnopt.optim.state_dict import Names
@@ -133,6 +134,38 @@ def adamax(
         0.9
     """
     return _optimizer("adamax", locals())
+
+
+def sgd(
+    lr: ScalarOrSchedule = 1e-3,
+    *,
+    momentum: Scalar = 0.0,
+    dampening: Scalar = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    nesterov: bool = False,
+    maximize: bool = False,
+    groups: Sequence[Group] = (),
+    fused: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "nearest",
+    max_grad_norm: Scalar | None = None,
+) -> Transform[SGDState]:
+    """Stochastic gradient descent, with the results of `torch.optim.SGD`.
+
+        g = g + weight_decay * p
+        b = momentum * b + (1 - dampening) * g      # b = g, in this parameter's first step
+        p = p - lr * (g + momentum * b if nesterov else b)
+
+    With a momentum of 0 there is no `b`, and the step is `lr * g`. See `adamw` for the other
+    arguments.
+
+    Example:
+        >>> tx = sgd(0.5, momentum=0.5)
+        >>> param, state = tx.step(1.0, 2.0, tx.init(2.0))
+        >>> float(param), float(tx.step(1.0, param, state)[0])
+        (1.5, 0.75)
+    """
+    return _optimizer("sgd", locals())
 
 
 def _optimizer(rule: str, arguments: Values) -> Transform:
