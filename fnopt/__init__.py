@@ -13,6 +13,7 @@ __all__ = [
     "AdamWState",
     "AdamaxState",
     "Group",
+    "MuonState",
     "NamedOptimizer",
     "SGDState",
     "adam",
@@ -20,6 +21,7 @@ __all__ = [
     "adamw",
     "chain",
     "from_state_dict",
+    "muon",
     "sgd",
     "tree",
 ]

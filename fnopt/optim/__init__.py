@@ -1,15 +1,16 @@
 """Optimizers with PyTorch's results."""
 
 from fnopt.optim.named import NamedOptimizer
-from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, SGDState
+from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, MuonState, SGDState
 from fnopt.optim.step import Group
-from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, sgd
+from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, muon, sgd
 
 __all__ = [
     "AdamState",
     "AdamWState",
     "AdamaxState",
     "Group",
+    "MuonState",
     "NamedOptimizer",
     "SGDState",
     "adam",
@@ -17,6 +18,7 @@ __all__ = [
     "adamw",
     "chain",
     "from_state_dict",
+    "muon",
     "sgd",
 ]
 

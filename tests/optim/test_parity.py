@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import fnopt
-from tests.optim.helpers import both_forms, both_routes, by_step, gradients, normal, train
+from fnopt.optim.rules import RULES
+from tests.optim.helpers import (
+    both_forms,
+    both_routes,
+    by_step,
+    by_update,
+    gradients,
+    normal,
+    train,
+)
 
 torch = pytest.importorskip("torch")
 
@@ -26,6 +35,18 @@ CASES = [
     ("adamax", {"betas": (0.0, 0.0)}),
 ]
 TORCH = {"adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
+# tests/optim/parity_sweep.py runs these in every dtype, back end and route.
+MORE_CASES = [
+    ("adam", {"weight_decay": 0.1}),
+    (
+        "adam",
+        {"amsgrad": True, "maximize": True, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 2},
+    ),
+    ("sgd", {}),
+    ("sgd", {"weight_decay": 0.5, "maximize": True, "dampening": 0.5}),
+    ("sgd", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.5}),
+    ("sgd", {"momentum": 0.9, "nesterov": True, "maximize": True, "weight_decay": 0.5}),
+]
 
 
 def sparse_gradients(dtype):
@@ -84,6 +105,23 @@ def test_matches_torch(case, dtype, route, fused):
     assert state.steps.tolist() == [200, 131, 200]
     for theirs in expected:
         assert distance(ours, theirs, start) <= TOLERANCE[dtype]
+
+
+def distance_after_200_steps(rule, options, dtype, route, fused):
+    start, grads = normal(0, dtype, 0.02), sparse_gradients(dtype)
+    params, options = tensors(start), {"lr": 1e-3} | options
+    optimizer = getattr(torch.optim, RULES[rule].title)(params.values(), **options)
+    with jax.enable_x64(TOLERANCE[dtype] < 1e-10):
+        ours, _ = train(getattr(fnopt, rule)(fused=fused, **options), start, grads, route)
+    return distance(ours, torch_train(optimizer, params, grads), start)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "route", "fused"), [("float32", by_step, True), ("complex128", by_update, False)]
+)
+@pytest.mark.parametrize(("rule", "options"), MORE_CASES, ids=str)
+def test_adam_and_sgd_match_torch(rule, options, dtype, route, fused):
+    assert distance_after_200_steps(rule, options, dtype, route, fused) <= TOLERANCE[dtype]
 
 
 @both_forms
@@ -182,6 +220,41 @@ def test_a_torch_state_dict_resumes(rule, named):
     assert (int(state.count), state.steps.tolist()) == (2, [2, 0, 2])
     theirs = torch_train(optimizer, params, grads[2:])
     assert distance(train(tx, ours, grads[2:], state=state)[0], theirs, start) <= 2e-6
+
+
+@pytest.mark.parametrize(("rule", "options"), [MORE_CASES[i] for i in (0, 2, 4)], ids=str)
+def test_adam_and_sgd_go_on_from_torch_and_back(rule, options):
+    start, grads = normal(0, scale=0.02), sparse_gradients("float32")
+    params, cls = tensors(start), getattr(torch.optim, RULES[rule].title)
+    optimizer = cls(params.items(), lr=1e-3, **options)
+    # After two steps, b has no entry yet, so SGD must not dampen its next gradient.
+    ours = {k: p.numpy().copy() for k, p in torch_train(optimizer, params, grads[:2]).items()}
+    tx, state = fnopt.from_state_dict(optimizer.state_dict(), ours)
+    assert tx == getattr(fnopt, rule)(**options)
+    ours, state = train(tx, ours, grads[2:100], state=state)
+
+    back, saved = tensors(jax.device_get(ours)), tx.state_dict(state)
+    saved["state"] = {name: tensors(jax.device_get(e)) for name, e in saved["state"].items()}
+    for entry in saved["state"].values():
+        entry["step"] = entry["step"].float()
+    resumed = cls(back.values())
+    resumed.load_state_dict(saved)
+    theirs = torch_train(optimizer, params, grads[2:])
+    assert distance(torch_train(resumed, back, grads[100:]), theirs, start) <= 2e-6
+
+
+def test_a_schedule_for_torchs_sgd_needs_the_count():
+    params = tensors(normal(0))
+    optimizer = torch.optim.SGD(params.items(), momentum=0.9)
+    torch_train(optimizer, params, gradients(3))
+    saved, schedule = optimizer.state_dict(), lambda count: 1e-3 / (1 + count)
+    saved["state"][1]["momentum_buffer"] = None  # As older versions had it.
+    with pytest.raises(ValueError, match="saves no count.*count="):
+        fnopt.from_state_dict(saved, normal(0), lr=schedule)
+    with pytest.raises(ValueError, match="saves no count"):
+        fnopt.sgd(schedule, momentum=0.9).load_state_dict(saved, normal(0))
+    _, state = fnopt.from_state_dict(saved, normal(0), lr=schedule, count=3)
+    assert (int(state.count), state.steps.tolist()) == (3, [3, 0, 3])
 
 
 @pytest.mark.parametrize("stepped", [True, False])

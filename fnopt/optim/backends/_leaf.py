@@ -1,6 +1,6 @@
 """What a back end is given, and the step of one parameter of any dtype in plain JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fnopt._common.names import PyTree
-from fnopt.optim.rules import Encoding, Moments, Rule, change, compute_dtype, noise_like
+from fnopt.optim.rules import Encoding, MatrixRule, Moments, Rule, change, compute_dtype, noise_like
 
 T = TypeVar("T")
 
@@ -18,6 +18,7 @@ class StepKind(NamedTuple):
     """What a step computes, apart from its numbers."""
 
     rule: Rule
+    variants: tuple[Hashable, ...]  # By group.
     encoding: Encoding
     masked: bool  # Whether any parameter may be inactive.
     emits_updates: bool  # Whether the result is optax's update in place of the new parameter.
@@ -39,6 +40,7 @@ class Pack(NamedTuple):
     moments: Moments
 
 
+Leaf: TypeAlias = tuple[Array, Array, Moments]  # A gradient, its parameter and the moments.
 # For each pack: its new parameters or their updates, and its new moments.
 Results: TypeAlias = list[tuple[tuple[Array, ...], Moments]]
 
@@ -51,15 +53,37 @@ def no_update(like: Array) -> Array:
 # Under jit, leaves of one shape share a trace.
 @partial(jax.jit, static_argnums=0, inline=True)
 def step_leaf(
-    kind: StepKind, s: Scalars, key: Array | None, grad: Array, param: Array, moments: Moments
+    kind: StepKind,
+    s: Scalars,
+    key: Array | None,
+    grad: Array,
+    param: Array,
+    moments: Moments,
+    direction: Array | None = None,
 ) -> tuple[Array, Moments]:
-    """Returns the new parameter, or its update, and the new moments."""
+    """Returns the new parameter, or its update, and the new moments.
+
+    A `MatrixRule` descends along `direction`, and any other along the gradient.
+    """
     s, g, p, noise = _widened(s, key, grad, param, moments)
     new = _by_parts(
         partial(kind.rule.accumulate, s.coefficients), g, p, kind.encoding.decode(moments)
     )
     stored = jax.tree.map(partial(_if_active, kind, s), kind.encoding.encode(new, noise), moments)
-    return _result(kind, s, grad, param, g, p, new, noise), stored
+    return _result(
+        kind, s, grad, param, g if direction is None else direction, p, new, noise
+    ), stored
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def matrix_of(
+    rule: MatrixRule, encoding: Encoding, s: Scalars, grad: Array, param: Array, moments: Moments
+) -> Array:
+    """What the rule transforms. XLA shares the new moments with `step_leaf`."""
+    s, g, p, _ = _widened(s, None, grad, param, moments)
+    return rule.matrix(
+        s.coefficients, g, rule.accumulate(s.coefficients, g, p, encoding.decode(moments))
+    )
 
 
 @partial(jax.jit, static_argnums=0, inline=True)

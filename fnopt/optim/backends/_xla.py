@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnopt.optim.backends._leaf import Pack, Results, Scalars, StepKind, on_mesh_of, step_leaf
-from fnopt.optim.rules import Moments, compute_dtype
+from fnopt.optim.backends._leaf import Leaf, Pack, Results, Scalars, StepKind, on_mesh_of, step_leaf
+from fnopt.optim.backends._matrices import step_matrices
+from fnopt.optim.rules import MatrixRule, Moments, compute_dtype
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
 
-Leaf: TypeAlias = tuple[Array, Array, Moments]  # A gradient, its parameter and the moments.
 Reader: TypeAlias = Callable[[int, int], Array]  # From a column and a row to a scalar.
 
 
@@ -39,7 +39,10 @@ def step(
     scalars = []
     for start, read in zip(range(0, len(leaves), size), readers, strict=True):
         scalars += _scalars(kind, table, groups[start : start + size], functools.cache(read))
-    stepped = (step_leaf(kind, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
+    if isinstance(kind.rule, MatrixRule):
+        stepped = iter(step_matrices(kind, kind.rule, groups, table, scalars, leaves))
+    else:
+        stepped = (step_leaf(kind, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
     return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
 
 

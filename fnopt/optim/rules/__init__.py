@@ -12,10 +12,11 @@ from fnopt.optim.rules._hyperparameters import (
     flag,
     number,
 )
-from fnopt.optim.rules._rule import Moments, Rule, State, sqrt
+from fnopt.optim.rules._muon import Axes, Muon, MuonState
+from fnopt.optim.rules._rule import MatrixRule, Moments, Rule, State, sqrt
 from fnopt.optim.rules._sgd import SGD, SGDState
 
 # A state dict that names no rule is from the first that fits, so Adam without decay is AdamW.
-RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamW(), Adam(), Adamax(), SGD())}
+RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamW(), Adam(), Adamax(), SGD(), Muon())}
 # Rules that share the name of a hyperparameter also share its check.
 HYPERPARAMETERS = {key: check for r in RULES.values() for key, check in r.hyperparameters.items()}

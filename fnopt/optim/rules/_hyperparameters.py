@@ -27,8 +27,8 @@ def checked(values: Values, checks: Mapping[str, Check], owner: str) -> dict[str
     return {key: checks[key](f"{key} in {owner}", value) for key, value in values.items()}
 
 
-def number(what: str, value: Any, *, below: float = math.inf) -> Scalar:
-    """Returns a number in [0, below) as a float, or a traced scalar unchecked."""
+def number(what: str, value: Any, *, least: float = 0, below: float = math.inf) -> Scalar:
+    """Returns a finite number in [least, below) as a float, or a traced scalar unchecked."""
     if isinstance(value, str | bytes | bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{what} must be a number, but it is {value!r}.")
     if shape := getattr(value, "shape", ()):
@@ -37,8 +37,8 @@ def number(what: str, value: Any, *, below: float = math.inf) -> Scalar:
         value = value.reshape(())
     if isinstance(value, jax.core.Tracer):
         return value
-    if not 0 <= float(value) < below:
-        raise ValueError(f"{what} must be in [0, {below}), but it is {value}.")
+    if not least <= float(value) < below or math.isinf(value):
+        raise ValueError(f"{what} must be in [{least}, {below}), but it is {value}.")
     return float(value)
 
 

@@ -13,6 +13,7 @@ from fnopt._common.names import listing
 from fnopt.optim.rules._hyperparameters import Check, Scalar, Values
 
 Moments: TypeAlias = tuple[Array, ...]
+Sides: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 C = TypeVar("C", bound=tuple)
 
 
@@ -39,6 +40,8 @@ class Rule(ABC, Generic[C]):
     per_parameter: tuple[str, ...] = ()  # The coefficients that differ within a group.
     saved_fields: tuple[str, ...]  # What each entry of PyTorch's state dict has.
     markers: Values = MappingProxyType({})  # What tells it from its kin in PyTorch's groups.
+    implied_by_torch: Values = MappingProxyType({})  # The hyperparameters that only fnopt has.
+    elementwise = True
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -48,7 +51,7 @@ class Rule(ABC, Generic[C]):
     @property
     def torch_keys(self) -> tuple[str, ...]:
         """The keys of a param group that mean the same in PyTorch."""
-        return *self.hyperparameters, *self.markers
+        return *(k for k in self.hyperparameters if k not in self.implied_by_torch), *self.markers
 
     @property
     def torch_counts_steps(self) -> bool:
@@ -72,6 +75,13 @@ class Rule(ABC, Generic[C]):
     def slots_of(self, _variant: Any) -> tuple[str, ...]:
         """The slots that a parameter of such a group has. They are the first of `slots`."""
         return self.slots
+
+    def check_param(self, _variant: Any, _name: str, _param: Array) -> None:
+        """Raises if the rule cannot step this parameter."""
+
+    def spelled_out(self, values: Values) -> Values:
+        """A group's hyperparameters as a state dict has them."""
+        return values
 
     def carried(self, entry: Values) -> Values:
         """A parameter's saved state, with a start for each slot that an edit may switch on."""
@@ -98,12 +108,36 @@ class Rule(ABC, Generic[C]):
 
     def mismatch(self, group: Values) -> str | None:
         """Says why a saved param group, fnopt's or PyTorch's, is not this rule's, if it is not."""
-        missing = self.hyperparameters.keys() - {"maximize"} - group.keys()
+        missing = self.hyperparameters.keys() - {"maximize", *self.implied_by_torch, *group}
         return f"a param group lacks {listing(missing)}" if missing else None
 
     def ambiguity(self, _group: Values) -> str | None:
         """An error's text, if another rule could have saved this group and steps differently."""
         return None
+
+
+class MatrixRule(Rule[C]):
+    """A rule that works on whole matrices between `accumulate` and `descend`.
+
+    In place of the gradient, `descend` gets `scale(...) * transform(matrix(...))`.
+    """
+
+    elementwise = False
+
+    @abstractmethod
+    def sides(self, variant: Any, ndim: int) -> Sides:
+        """The axes of a parameter's inputs and of its outputs. Any others make a stack."""
+
+    @abstractmethod
+    def matrix(self, c: C, grad: Array, moments: Moments) -> Array:
+        """From the new moments, element by element, what `transform` is to work on."""
+
+    @abstractmethod
+    def transform(self, variant: Any, c: C, x: Array) -> Array:
+        """Maps a stack of shape (matrices, outputs, inputs), by `c` of shape (matrices, 1, 1)."""
+
+    @abstractmethod
+    def scale(self, variant: Any, inputs: int, outputs: int) -> float: ...
 
 
 def finite(param: Array) -> Array:

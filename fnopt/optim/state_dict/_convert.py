@@ -51,6 +51,7 @@ def describe_group(settings: Settings, group: Values, count: int) -> ParamGroup:
     """One entry of "param_groups", with each schedule at its current value."""
     now = {key: float(group[key](jnp.int32(count))) for key in SCHEDULED if callable(group[key])}
     rule = settings.rule
+    group = rule.spelled_out(group)
     return {"rule": rule.name, **group, **now, **rule.markers, **settings.shared(), "count": count}
 
 
@@ -147,7 +148,10 @@ def _changed_settings(
     settings: Settings, saved: Saved, params: Leaves, meant: Collection[str] = ()
 ) -> list[str]:
     """Names each saved value that `settings` contradicts, but for constants that are `meant`."""
-    group_of, resolved = assign(settings.groups, params, whole=True), settings.resolve()
+    group_of, resolved = (
+        assign(settings.groups, params, whole=True),
+        [*map(settings.rule.spelled_out, settings.resolve())],
+    )
     shared = {"rounding": "nearest", "state_dtype": None, "max_grad_norm": None} | settings.shared()
     found: dict[str, str] = {}
     for listed, values in zip(saved.groups, saved.hyperparameters(settings.rule), strict=True):
@@ -173,7 +177,7 @@ def _changes(ours: Values, group: Values, count: int, meant: Collection[str]) ->
 
 def _same(ours: Any, saved: Any) -> bool:
     if isinstance(ours, tuple):
-        return all(map(_same, ours, saved))
+        return isinstance(saved, tuple) and len(ours) == len(saved) and all(map(_same, ours, saved))
     # A setting may have been through float32.
     floats = isinstance(ours, float) and not callable(saved)
     return math.isclose(ours, saved, rel_tol=1e-6) if floats else ours == saved

@@ -40,7 +40,10 @@ class Saved(NamedTuple):
         """Each group's hyperparameters, validated and as plain Python values."""
         checks = rule.hyperparameters
         given = ({key: group[key] for key in checks if key in group} for group in self.groups)
-        return [checked(values, checks, "the state dict") for values in given]
+        return [
+            checked({**rule.implied_by_torch, **values}, checks, "the state dict")
+            for values in given
+        ]
 
     def mismatch(self, rule: Rule) -> str | None:
         """Says why this is not from the rule's algorithm, if it is not."""

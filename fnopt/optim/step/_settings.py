@@ -58,6 +58,8 @@ class Structure(NamedTuple):
         group_of = assign(self.groups, params, whole=True)
         dtypes = {self.moment_dtype(name, params[name]) for name in group_of}
         dtypes |= {jnp.result_type(params[name]) for name in group_of}
+        for name, group in group_of.items():
+            self.rule.check_param(self.variants[group], name, params[name])
         if self.encoding.stochastic and group_of and jnp.dtype(jnp.bfloat16) not in dtypes:
             raise ValueError(
                 "rounding='stochastic' has nothing to round: no trained parameter is bfloat16, "

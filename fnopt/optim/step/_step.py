@@ -177,7 +177,9 @@ class RuleStep:
         ]
         rule, fused, encoding = self.structure.rule, self.structure.fused, self.structure.encoding
         masked = isinstance(active, Array) or len(stepped) > len(grads)
-        kind = backends.StepKind(rule, encoding, masked, options.emits_updates)
+        kind = backends.StepKind(
+            rule, self.structure.variants, encoding, masked, options.emits_updates
+        )
         results = backends.step(kind, fused, groups, table, noise_keys(stepped, steps), packs)
 
         outputs: dict[str, Array] = {}

@@ -12,6 +12,8 @@ from fnopt.optim.rules import (
     AdamaxState,
     AdamState,
     AdamWState,
+    Axes,
+    MuonState,
     Scalar,
     ScalarOrSchedule,
     SGDState,
@@ -166,6 +168,55 @@ def sgd(
         (1.5, 0.75)
     """
     return _optimizer("sgd", locals())
+
+
+def muon(
+    lr: ScalarOrSchedule = 1e-3,
+    *,
+    weight_decay: ScalarOrSchedule = 0.1,
+    momentum: Scalar = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[Scalar, Scalar, Scalar] = (3.4445, -4.775, 2.0315),
+    eps: Scalar = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    axes: Axes = None,
+    groups: Sequence[Group] = (),
+    fused: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "nearest",
+    max_grad_norm: Scalar | None = None,
+) -> Transform[MuonState]:
+    """Muon for real matrices, as in `torch.optim.Muon`. Give other parameters to `partition`.
+
+        b = momentum * b + (1 - momentum) * g
+        x = momentum * b + (1 - momentum) * g if nesterov else b
+        p = p * (1 - lr * weight_decay) - lr * scale * orthogonalized(x)
+
+    The orthogonalization runs in bfloat16, which magnifies any difference in rounding. So an
+    update is within about a percent of PyTorch's, and less close for a gradient of low rank.
+
+    Args:
+        ns_coefficients: `(a, b, c)` of each Newton-Schulz step, `x = (a + b * s + c * s @ s) @ x`
+            with `s = x @ x.T`.
+        eps: The least norm by which `x` is divided before those steps.
+        ns_steps: How many there are, below 100.
+        adjust_lr_fn: `None` or `"original"` for a scale of `sqrt(max(1, outputs / inputs))`,
+            and `"match_rms_adamw"` for `0.2 * sqrt(max(inputs, outputs))`.
+        axes: `(inputs, outputs)`, each an axis or a tuple of axes. Any other axes make a stack
+            of matrices. `None` is a Flax kernel's `(0, 1)`, and fits two dimensions only.
+            PyTorch's weights have `(1, 0)`.
+
+    See `adamw` for the other arguments. The CPU kernel computes only the gradient norm.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> tx, zeros = muon(1.0), jnp.zeros((2, 2))
+        >>> stepped, _ = tx.step(jnp.diag(jnp.array([100.0, 1.0])), zeros, tx.init(zeros))
+        >>> [0.5 < -x < 1.5 for x in jnp.diag(stepped).tolist()]
+        [True, True]
+    """
+    return _optimizer("muon", locals())
 
 
 def _optimizer(rule: str, arguments: Values) -> Transform:
