@@ -11,10 +11,11 @@ import contextlib
 import ctypes
 import math
 import operator
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self, SupportsIndex
+from typing import Self, SupportsIndex
 
 import jax
 
@@ -77,7 +78,7 @@ class Preemption:
             raise RuntimeError("No signal is caught outside `with checkpoint.Preemption():`.")
         return self._reached
 
-    def _handle(self, *_: object) -> None:
+    def _handle(self) -> None:
         if self._agreement and not self._signalled:
             self._agreement.announce()
         self._signalled = True
@@ -139,16 +140,25 @@ class _Agreement:
 
 
 @contextlib.contextmanager
-def _handling(number: signal.Signals, handler: Callable[..., Any]) -> Iterator[None]:
+def _handling(number: signal.Signals, handler: Callable[[], None]) -> Iterator[None]:
     """Sets a handler, and then puts back the old one, even one that Python does not know of.
 
     `jax.distributed` takes SIGTERM in C, where Python sees the default, which is to die.
     """
     libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(256)  # A struct sigaction.
     libc.sigaction(int(number), None, action)
-    previous = signal.signal(number, handler)
+    previous, owner = signal.getsignal(number) or signal.SIG_DFL, os.getpid()
+
+    def handle(*_: object) -> None:
+        if os.getpid() == owner:
+            handler()
+        else:  # A forked worker, such as a data loader's, must still be able to be ended.
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+
+    signal.signal(number, handle)
     try:
         yield
     finally:
-        signal.signal(number, signal.SIG_DFL if previous is None else previous)
+        signal.signal(number, previous)
         libc.sigaction(int(number), action, None)
