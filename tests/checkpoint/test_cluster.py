@@ -86,10 +86,7 @@ def manual(folder):
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
     signalled = "step == 130 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
     scopes = [{"signal": signal}, {}, {}]
-    exec(
-        loop.replace("        x = batch_at", f"        {signalled}\n        x = batch_at"),
-        scopes[0],
-    )
+    exec(loop.replace("x = batch_at(", f"{signalled}; x = batch_at("), scopes[0])
     exec(loop, scopes[1])
     exec(loop.replace('"run"', '"unbroken"'), scopes[2])
     return scopes[0]["step"], scopes[1]["last"]
@@ -141,6 +138,21 @@ def test_a_short_soak(tmp_path):
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert all(fault.name in output for fault in soak.SIGNALS)
     assert "damaged steps" in output
+
+
+def test_a_forked_worker_can_still_be_ended():
+    code = """
+import multiprocessing, time
+from fnopt import checkpoint
+with checkpoint.Preemption():
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    worker = context.Process(target=lambda: (started.set(), time.sleep(30)))
+    worker.start(), started.wait(), worker.terminate(), worker.join()
+print(worker.exitcode)
+"""
+    output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])
+    assert int(output) == -signal.SIGTERM
 
 
 def test_one_process_gets_its_handlers_back():

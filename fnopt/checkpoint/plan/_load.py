@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, index
@@ -89,7 +90,8 @@ def with_saved_containers(like: PyTree, saved: Mapping[str, Saved], chosen: set[
     names = sorted(saved)
 
     def widen(node: Any, prefix: str) -> Any:
-        found = _saved_container(prefix, saved, _below(prefix, names) if prefix else names, chosen)
+        members = _below(prefix, names) if prefix else names
+        found = _saved_container(prefix, saved, members, chosen, isinstance(node, list | tuple))
         if isinstance(found, list | tuple) and isinstance(node, list | tuple):
             if len(found) != len(node):
                 return type(node)(found)
@@ -120,9 +122,12 @@ def _has_room(node: Any) -> bool:
 
 
 def _saved_container(
-    prefix: str, saved: Mapping[str, Saved], members: list[str], chosen: set[str]
+    prefix: str, saved: Mapping[str, Saved], members: list[str], chosen: set[str], scalars: bool
 ) -> PyTree:
-    """What was saved under `prefix`, if it is a container with only chosen Python values."""
+    """What was saved under `prefix`, if it is a container with only chosen Python values.
+
+    With `scalars`, those of NumPy count too, since `list(array)` is made of them.
+    """
     if prefix in saved:
         entry = saved[prefix].entry
         return entry.value if prefix in chosen and is_empty_entry(entry) else None  # type: ignore[union-attr]
@@ -132,9 +137,14 @@ def _saved_container(
         # After `rename`, only the end of the saved path is still that of the name.
         tails = (entry.path[i:] for i in range(len(entry.path)))
         path = next((tail for tail in tails if name_of(tail) == rest), None)
-        if isinstance(entry, ArrayMetadata) or name not in chosen or path is None:
+        if name not in chosen or path is None:
             return None
-        leaves.append((path, entry.value))
+        if not isinstance(entry, ArrayMetadata):
+            leaves.append((path, entry.value))
+        elif scalars and not entry.shape:
+            leaves.append((path, np.zeros((), entry.dtype)[()]))
+        else:
+            return None
     return nest(leaves) if leaves else None
 
 
