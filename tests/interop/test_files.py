@@ -1,10 +1,12 @@
 """Reading and writing where torch is not needed: selection, bad input and atomicity."""
 
+import collections
 import errno
 import json
 import os
 import pickle
 import random
+import types
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ import pytest
 import fnopt
 from fnopt import interop
 from fnopt._storage import _disk
+from fnopt.interop import formats
 from fnopt.interop.formats import _dcp, _files, _pickle, _torch, _trees
 from fnopt.interop.formats._pickle import PERSISTENT_ID, Placeholder
 from tests.interop import fuzz
@@ -380,3 +383,50 @@ def test_names_among_the_keys_are_not_tried_in_turn(path, monkeypatch):
     found = interop.read(path, keys=[*(f"layers.{i}" for i in range(100)), "*.199.w"])
     assert list(found.values()) == [*range(100), 199]
     assert len(tried) == 200
+
+
+def test_shards_with_their_index(path):
+    tree = {
+        name: np.full(size, size, "f4")
+        for name, size in zip("abcd", (100, 150, 600, 1), strict=True)
+    }
+    interop.write(path, tree, max_shard_size="1KB")
+    index = json.loads((path / "model.safetensors.index.json").read_text())
+    names = [f"model-0000{i}-of-00003.safetensors" for i in (1, 1, 2, 3)]
+    assert index == {
+        "metadata": {"total_size": 3404},
+        "weight_map": dict(zip(tree, names, strict=True)),
+    }
+    assert_same(interop.read(path), tree)
+
+
+def test_shards_replace_only_the_weights_in_their_folder(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    interop.write(tmp_path, sample()["model"], max_shard_size=8)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        interop.write(tmp_path, ONES, max_shard_size="1.5 GiB")
+    interop.write(tmp_path, ONES, max_shard_size="1.5 GiB", overwrite=True)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    (tmp_path / "checkpoint-10").mkdir()
+    with pytest.raises(FileExistsError, match="Choose another path"):
+        interop.write(tmp_path, ONES, max_shard_size=8, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("size", "format"), [("5 giga", None), (0, None), (-1, None), ("5Gb", None), ("5GB", "torch")]
+)
+def test_a_wrong_shard_size(path, size, format):
+    with pytest.raises(ValueError, match="max_shard_size"):
+        interop.write(path, ONES, format, max_shard_size=size)
+
+
+def test_a_revised_file_keeps_what_cannot_be_read(path, tmp_path):
+    class_and_cycle = types.SimpleNamespace(kind=int, counts=collections.Counter([1]))
+    class_and_cycle.parent = [class_and_cycle, collections.deque([1]), np.eye(2), Path("a")]
+    write_zip(path, pickle.dumps({"kept": class_and_cycle, "step": {"now": 1, "first": 0}}, 2))
+    formats.revise(path, tmp_path / "new", lambda old: old | {"step": old["step"] | {"now": 2}})
+    with zipfile.ZipFile(tmp_path / "new") as archive:
+        new = pickle.loads(archive.read("archive/data.pkl"))
+    assert new["step"] == {"now": 2, "first": 0}
+    assert new["kept"].parent[0] is new["kept"]
+    assert repr(new["kept"]) == repr(class_and_cycle)

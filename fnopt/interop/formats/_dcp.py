@@ -8,6 +8,7 @@ import collections
 import functools
 import math
 import operator
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from fnopt._common.tiling import Chunk, intersect, slices
 from fnopt.interop.formats import _dtypes, _pickle, _torch, flattened
 from fnopt.interop.formats._files import Span, checked_shape, inside, naturals
 from fnopt.interop.formats._objects import PLAIN, build
-from fnopt.interop.formats._pickle import Placeholder
+from fnopt.interop.formats._pickle import Call, Placeholder
 from fnopt.interop.formats._trees import is_array
 
 METADATA = ".metadata"
@@ -181,4 +182,4 @@ def _describe(name: str, value: Any) -> tuple[Placeholder, Placeholder]:
 
 
 def _record(cls: str, **fields: Any) -> Placeholder:
-    return Placeholder(f"torch.distributed.checkpoint.{cls}", (), fields)
+    return Call(f"torch.distributed.checkpoint.{cls}", (), fields, making=pickle.NEWOBJ)

@@ -5,6 +5,7 @@ import errno
 import math
 import mmap
 import operator
+import os
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ import numpy as np
 from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape
+from fnopt._common.transfers import to_host
 from fnopt._storage import PathLike, on_disk
 
 # Small enough to be copied on while it is still in the processor's cache.
 _BLOCK_BYTES = 2**20
+_PAGE_BYTES = 4096
 MAX_EXPANSION_BYTES = 2**30
 
 
@@ -46,8 +49,17 @@ class Span(NamedTuple):
         """All the bytes."""
         with self.path.open("rb") as file:
             file.seek(self.start)
-            data = file.read(self.size)
-        if len(data) < self.size:
+            return self._complete(file.read(self.size), self.size)
+
+    def read_runs(self, length: int, stride: int) -> bytes:
+        """The first `length` of every `stride` bytes, end to end."""
+        starts = range(self.start, self.start + self.size, stride)
+        with self.path.open("rb", buffering=0) as file:
+            runs = [os.pread(file.fileno(), length, start) for start in starts]
+        return self._complete(b"".join(runs), length * len(starts))
+
+    def _complete(self, data: bytes, size: int) -> bytes:
+        if len(data) < size:
             raise ValueError(f"{self.path.name!r} was cut short while it was being read.")
         return data
 
@@ -73,12 +85,17 @@ class View:
 
     def _copy_block(self, out: np.ndarray, start: int) -> None:
         size = _extent(out.shape, self.strides, self.dtype)
+        axis = max(range(out.ndim), key=lambda i: self.strides[i] * (out.shape[i] > 1), default=0)
         if size <= _BLOCK_BYTES:
-            block = self.span.part(start, size).read()
-            out[...] = np.ndarray(out.shape, self.dtype, block, 0, self.strides)
+            span, strides = self.span.part(start, size), list(self.strides)
+            row = size - (out.shape[axis] - 1) * strides[axis] if out.ndim else size
+            if row < size and strides[axis] - row >= _PAGE_BYTES:  # Some columns of wide rows.
+                block, strides[axis] = span.read_runs(row, strides[axis]), row
+            else:
+                block = span.read()
+            out[...] = np.ndarray(out.shape, self.dtype, block, 0, strides)
             return
         # Halving the outermost axis gives two ranges that do not interleave.
-        axis = max(range(out.ndim), key=lambda i: self.strides[i] * (out.shape[i] > 1))
         first, second = np.array_split(out, 2, axis)
         self._copy_block(first, start)
         self._copy_block(second, start + first.shape[axis] * self.strides[axis])
@@ -160,7 +177,7 @@ def row_major(shape: Shape) -> Shape:
 
 def raw_bytes(array: Any) -> memoryview:
     """The elements of any array in row-major order and this machine's byte order."""
-    values = np.ascontiguousarray(np.asarray(array), array.dtype.newbyteorder("="))
+    values = np.ascontiguousarray(to_host(array), array.dtype.newbyteorder("="))
     return values.reshape(-1).view(np.uint8).data
 
 

@@ -5,13 +5,15 @@ sizes a file claims, and lets a file set attributes on the globals themselves.
 """
 
 import dataclasses
+import itertools
 import pickle
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 MAX_INSTRUCTIONS = 2**25
 PERSISTENT_ID = "persistent id"
+_INDIRECT = "operator.call"  # A call of what another call returned.
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -32,6 +34,14 @@ class Placeholder:
 
     def __repr__(self) -> str:
         return f"Placeholder({self.name!r})"
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class Call(Placeholder):
+    """A placeholder that knows the instructions which make its object and add its items."""
+
+    making: bytes = pickle.REDUCE
+    adding: bytes = pickle.SETITEMS
 
 
 _LITERALS = {
@@ -73,7 +83,7 @@ def parse(stream: Any) -> Any:
             case "EMPTY_LIST":
                 stack.append([])
             case "EMPTY_DICT" | "EMPTY_SET":
-                stack.append(Placeholder(f"builtins.{name[6:].lower()}", ()))
+                stack.append(Call(f"builtins.{name[6:].lower()}", ()))
             case "FROZENSET":
                 stack.append(Placeholder("builtins.frozenset", (pop_from(marks.pop()),)))
             case "NEWTRUE" | "NEWFALSE":
@@ -81,20 +91,22 @@ def parse(stream: Any) -> Any:
             case "APPEND" | "SETITEM" | "APPENDS" | "SETITEMS" | "ADDITEMS":
                 added = pop_from({"APPEND": -1, "SETITEM": -2}.get(name) or marks.pop())
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].items).extend(added)
+                if isinstance(stack[-1], Call) and name.startswith("APPEND"):
+                    stack[-1].adding = pickle.APPENDS
             case "GLOBAL" | "STACK_GLOBAL":
                 module, attribute = str(arg).split(" ", 1) if arg else pop_from(-2)
                 module = "builtins" if module == "__builtin__" else module
                 stack.append(Placeholder(".".join((module, attribute))))
             case "REDUCE" | "NEWOBJ":
-                stack.append(_call(*pop_from(-2)))
+                stack.append(_call(*pop_from(-2), making=opcode.code.encode("latin1")))
             case "NEWOBJ_EX":
                 cls, args, keywords = pop_from(-3)
-                stack.append(_call(cls, (*args, keywords)))
+                stack.append(_call(cls, (*args, keywords), making=pickle.NEWOBJ))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
             case "BINPERSID":
-                stack.append(Placeholder(PERSISTENT_ID, tuple(stack.pop())))
+                stack.append(Call(PERSISTENT_ID, tuple(stack.pop())))
             case "POP" | "POP_MARK":
                 pop_from(-1 if name == "POP" else marks.pop())
             case "PROTO" | "FRAME" | "STOP":
@@ -104,55 +116,75 @@ def parse(stream: Any) -> Any:
     return stack.pop()
 
 
-def dumps(value: Any) -> bytes:
-    """Pickles plain data and placeholders, in the instructions that `weights_only` allows."""
-    return b"".join((pickle.PROTO, b"\x02", *_instructions(value), pickle.STOP))
+def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
+    """Pickles plain data, and what `parse` made of protocol 2, as `weights_only` allows.
+
+    `spell` sees each node first, and may replace it.
+    """
+    memo: dict[int, tuple[bytes, Any]] = {}  # It holds each node, so that no id is used again.
+
+    def remember(node: Any) -> bytes:
+        memo[id(node)] = len(memo).to_bytes(4, "little"), node
+        return pickle.LONG_BINPUT + memo[id(node)][0]
+
+    def marked(nodes: Iterable[Any], instruction: bytes) -> Iterator[bytes]:
+        yield pickle.MARK
+        for node in nodes:
+            yield from instructions(node)
+        yield instruction
+
+    def instructions(node: Any) -> Iterator[bytes]:
+        match node := spell(node):
+            case _ if id(node) in memo:
+                yield pickle.LONG_BINGET + memo[id(node)][0]
+            case tuple():
+                yield from marked(node, pickle.TUPLE)
+            case list():
+                yield pickle.EMPTY_LIST + remember(node)
+                yield from marked(node, pickle.APPENDS)
+            case dict():
+                yield pickle.EMPTY_DICT
+                yield from marked(itertools.chain(*node.items()), pickle.SETITEMS)
+            case Placeholder(name, args) if name == PERSISTENT_ID:
+                yield from marked(args or (), pickle.TUPLE + pickle.BINPERSID)
+            case Placeholder(name, None):
+                module, attribute = name.rsplit(".", 1)
+                module = "__builtin__" if module == "builtins" else module  # As protocol 2 has it.
+                yield pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+            case Placeholder():
+                yield from made(node)
+            case bytes():
+                # Python spells empty bytes another way, which `weights_only` refuses.
+                yield from made(Placeholder("_codecs.encode", (node.decode("latin1"), "latin1")))
+            case _:
+                yield pickle.dumps(node, 2)[2:-1]
+
+    def made(call: Any) -> Iterator[bytes]:
+        if call.name == "builtins.dict" and not call.args:
+            yield pickle.EMPTY_DICT
+        else:
+            callee, args = (
+                call.args if call.name == _INDIRECT else (Placeholder(call.name), call.args)
+            )
+            yield from instructions(callee)
+            yield from marked(args, pickle.TUPLE + getattr(call, "making", pickle.REDUCE))
+        if isinstance(call, Call):
+            yield remember(call)
+        if call.items:
+            yield from marked(call.items, call.adding)
+        if call.state is not None:
+            yield from instructions(call.state)
+            yield pickle.BUILD
+
+    return b"".join((pickle.PROTO, b"\x02", *instructions(value), pickle.STOP))
 
 
-def _call(callee: Placeholder, args: tuple[Any, ...]) -> Placeholder:
+def _call(callee: Placeholder, args: tuple[Any, ...], *, making: bytes) -> Call:
     if not isinstance(args, tuple):
         raise ValueError("Its pickle is damaged: a call has no tuple of arguments.")
-    if callee.name == "copy_reg._reconstructor":  # How protocol 1 spells NEWOBJ.
-        cls, _, value = args
-        return _call(cls, () if value is None else (value,))
+    if callee.name == "copy_reg._reconstructor" and args[1].name.startswith("builtins."):
+        cls, _, value = args  # How protocol 1 spells NEWOBJ.
+        return _call(cls, () if value is None else (value,), making=pickle.NEWOBJ)
     if callee.args is None:
-        return Placeholder(callee.name, args)
-    return Placeholder("operator.call", (callee, args))
-
-
-def _instructions(value: Any) -> Iterator[bytes]:
-    match value:
-        case tuple():
-            yield from _marked(value, pickle.TUPLE)
-        case list():
-            yield pickle.EMPTY_LIST
-            yield from _marked(value, pickle.APPENDS)
-        case dict():
-            yield pickle.EMPTY_DICT
-            yield from _marked([x for pair in value.items() for x in pair], pickle.SETITEMS)
-        case Placeholder(name) if name == PERSISTENT_ID:
-            yield from _instructions(value.args)
-            yield pickle.BINPERSID
-        case Placeholder(name, args, state):
-            module, attribute = name.rsplit(".", 1)
-            yield pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
-            if args is not None:
-                yield from _instructions(args)
-                yield pickle.REDUCE if state is None else pickle.NEWOBJ
-            if state is not None:
-                yield from _instructions(state)
-                yield pickle.BUILD
-        case bytes():
-            # Python spells empty bytes another way, which `weights_only` refuses.
-            yield from _instructions(
-                Placeholder("_codecs.encode", (value.decode("latin1"), "latin1"))
-            )
-        case _:
-            yield pickle.dumps(value, 2)[2:-1]
-
-
-def _marked(values: Any, instruction: bytes) -> Iterator[bytes]:
-    yield pickle.MARK
-    for value in values:
-        yield from _instructions(value)
-    yield instruction
+        return Call(callee.name, args, making=making)
+    return Call(_INDIRECT, (callee, args), making=making)

@@ -51,6 +51,11 @@ def read(path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None) -> 
     if keys is not None:
         with naming(f"Cannot read {path}"):
             tree = select(tree, keys)
+    return in_memory(tree, path)
+
+
+def in_memory(tree: Any, path: PathLike) -> Any:
+    """Maps or reads the arrays of what `open_tree` returned for `path`."""
     mapped = functools.cache(map_file)
     unknown = set()
 
@@ -74,7 +79,7 @@ def read(path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None) -> 
     if unknown:
         warnings.warn(
             f"{path} refers to {listing(unknown)}. Each is a placeholder, since no code is run.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return result
 
@@ -96,6 +101,12 @@ def open_tree(path: PathLike) -> Any:
             raise ValueError(f"The folder has {listing(p.name for p in found)}. Name one file.")
         with decoding(repr(found[0].name)):
             return _open_any(open_file(found[0]))
+
+
+def read_json(path: Path) -> Any:
+    """Parses a JSON file that is within the limit of size."""
+    with decoding(repr(path.name)):
+        return _safetensors.load_json(open_file(path))
 
 
 def entry_points(folder: Path) -> list[Path]:

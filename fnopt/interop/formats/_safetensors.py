@@ -47,18 +47,12 @@ def load_json(text: Span) -> Any:
 
 def save(tree: Any, path: Path) -> None:
     """Writes a tree of arrays under their dotted names, one at a time."""
-    leaves = named_leaves(tree)
-    if unfit := [name for name, leaf in leaves.items() if not _fits(name, leaf)]:
-        raise ValueError(
-            f"safetensors cannot hold {listing(unfit)}: it takes only arrays, and no complex128. "
-            "Select the weights, or choose another format."
-        )
     # With the widest dtypes first, every array is aligned.
-    arrays = sorted(leaves.items(), key=lambda item: -item[1].dtype.itemsize)
+    arrays = sorted(_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for name, array in arrays:
-        start, end = end, end + math.prod(array.shape) * array.dtype.itemsize
+        start, end = end, end + _size(array)
         code = _dtypes.SAFETENSORS[array.dtype.name]
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
@@ -67,6 +61,41 @@ def save(tree: Any, path: Path) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, array in arrays:
             file.write(raw_bytes(array))
+
+
+def save_shards(tree: Any, folder: Path, max_bytes: int) -> None:
+    """Writes the files that transformers loads. Each has at most `max_bytes`, or one array."""
+    shards: list[dict[str, Any]] = [{}]
+    sizes = [0]
+    for name, leaf in _arrays(tree).items():
+        if shards[-1] and sizes[-1] + _size(leaf) > max_bytes:
+            shards.append({})
+            sizes.append(0)
+        shards[-1][name] = leaf
+        sizes[-1] += _size(leaf)
+    if len(shards) == 1:
+        save(shards[0], folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for i, shard in enumerate(shards, 1):
+        save(shard, path := folder / f"model-{i:05}-of-{len(shards):05}.safetensors")
+        weight_map |= dict.fromkeys(shard, path.name)
+    index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _arrays(tree: Any) -> dict[str, Any]:
+    leaves = named_leaves(tree)
+    if unfit := [name for name, leaf in leaves.items() if not _fits(name, leaf)]:
+        raise ValueError(
+            f"safetensors cannot hold {listing(unfit)}: it takes only arrays, and no complex128. "
+            "Select the weights, or choose another format."
+        )
+    return leaves
+
+
+def _size(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def _array(entry: dict[str, Any], data: Span) -> LazyArray:

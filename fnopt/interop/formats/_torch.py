@@ -4,9 +4,12 @@ In the pickle, a tensor is a call that makes a view of a storage. Since PyTorch 
 a zip. Before that it was five pickles, and then each storage after its length.
 """
 
+import dataclasses
 import io
+import itertools
 import math
 import os
+import pickle
 import struct
 import types
 import zipfile
@@ -18,10 +21,10 @@ import numpy as np
 
 from fnopt._common.lazy import LazyArray
 from fnopt.interop.formats import _dtypes, _pickle
-from fnopt.interop.formats._files import Span, map_file, raw_bytes, row_major, strided
+from fnopt.interop.formats._files import Span, map_file, open_file, raw_bytes, row_major, strided
 from fnopt.interop.formats._objects import PLAIN, Maker, build
-from fnopt.interop.formats._pickle import PERSISTENT_ID, Placeholder
-from fnopt.interop.formats._trees import is_array, map_leaves
+from fnopt.interop.formats._pickle import PERSISTENT_ID, Call, Placeholder
+from fnopt.interop.formats._trees import is_array
 
 MAGIC = b"PK\x03\x04"
 # The first of the five pickles holds this number: in binary, or before protocol 2 in digits.
@@ -40,6 +43,12 @@ _FLAGS: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
 
 def load(file: Span) -> Any:
     """Returns what was saved, with its tensors still on disk."""
+    locate = _records(file)
+    return build(parse(locate("data.pkl")), _makers(lambda key: locate("data/" + key)))
+
+
+def _records(file: Span) -> Callable[[str], Span]:
+    """Opens a zip, and returns the function that finds a record in it."""
     with zipfile.ZipFile(cast(BinaryIO, _Window(file))) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
@@ -55,7 +64,7 @@ def load(file: Span) -> Any:
 
     if "byteorder" in records and locate("byteorder").head(8) != b"little":
         raise ValueError("It is not little-endian.")
-    return build(parse(locate("data.pkl")), _makers(lambda key: locate("data/" + key)))
+    return locate
 
 
 def load_legacy(file: Span) -> Any:
@@ -93,17 +102,53 @@ def save(tree: Any, path: Path) -> None:
         dump(tree, file)
 
 
-def dump(tree: Any, file: BinaryIO) -> None:
-    """Appends plain data to `file`, an array at a time. An array under two names is stored once."""
-    storages: dict[int, tuple[str, Any]] = {}
+def revise(source: Path, path: Path, edit: Callable[[Any], Any]) -> None:
+    """Writes a file with `edit(tree)` for the tree in `source`.
 
-    def spell(_: str, leaf: Any) -> Any:
-        if not is_array(leaf):
-            return leaf
-        key, _ = storages.setdefault(id(leaf), (str(len(storages)), leaf))
-        return _spell(leaf, key)
+    Whatever `edit` passes on as it got it is pickled as it was, even an object of a class
+    that `load` does not make.
+    """
+    locate = _records(open_file(source))
+    if locate("data.pkl").head(2) != pickle.PROTO + b"\x02":
+        raise ValueError(f"{source} was saved with another pickle protocol than PyTorch's own, 2.")
+    parsed = parse(locate("data.pkl"))
+    old = build(parsed, _makers(lambda key: locate("data/" + key)))
+    with path.open("wb") as file:
+        dump(_revised(parsed, old, edit(old)), file, lambda key: locate("data/" + key))
 
-    pickled, origin = _pickle.dumps(map_leaves(spell, tree)), file.tell()
+
+def _revised(parsed: Any, old: Any, new: Any) -> Any:
+    """`new`, with the parsed form of each part that it shares with `old`."""
+    if new is old:
+        return parsed
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(_revised, parsed, old, new)) if isinstance(parsed, list) else new
+    if isinstance(old, dict) and isinstance(new, dict) and len(parsed.items) == 2 * len(old):
+        was = dict(zip(old, parsed.items[1::2], strict=True))
+        pairs = ((k, _revised(was[k], old[k], x) if k in old else x) for k, x in new.items())
+        return dataclasses.replace(parsed, items=list(itertools.chain(*pairs)))
+    return new
+
+
+def dump(tree: Any, file: BinaryIO, find_storage: Callable[[str], Span] | None = None) -> None:
+    """Appends plain data to `file`, an array at a time. An array under two names is stored once.
+
+    `find_storage` has the bytes for those parts of `tree` that were parsed from another file.
+    """
+    storages: dict[int | str, tuple[str, Any]] = {}
+
+    def spell(node: Any) -> Any:
+        if is_array(node):
+            return _spell(node, storages.setdefault(id(node), (str(len(storages)), node))[0])
+        match node:
+            case Call(name, (tag, cls, key, *rest)) if name == PERSISTENT_ID and find_storage:
+                span = find_storage(key)
+                data = strided(span, np.dtype("uint8"), 0, (span.size,), (1,))
+                key, _ = storages.setdefault(key, (str(len(storages)), data))
+                return Placeholder(name, (tag, cls, key, *rest))
+        return node
+
+    pickled, origin = _pickle.dumps(tree, spell), file.tell()
     # Given a stream that cannot tell its position, zipfile counts offsets from the zip's own
     # start. DCP needs that, as it puts many zips in one file.
     stream = cast(BinaryIO, types.SimpleNamespace(write=file.write, flush=file.flush))

@@ -1,0 +1,106 @@
+"""Lets the first process write arrays that lie on the devices of a whole job.
+
+Only the writer knows which box it needs next, and it may fail at any point. So it announces
+each box, the others help to gather it, and a last message tells them how it ended.
+"""
+
+import errno
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from fnopt._common.lazy import LazyArray
+from fnopt._common.tiling import Chunk, whole
+from fnopt._common.transfers import to_host
+from fnopt.interop.formats._trees import map_leaves
+
+_MESSAGE_BYTES = 4096
+_ERROR_CHARACTERS = 300  # JSON spells a character in 12 bytes at most.
+
+
+def is_spread(tree: Any) -> bool:
+    """Whether no one process holds all of some array in plain data."""
+    found = []
+    map_leaves(lambda _, leaf: found.append(_is_spread(leaf)), tree)
+    return any(found)
+
+
+def on_first_process(work: Callable[[Any], None], tree: Any) -> None:
+    """Calls `work` with plain data whose JAX arrays are lazy, and raises its error everywhere.
+
+    Every process must call this, and none returns before `work` has.
+    """
+    arrays: list[jax.Array] = []
+    lazy: dict[int, LazyArray] = {}
+
+    def fill(number: int, chunk: Chunk, out: np.ndarray) -> None:
+        if not arrays[number].is_fully_addressable:
+            _broadcast({"array": number, "chunk": chunk})
+        out[...] = _box(arrays[number], chunk)
+
+    def deferred(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        # Each name counts, since processes may differ in which arrays are one object.
+        arrays.append(leaf)
+        read = functools.partial(fill, len(arrays) - 1)
+        return lazy.setdefault(id(leaf), LazyArray(leaf.shape, leaf.dtype, read))
+
+    tree = map_leaves(deferred, tree)
+    if jax.process_index() > 0:
+        return _serve(arrays)
+    try:
+        work(tree)
+    except BaseException as error:
+        number = getattr(error, "errno", None if isinstance(error, ValueError) else errno.ECANCELED)
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        _broadcast({"errno": number, "error": f"On process 0: {text[:_ERROR_CHARACTERS]}"})
+        raise
+    _broadcast({})
+    return None
+
+
+def _serve(arrays: list[jax.Array]) -> None:
+    while "array" in (message := _broadcast({})):
+        _box(arrays[message["array"]], Chunk(*map(tuple, message["chunk"])))
+    if message.get("errno"):
+        raise OSError(message["errno"], message["error"])
+    if message:
+        raise ValueError(message["error"])
+
+
+def _broadcast(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the first process's message."""
+    if jax.process_count() == 1:
+        return message
+    sent = np.frombuffer(json.dumps(message).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8).tobytes())
+
+
+def _box(array: jax.Array, chunk: Chunk) -> np.ndarray:
+    """Slices on the devices, so that one layer of a stack is all that comes to the host."""
+    if chunk == whole(array.shape):
+        return to_host(array)
+    mesh = None
+    if isinstance(sharding := array.sharding, NamedSharding):
+        # Explicit axes refuse a slice across shards.
+        names = sharding.mesh.axis_names
+        mesh = Mesh(sharding.mesh.devices, names, (AxisType.Auto,) * len(names))
+        array = jax.device_put(array, sharding.update(mesh=mesh))
+    with jax.set_mesh(mesh):
+        return to_host(_slice(array, chunk.offsets, chunk.sizes))
+
+
+_slice = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
+
+
+def _is_spread(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not (
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+    )
