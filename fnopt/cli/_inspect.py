@@ -17,19 +17,20 @@ from fnopt._common.tables import printable
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, summary
 from fnopt.cli._output import count
 from fnopt.cli._sources import open_path
+from fnopt.interop.runs import describe
 
 # Entries with what remains of their paths.
 _Branch = list[tuple[tuple[Any, ...], Entry]]
 
 
 def run(args: argparse.Namespace) -> int:
-    """Prints the entries as a tree, or as JSON."""
+    """Prints the entries as a tree and then a PyTorch run's progress, or the entries as JSON."""
     with open_path(args.path) as source:
         entries = source.entries
     if args.json:
         print(json.dumps({name: _record(entry) for name, entry in entries.items()}, indent=2))
     else:
-        print(*_table(args.path, entries), sep="\n")
+        print(*_table(args.path, entries), *map(printable, describe(args.path)), sep="\n")
     return 0
 
 

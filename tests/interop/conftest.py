@@ -1,2 +1,2 @@
-# It needs torch, and --doctest-modules would import it.
-collect_ignore = ["runs.py"]
+# They need torch, and --doctest-modules would import them. frameworks.py is slow: run it by name.
+collect_ignore = ["frameworks.py", "runs.py"]

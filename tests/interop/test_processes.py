@@ -1,29 +1,76 @@
-"""Weights on a mesh over two processes."""
+"""Weights and a run on a mesh over two processes."""
 
+import errno
 import importlib.util
+from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 from fnopt import interop
+from fnopt.interop.formats import _files, _torch
 from tests import processes
 from tests.interop.helpers import assert_same
+from tests.interop.saved_runs import GROUPS, WEIGHTS, trainer_run
 
-WEIGHTS = {f"{i}.weight": np.arange(32, dtype="f4").reshape(4, 8) + i for i in range(4)}
+OPTIONS = {"layouts": {"*.weight": "linear"}, "stack": {"h.{i}.*": "*"}}
 
 
-def there_and_back():
-    sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
-    kernel = jax.ShapeDtypeStruct((8, 4), "float32", sharding=sharding)
-    like, weights = [{"kernel": kernel}] * 4, dict(WEIGHTS)
-    mapping = interop.ParamMap(weights, like, layouts={"*": "linear"})
+def job(folder):
+    mesh, results = jax.make_mesh((2, 2), ("x", "y")), {}
+    sharding = jax.NamedSharding(mesh, jax.P("x", "y"))
+    shapes = {"kernel": (2, 8, 4), "bias": (2, 4)}
+    like = {name: jax.ShapeDtypeStruct(s, "f4", sharding=sharding) for name, s in shapes.items()}
+    mapping, weights = interop.ParamMap(WEIGHTS, like, **OPTIONS), dict(WEIGHTS)
     if jax.process_index() == 0:  # Alone, it would hang if placing took a collective.
         if importlib.util.find_spec("torch"):
-            weights["0.weight"] = importlib.import_module("torch").tensor(weights["0.weight"])
+            weights["h.0.weight"] = importlib.import_module("torch").tensor(weights["h.0.weight"])
         mapping.params_from_torch(weights, like)
-    return mapping.params_to_torch(mapping.params_from_torch(weights, like))
+    results["weights"] = mapping.params_to_torch(mapping.params_from_torch(weights, like))
+
+    run = interop.read_run(folder / "there", names=GROUPS)
+    with mock.patch.object(
+        _files.View, "__call__", autospec=True, side_effect=_files.View.__call__
+    ) as fill:
+        params, tx, state = run.resume(like, mapping=mapping)
+    spans = [call.args[0].span for call in fill.call_args_list if call.args[1].sizes]
+    results["moments read"] = {span.start for span in spans if span.path.name == "optimizer.pt"}
+
+    full = mock.patch.object(_torch, "raw_bytes", side_effect=OSError(errno.ENOSPC, "No space"))
+    with full, pytest.raises(OSError, match="No space"):
+        run.write(folder / "back", params, tx, state, mapping=mapping)
+    with jax.set_mesh(mesh):
+        run.write(folder / "back", params, tx, state, mapping=mapping)
+    results["back"] = interop.read(folder / "back" / "optimizer.pt")
+    interop.write(folder / "params.pt", params)
+    with pytest.raises(FileExistsError):
+        interop.write(folder / "params.pt", params)
+    return results
 
 
-def test_each_process_places_its_own_shards():
-    for back in processes.run(there_and_back, 2):
-        assert_same(back, WEIGHTS)
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    trainer_run((folder := tmp_path_factory.mktemp("job")) / "there")
+    return folder, processes.run(job, 2, folder)
+
+
+def test_weights_go_there_and_back(results):
+    for result in results[1]:
+        assert_same(result["weights"], WEIGHTS)
+
+
+def test_each_process_reads_only_its_own_layers(results):
+    first, second = (result["moments read"] for result in results[1])
+    assert len(first) == len(second) == 4
+    assert first.isdisjoint(second)
+
+
+def test_the_job_writes_together(results):
+    folder, own = results
+    for result in own:
+        assert_same(result["back"], interop.read(folder / "there" / "optimizer.pt"))
+    assert_same(interop.read(folder / "back"), WEIGHTS)
+    expected = np.stack([WEIGHTS[name].T for name in GROUPS[0]])
+    np.testing.assert_array_equal(interop.read(folder / "params.pt")["kernel"], expected)
+    assert sorted(path.name for path in folder.iterdir()) == ["back", "params.pt", "there"]

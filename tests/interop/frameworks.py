@@ -1,0 +1,398 @@
+"""Real runs of Trainer, PEFT and Lightning take 10 steps there, 10 here and 10 more there.
+
+Importing those is slow, so this file runs only by name: pytest tests/interop/frameworks.py
+"""
+
+import argparse
+import collections
+import functools
+import json
+import os
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+torch, transformers, peft, lightning = map(
+    pytest.importorskip, ("torch", "transformers", "peft", "lightning")
+)
+
+from fnopt import interop  # noqa: E402
+from fnopt.cli import main  # noqa: E402
+from fnopt.interop.runs._formulas import TRAINER  # noqa: E402
+from fnopt.interop.runs._open import open_run  # noqa: E402
+from fnopt.interop.runs._schedulers import schedules_of  # noqa: E402
+from tests.interop import llama  # noqa: E402
+from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:::(lightning|peft|transformers|accelerate|torch)")
+
+TOKENS = torch.from_numpy(np.random.default_rng(0).integers(4, size=(28, 8)).cumsum(-1))
+AUTO = (jax.sharding.AxisType.Auto,)
+
+
+def assert_close(losses, reference):
+    assert len(losses) == 10
+    np.testing.assert_allclose(losses, reference, rtol=0, atol=1e-5)
+
+
+def train(loss, params, tx, state, batches):
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, batch):
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        return *tx.step(grads, params, state), value
+
+    losses = []
+    for batch in batches:
+        params, state, value = step(params, state, batch)
+        losses.append(float(value))
+    return params, state, losses
+
+
+def new_llama(layers, seed=0):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        **sizes, **heads, num_hidden_layers=layers, tie_word_embeddings=True
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def with_trainer(model, folder, resume=None, **arguments):
+    """Trains to step 30, and returns the batch and the loss of each step that it took."""
+    batches, losses = collections.defaultdict(list), collections.Counter()
+
+    class Recording(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            batches[self.state.global_step].append(inputs["input_ids"].numpy())
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            losses[self.state.global_step] += loss.item()
+            return loss
+
+    defaults = {"max_steps": 30, "save_steps": 10, "per_device_train_batch_size": 2}
+    defaults |= {"learning_rate": 3e-3, "weight_decay": 0.1, "warmup_steps": 4}
+    quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    settings = transformers.TrainingArguments(str(folder), **defaults | quiet | arguments)
+    data = [{"input_ids": x, "labels": x} for x in TOKENS]
+    Recording(model, settings, train_dataset=data).train(resume and str(resume))
+    return list(map(np.concatenate, batches.values())), list(losses.values())
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A Llama of 2 layers, as Trainer's defaults leave it."""
+    folder = tmp_path_factory.mktemp("trainer")
+    return folder, *with_trainer(new_llama(2), folder)
+
+
+def test_a_llama_goes_to_a_stacked_fused_and_sharded_twin_and_back(tmp_path):
+    arguments = {"gradient_accumulation_steps": 2, "lr_scheduler_type": "cosine"}
+    batches, reference = with_trainer(model := new_llama(12), tmp_path, **arguments)
+    # Trainer shards only a large model by itself.
+    folder, config = tmp_path / "checkpoint-10", model.config
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(
+        tmp_path / "shards", max_shard_size="30KB"
+    )
+    (folder / "model.safetensors").unlink()
+    shutil.copytree(tmp_path / "shards", folder, dirs_exist_ok=True)
+
+    run = interop.read_run(folder)
+    like = llama.abstract_params(config, jax.make_mesh((8,), ("x",), AUTO))
+    mapping = llama.param_map(run.weights, like)
+    params, tx, state = run.resume(like, mapping=mapping)
+    assert state.exp_avg["layers"]["mlp"]["gate_up"]["kernel"].sharding.spec[2] == "x"
+    loss = functools.partial(llama.loss, config)
+    params, state, losses = train(loss, params, tx, state, batches[10:20])
+    assert_close(losses, reference[10:20])
+
+    run.write(back := tmp_path / "back", params, tx, state, mapping=mapping)
+    assert sorted(p.name for p in back.iterdir()) == sorted(p.name for p in folder.iterdir())
+    _, losses = with_trainer(new_llama(12, seed=1), tmp_path / "later", back, **arguments)
+    assert_close(losses, reference[20:])
+
+
+def as_twin(config, weights):
+    """The twin's parameters, as a function of PyTorch's that JAX can differentiate."""
+
+    def stacked(*names):
+        layers = range(config.num_hidden_layers)
+        parts = ([weights[f"model.layers.{i}.{n}.weight"].T for n in names] for i in layers)
+        return jnp.stack([jnp.concatenate(layer, -1) for layer in parts])
+
+    qkv = stacked(*(f"self_attn.{p}_proj" for p in "qkv"))
+    return {
+        "embed_tokens": {"embedding": weights["model.embed_tokens.weight"]},
+        "norm": {"scale": weights["model.norm.weight"]},
+        "layers": {
+            "input_layernorm": {"scale": stacked("input_layernorm")},
+            "post_attention_layernorm": {"scale": stacked("post_attention_layernorm")},
+            "self_attn": {
+                "qkv": {"kernel": qkv.reshape(*qkv.shape[:2], -1, config.head_dim)},
+                "o_proj": {"kernel": stacked("self_attn.o_proj")},
+            },
+            "mlp": {
+                "gate_up": {"kernel": stacked("mlp.gate_proj", "mlp.up_proj")},
+                "down_proj": {"kernel": stacked("mlp.down_proj")},
+            },
+        },
+    }
+
+
+def test_trainer_with_pytorchs_names_and_layouts(trained, tmp_path):
+    (folder, batches, reference), config = trained, new_llama(2).config
+    run = interop.read_run(folder / "checkpoint-10")
+    params, tx, state = run.resume()
+    assert (run.step, state.count, "lm_head.weight" in params) == (10, 10, False)
+
+    def loss(params, tokens):
+        return llama.loss(config, as_twin(config, params), tokens)
+
+    params, state, losses = train(loss, params, tx, state, batches[10:20])
+    assert_close(losses, reference[10:20])
+    run.write(tmp_path / "back", params, tx, state)
+    assert_close(with_trainer(new_llama(2, seed=1), tmp_path, tmp_path / "back")[1], reference[20:])
+    ours, theirs = (p / "scheduler.pt" for p in (tmp_path / "back", folder / "checkpoint-20"))
+    expected = torch.load(theirs)
+    assert torch.load(ours) == expected | {"_last_lr": pytest.approx(expected["_last_lr"])}
+
+
+def test_every_source_of_the_order_agrees(trained, monkeypatch, capsys):
+    folder = trained[0] / "checkpoint-10"
+    with torch.device("meta"):
+        model = new_llama(2)
+    names = [name for name, _ in model.named_parameters()]
+    groups = [[n for n in names if "norm" not in n], [n for n in names if "norm" in n]]
+    assert interop.read_run(folder)._names == groups
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for source in ({"model": model}, {"names": groups}, {"names": groups[0] + groups[1]}):
+        assert interop.read_run(folder, **source)._names == groups
+    with pytest.raises(ValueError, match="cannot be built.*Pass model=.*or names="):
+        interop.read_run(folder)
+    with pytest.raises(ValueError, match="names= may be out of order"):
+        interop.read_run(folder, names=names)
+    assert main(["inspect", str(folder)]) == 0
+    assert "Schedule: linear(base=0.003, warmup=4, total=30)" in capsys.readouterr().out
+
+
+def test_a_config_cannot_bring_its_own_code(trained, tmp_path):
+    folder = shutil.copytree(trained[0] / "checkpoint-10", tmp_path / "run")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with pytest.raises(ValueError, match="cannot be built"):
+        interop.read_run(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+SCHEDULES = [
+    *((name, None) for name in ("constant", "constant_with_warmup", "linear", "cosine")),
+    ("cosine", {"num_cycles": 1.5}),
+    ("cosine_with_restarts", {"num_cycles": 2}),
+    ("cosine_with_min_lr", {"min_lr": 1e-4}),
+    ("cosine_warmup_with_min_lr", {"min_lr_rate": 0.1}),
+    ("cosine_warmup_with_min_lr", {"min_lr": 1e-4, "warmup_lr_rate": 0.2}),
+    ("polynomial", None),
+    ("polynomial", {"lr_end": 1e-4, "power": 2.0}),
+    ("inverse_sqrt", None),
+    ("inverse_sqrt", {"timescale": 9}),
+    ("warmup_stable_decay", {"num_decay_steps": 8}),
+    (
+        "warmup_stable_decay",
+        {
+            "num_decay_steps": 8,
+            "warmup_type": "cosine",
+            "decay_type": "1-sqrt",
+            "min_lr_ratio": 0.1,
+        },
+    ),
+    (
+        "warmup_stable_decay",
+        {"num_decay_steps": 8, "warmup_type": "1-sqrt", "decay_type": "linear"},
+    ),
+    ("warmup_stable_decay", {"num_decay_steps": 8, "num_stable_steps": 5}),
+]
+
+
+def test_trainers_schedules(trained, tmp_path):
+    by_metric = {"reduce_lr_on_plateau", "greedy"}
+    assert {kind.value for kind in transformers.SchedulerType} - by_metric == TRAINER.keys()
+    assert dict(SCHEDULES).keys() == TRAINER.keys()
+    folder = shutil.copytree(trained[0] / "checkpoint-10", tmp_path / "run")
+    for (name, options), warmup in ((s, warmup) for s in SCHEDULES for warmup in (0, 0.11, 5)):
+        arguments = transformers.TrainingArguments(
+            str(tmp_path),
+            learning_rate=3e-3,
+            lr_scheduler_type=name,
+            lr_scheduler_kwargs=options,
+            warmup_steps=warmup,
+            report_to="none",
+        )
+        torch.save(arguments, folder / "training_args.bin")
+        optimizer = torch.optim.SGD([torch.ones(1)], 3e-3)
+        steps = arguments.get_warmup_steps(30)
+        [factor] = transformers.get_scheduler(name, optimizer, steps, 30, options).lr_lambdas
+        expected = [3e-3 * factor(t) for t in range(34)]
+        [schedule] = schedules_of(open_run(folder).schedulers[0], [{"lr": expected[10]}], 10)
+        rates = jax.vmap(schedule)(np.arange(34))
+        np.testing.assert_allclose(rates, expected, rtol=1e-5, atol=1e-9, err_msg=str(schedule))
+
+
+def test_a_lora_adapter(tmp_path):
+    new_llama(2).save_pretrained(tmp_path / "base")
+
+    def adapted(seed):
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        targets = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["model.norm"]}
+        return peft.get_peft_model(base, peft.LoraConfig("CAUSAL_LM", r=2, lora_alpha=4, **targets))
+
+    batches, reference = with_trainer(model := adapted(0), tmp_path)
+    run, base = interop.read_run(tmp_path / "checkpoint-10"), interop.read(tmp_path / "base")
+    base = jax.tree.map(jnp.array, base)
+
+    def loss(adapter, tokens):
+        own = {name.removeprefix("base_model.model."): x for name, x in adapter.items()}
+        merged = base | own
+        for name in (name for name in own if "lora_A" in name):
+            change = 2 * own[name.replace("lora_A", "lora_B")] @ own[name]
+            merged[name.replace(".lora_A", "")] = base[name.replace(".lora_A", "")] + change
+        return llama.loss(model.config, as_twin(model.config, merged), tokens)
+
+    params, tx, state = run.resume()
+    assert params.keys() == interop.read(tmp_path / "checkpoint-10").keys()
+    params, state, losses = train(loss, params, tx, state, batches[10:20])
+    assert_close(losses, reference[10:20])
+    run.write(tmp_path / "back", params, tx, state)
+    assert_close(with_trainer(adapted(1), tmp_path / "later", tmp_path / "back")[1], reference[20:])
+
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(ValueError, match="is no local folder.*Pass model="):
+        interop.read_run(tmp_path / "back")
+    names = [name for name, x in model.named_parameters() if x.requires_grad]
+    for source in ({"model": model}, {"names": names}):
+        assert interop.read_run(tmp_path / "back", **source)._names == run._names
+
+
+def test_from_pretrained_loads_shards(tmp_path):
+    model = new_llama(2)
+    model.config.save_pretrained(tmp_path)
+    interop.write(tmp_path, as_numpy(model.state_dict()), "safetensors", max_shard_size="8KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(as_numpy(dict(loaded.state_dict())), as_numpy(dict(model.state_dict())))
+
+
+ROWS = np.random.default_rng(0).standard_normal((14, 8, 4), np.float32)  # An epoch's batches.
+lr = torch.optim.lr_scheduler
+
+
+def per_step(net):
+    weights, biases = ([p for p in net.parameters() if p.ndim == n] for n in (2, 1))
+    groups = [{"params": weights}, {"params": biases, "lr": 0.03, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, 0.01, weight_decay=0.1)
+    parts = [lr.LinearLR(optimizer, 0.1, 1, 13), lr.MultiStepLR(optimizer, [3, 11], 0.5)]
+    scheduler = lr.SequentialLR(optimizer, parts, [13])
+    return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def per_epoch(net):
+    optimizer = torch.optim.AdamW(net.parameters(), 0.03)
+    return [optimizer], [lr.CosineAnnealingLR(optimizer, 6)]
+
+
+def per_step_and_epoch(net):
+    optimizer = torch.optim.Adamax(net.parameters(), 0.03)
+    warmup = {"scheduler": lr.LinearLR(optimizer, 0.1, 1, 25), "interval": "step"}
+    return [optimizer], [warmup, lr.ExponentialLR(optimizer, 0.7)]
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, optimize):
+        super().__init__()
+        self.save_hyperparameters({"options": argparse.Namespace(dtype=torch.half, kind=int)})
+        layers = (
+            torch.nn.Linear(4, 8),
+            torch.nn.Tanh(),
+            torch.nn.Linear(8, 8),
+            torch.nn.Linear(8, 2),
+        )
+        self.net, self.optimize = torch.nn.Sequential(*layers), optimize
+        self.losses = collections.defaultdict(list)
+
+    def training_step(self, x, _):
+        loss = (self.net(x) - x[:, :2] * x[:, 2:]).square().mean()
+        self.losses[self.global_step].append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return self.optimize(self.net)
+
+
+def regression_loss(params, x):
+    def linear(i, x):
+        return x @ params[f"net.{i}.weight"].T + params[f"net.{i}.bias"][None]
+
+    return jnp.mean((linear(3, linear(2, jnp.tanh(linear(0, x)))) - x[:, :2] * x[:, 2:]) ** 2)
+
+
+class Resumable:
+    """Lightning restarts a loader within an epoch, so this one goes by the count of batches."""
+
+    def __init__(self, module, length):
+        self.module, self.length = module, length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        while True:
+            progress = self.module.trainer.fit_loop.epoch_loop.batch_progress
+            yield torch.from_numpy(ROWS[progress.current.completed])
+
+
+def with_lightning(module, folder, batches, resume=None, **arguments):
+    every_10 = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=10, save_top_k=-1
+    )
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[every_10], **quiet, **arguments)
+    trainer.fit(module, Resumable(module, batches), ckpt_path=resume, weights_only=False)
+    return [np.mean(losses) for losses in module.losses.values()], trainer
+
+
+@pytest.mark.parametrize(
+    ("optimize", "batches", "accumulated", "end"),
+    [
+        (per_step, 7, 1, {"max_steps": 30}),
+        (per_epoch, 10, 2, {"max_epochs": 6}),
+        (per_epoch, 4, 1, {"max_steps": 30}),
+        (per_step_and_epoch, 12, 2, {"max_epochs": 5}),
+    ],
+)
+def test_lightning(tmp_path, optimize, batches, accumulated, end):
+    arguments = {"accumulate_grad_batches": accumulated, "gradient_clip_val": 0.5, **end}
+    torch.manual_seed(0)
+    reference, unbroken = with_lightning(Regression(optimize), tmp_path, batches, **arguments)
+
+    run = interop.read_run(tmp_path / "step=10.ckpt")
+    with pytest.warns(UserWarning, match=r"not tell whether gradients were clipped [^;]*$"):
+        run.resume()
+    params, tx, state = run.resume(max_grad_norm=0.5)
+    epoch = ROWS[:batches].reshape(batches // accumulated, -1, 4)
+    steps = [epoch[step % len(epoch)] for step in range(10, 20)]
+    params, state, losses = train(regression_loss, params, tx, state, steps)
+    assert_close(losses, reference[10:20])
+
+    run.write(back := tmp_path / "back.ckpt", params, tx, state)
+    assert interop.read_run(back).resume(max_grad_norm=0.5)[1] == tx
+    module = Regression(optimize)
+    assert torch.load(back, weights_only=False)["hyper_parameters"] == dict(module.hparams)
+    losses, trainer = with_lightning(module, tmp_path / "later", batches, back, **arguments)
+    assert_close(losses, reference[20:])
+    assert (trainer.global_step, trainer.current_epoch) == (30, unbroken.current_epoch)

@@ -1,0 +1,304 @@
+"""`read_run` on checkpoints that are made by hand."""
+
+import itertools
+import json
+import random
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import fnopt
+from fnopt import interop
+from fnopt.cli import main
+from fnopt.interop.runs import _order
+from tests.interop.helpers import assert_same
+from tests.interop.saved_runs import GROUPS, WEIGHTS, lightning_run, optimizer, tensors, trainer_run
+
+NO_CLIPPING = {"max_grad_norm": None}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.ckpt"
+
+
+def rates(tx, state, *counts):
+    dicts = (tx.state_dict(state._replace(count=np.int32(count))) for count in counts)
+    return [pytest.approx(saved["param_groups"][0]["lr"]) for saved in dicts]
+
+
+def assert_moments_are_weights(run, **overrides):
+    params, _, state = run.resume(**overrides)
+    for name, moment in fnopt.tree.flatten(state.exp_avg).items():
+        np.testing.assert_array_equal(moment, params[name])
+    return params
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_trainer_there_and_back(tmp_path, skipped):
+    folder = trainer_run(tmp_path / "there", skipped=skipped)
+    (folder / "extra").mkdir()
+    (folder / "extra" / "notes.txt").write_text("kept")
+    run = interop.read_run(folder, names=GROUPS)
+    assert_same(run.weights, WEIGHTS)
+    params, tx, state = run.resume()
+    assert (run.step, state.count, state.steps[0]) == (10, 10, 10 - skipped)
+    assert "max_grad_norm=1.0" in repr(tx)
+    assert rates(tx, state, 10, 15) == [0.5 + skipped / 20, 0.25 + skipped / 20]
+
+    params, state = tx.step(params, params, state)
+    run.write(back := tmp_path / "back", params, tx, state)
+    assert (back / "extra" / "notes.txt").read_text() == "kept"
+    assert interop.read(back / "scheduler.pt")["last_epoch"] == 11 - skipped
+    assert json.loads((back / "trainer_state.json").read_text())["epoch"] == 2.75
+    assert "param_names" not in interop.read(back / "optimizer.pt")["param_groups"][0]
+    again = interop.read_run(back, names=GROUPS).resume()
+    assert again[1] == tx
+    jax.tree.map(np.testing.assert_array_equal, (again[0], again[2]), (params, state))
+
+
+def test_writing_over_the_runs_own_checkpoint(tmp_path):
+    run, other = (interop.read_run(f, names=GROUPS) for f in [trainer_run(tmp_path / "run")] * 2)
+    params, tx, state = run.resume()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        run.write(tmp_path / "run", params, tx, state)
+    with pytest.raises(ValueError, match="within the run's own"):
+        run.write(tmp_path / "run" / "inner", params, tx, state)
+    with pytest.raises(ValueError, match="at step 0, before the run's 10"):
+        run.write(tmp_path / "new", params, tx, tx.init(params))
+    for step in (11, 12):
+        params, state = tx.step(params, params, state)
+        run.write(tmp_path / "run", params, tx, state, overwrite=True)
+        assert run.step == interop.read(tmp_path / "run" / "scheduler.pt")["last_epoch"] == step
+        np.testing.assert_array_equal(run.weights["h.0.bias"], params["h.0.bias"])
+    with pytest.raises(ValueError, match="replaced since"):
+        other.resume()
+
+
+def test_what_the_map_ignores_goes_back_as_it_was(tmp_path):
+    run = interop.read_run(trainer_run(tmp_path / "there"), names=GROUPS)
+    like = {"kernel": jax.ShapeDtypeStruct((2, 8, 4), "f4")}
+    options = {"layouts": {"*.weight": "linear"}, "stack": {"h.{i}.*": "*"}, "ignore": "*.bias"}
+    mapping = interop.ParamMap(run.weights, like, **options)
+    with pytest.raises(TypeError, match="needs `like`"):
+        run.resume(mapping=mapping)
+    with pytest.warns(UserWarning, match="ignored 'h.0.bias', 'h.1.bias' is dropped"):
+        params, tx, state = run.resume(like, mapping=mapping)
+    run.write(tmp_path / "back", params, tx, state, mapping=mapping)
+    for name in ("model.safetensors", "optimizer.pt"):
+        assert_same(*(interop.read(tmp_path / folder / name) for folder in ("back", "there")))
+
+
+def test_writing_leaves_no_host_copies(tmp_path):
+    weights = tensors({f"{i}.w": (256, 256) for i in range(2)})
+    run = interop.read_run(lightning_run(tmp_path / "a", optimizer(weights, [weights]), weights))
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P(None, "x"))
+    like = {"w": jax.ShapeDtypeStruct((2, 256, 256), "f4", sharding=sharding)}
+    mapping = interop.ParamMap(run.weights, like, stack={"{i}.*": "*"})
+    params, tx, state = run.resume(like, mapping=mapping, **NO_CLIPPING)
+    run.write(tmp_path / "b", params, tx, state, mapping=mapping)
+    interop.write(tmp_path / "c", params)
+    assert_same(mapping.params_to_torch(params), weights)
+    assert_same(interop.read(tmp_path / "b"), interop.read(tmp_path / "a"))
+    assert params["w"]._npy_value is None
+    assert state.exp_avg["w"]._npy_value is None
+    np.asarray(params["w"])
+    assert params["w"]._npy_value is not None
+
+
+def test_a_tied_weight_has_one_name_here_and_both_there(path):
+    weights = WEIGHTS | {"head.weight": WEIGHTS["h.0.weight"]}
+    run = interop.read_run(lightning_run(path, weights=weights))
+    params, tx, state = run.resume(**NO_CLIPPING)
+    assert params.keys() == run.weights.keys() == WEIGHTS.keys()
+    run.write(path, params | {"h.0.weight": params["h.0.weight"] + 1}, tx, state, overwrite=True)
+    back = interop.read(path)["state_dict"]
+    assert back["head.weight"] is back["h.0.weight"]
+    np.testing.assert_array_equal(back["head.weight"], WEIGHTS["h.0.weight"] + 1)
+
+
+def test_lightnings_order_passes_over_buffers(path):
+    norm = tensors(
+        {f"bn.{name}": (4,) for name in ("weight", "bias", "running_mean", "running_var")}
+    )
+    weights = {
+        **norm,
+        "bn.num_batches_tracked": np.array(3),
+        "mask": np.ones((3, 3), "f4"),
+        **WEIGHTS,
+    }
+    saved = optimizer(weights, [GROUPS[0], ["bn.weight", "bn.bias", *GROUPS[1]]])
+    run = interop.read_run(lightning_run(path, saved, weights))
+    assert assert_moments_are_weights(run, **NO_CLIPPING).keys() == weights.keys()
+
+
+def test_an_order_that_is_not_certain_is_refused(path, tmp_path):
+    by_layer = [list(WEIGHTS)[2:], list(WEIGHTS)[:2]]
+    lightning_run(path, optimizer(groups=by_layer))
+    with pytest.raises(ValueError, match="more than one way. Pass model=.* or names="):
+        interop.read_run(path)
+    assert_moments_are_weights(interop.read_run(path, names=by_layer), **NO_CLIPPING)
+    for names, cause in [
+        (GROUPS, "would get a state of the shape.*out of order"),
+        ([by_layer[0][:1], by_layer[0][1:] + by_layer[1]], r"groups of \[1, 3\] names"),
+        (["a", "b", "c", "d"], "'a', 'b', 'c', 'd', which the weights lack"),
+        (["h.0.weight"], "has 1 names"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            interop.read_run(path, names=names)
+    with pytest.raises(ValueError, match="in no way"):
+        interop.read_run(lightning_run(tmp_path / "b", optimizer(groups=[list(WEIGHTS)[::-1]])))
+
+
+def test_assignments_are_counted_as_by_trying_all():
+    rng, counts = random.Random(0), set()
+    for _ in range(200):
+        order = {name: (rng.randrange(3),) for name in "abcde"}
+        shapes = [rng.choices([(0,), (1,), (2,), None], k=rng.randrange(3)) for _ in range(2)]
+        dealt = (
+            [[name for name, to in zip(order, deal, strict=True) if to == i] for i in (0, 1)]
+            for deal in itertools.product((0, 1, None), repeat=5)
+        )
+        expected = [
+            groups
+            for groups in dealt
+            if list(map(len, groups)) == list(map(len, shapes))
+            if all(
+                s in (None, order[n])
+                for n, s in zip(*map(_order._flat, (groups, shapes)), strict=True)
+            )
+        ]
+        found = _order._assignments(order, shapes)
+        assert len(found) == min(len(expected), 2)
+        assert all(groups in expected for groups in found)
+        counts.add(len(found))
+    assert counts == {0, 1, 2}
+
+
+def test_the_names_in_the_file_come_first_and_may_have_pefts_default(tmp_path):
+    weights = tensors(
+        {"q.lora_A.weight": (2, 3), "head.weight": (3,), "q.lora_magnitude_vector": (3,)}
+    )
+    saved = optimizer(weights, [list(weights)], initial_lr=1.0)
+    names = ["q.lora_A.default.weight", "head.modules_to_save.default.weight"]
+    saved["param_groups"][0]["param_names"] = [*names, "q.lora_magnitude_vector.default.weight"]
+    folder = trainer_run(tmp_path, saved, weights)
+    assert_moments_are_weights(interop.read_run(folder, names=list(weights)[::-1]))
+
+
+def test_one_warning_names_all_that_the_files_do_not_tell(path):
+    saved = optimizer(initial_lr=1.0, max_momentum=0.9)
+    del saved["state"][0]
+    lightning_run(path, saved, schedulers=[{"lr_lambdas": [None] * 2, "last_epoch": 10}])
+    run = interop.read_run(path, names=GROUPS)
+    with pytest.warns(UserWarning, match="do not tell") as caught:
+        _, tx, state = run.resume()
+    [text] = [str(warning.message) for warning in caught]
+    assert all(word in text for word in ("clipped", "LambdaLR", "momentum", "'h.0.weight' never"))
+    assert (rates(tx, state, 99), state.exp_avg["h.0.weight"]) == ([0.5], None)
+    groups = [fnopt.Group("*", weight_decay=0.1)]
+    run.resume(lr=0.5, betas=(0.9, 0.999), groups=groups, **NO_CLIPPING)
+
+
+def test_a_scheduler_that_steps_by_the_epoch(path, tmp_path):
+    halving = {"gamma": 0.5, "base_lrs": [2.0, 2.0], "last_epoch": 2}
+    run = interop.read_run(lightning_run(path, optimizer(initial_lr=2.0), schedulers=[halving]))
+    params, tx, state = run.resume(**NO_CLIPPING)
+    assert rates(tx, state, 11, 12, 15, 16) == [0.5, 0.25, 0.25, 0.125]
+    for count in (16, 17):
+        run.write(back := tmp_path / str(count), params, tx, state._replace(count=np.int32(count)))
+        assert interop.read_run(back).resume(**NO_CLIPPING)[1] == tx
+        assert interop.read(back)["epoch"] == 4
+
+    first_epoch = [halving | {"base_lrs": [0.5, 0.5], "last_epoch": 0}]
+    run = interop.read_run(lightning_run(tmp_path / "early", schedulers=first_epoch, each=99))
+    with pytest.warns(UserWarning, match="an epoch's length.*pass lr="):
+        params, tx, state = run.resume(**NO_CLIPPING)
+    with pytest.warns(UserWarning, match="no epoch has ended"):
+        run.write(tmp_path / "later", params, tx, state._replace(count=np.int32(11)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"lr_scheduler_type": "cosine", "warmup_steps": 4}, "gives 0.69.* but the rate was 0.5"),
+        ({"lr_scheduler_type": "novel"}, "'novel' is not known"),
+        ({"lr_scheduler_kwargs": {"novel": 1}}, "lr_scheduler_kwargs 'novel'"),
+    ],
+)
+def test_a_schedule_that_is_not_trainers(tmp_path, arguments, cause):
+    run = interop.read_run(trainer_run(tmp_path, **arguments), names=GROUPS)
+    with pytest.warns(UserWarning, match=cause):
+        run.resume()
+
+
+def test_older_versions(path, tmp_path):
+    saved = optimizer(lr=2 / 3, initial_lr=1.0)
+    for group in saved["param_groups"]:
+        del group["decoupled_weight_decay"]
+    folder = trainer_run(
+        tmp_path / "run", saved, warmup_steps=0, warmup_ratio=0.25, max_grad_norm=0
+    )
+    _, tx, state = interop.read_run(folder, names=GROUPS).resume()
+    assert (rates(tx, state, 1), "max_grad_norm" in repr(tx)) == ([0.2], False)
+    run = interop.read_run(lightning_run(path, saved))
+    with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
+        run.resume(lr=0.5, **NO_CLIPPING)
+    assert "adamw" in repr(run.resume(lr=0.5, decoupled_weight_decay=True, **NO_CLIPPING)[1])
+
+
+def test_other_layouts_are_refused_by_name(tmp_path):
+    def refused(path, cause):
+        with pytest.raises(ValueError, match=f"Cannot read {path}: .*{cause}"):
+            interop.read_run(path, names=GROUPS)
+
+    refused(trainer_run(tmp_path / "checkpoint-9", optim="paged_adamw_8bit"), "paged_adamw_8bit")
+    for name, fields in {"8-bit": ("state1", "qmap1"), "'square_avg'": ("square_avg",)}.items():
+        saved = optimizer() | {"state": {0: dict.fromkeys(fields, WEIGHTS["h.0.weight"])}}
+        refused(lightning_run(tmp_path / name, saved), name)
+    refused(folder := trainer_run(tmp_path / "checkpoint-10") / "optimizer.pt", "name the folder")
+    folder.unlink()
+    refused(folder := folder.parent, "save_only_model")
+    for name, cause in {"pytorch_model_fsdp_0": "FSDP", "global_step10": "DeepSpeed"}.items():
+        (folder / name).mkdir()
+        refused(folder, cause)
+    refused(tmp_path, "Name one, such as 'checkpoint-10'")
+    refused("foo://b/run.ckpt", "is a URL")
+    shutil.rmtree(tmp_path / "checkpoint-10")
+    (tmp_path / "checkpoint-9" / "trainer_state.json").write_text("{}")
+    refused(tmp_path / "checkpoint-9", "'trainer_state.json'.*global_step")
+
+
+def test_inspect_shows_a_run_without_its_order(tmp_path, path, capsys):
+    assert main(["inspect", str(trainer_run(tmp_path / "run"))]) == 0
+    lines = capsys.readouterr().out.splitlines()[-6:]
+    assert lines == repr(interop.read_run(tmp_path / "run", names=GROUPS)).splitlines()
+    assert lines == [
+        "Trainer run at step 10",
+        "Optimizer: AdamW",
+        *(
+            f"  Group {i}, of 2: lr=0.5, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.1"
+            for i in "01"
+        ),
+        "Schedule: linear(base=1.0, warmup=0, total=20)",
+        "Clipping: 1.0",
+    ]
+    assert main(["inspect", str(trainer_run(tmp_path / "small", optim="adamw_8bit"))]) == 0
+    assert "cannot be resumed: Its optimizer is adamw_8bit" in capsys.readouterr().out
+    assert main(["inspect", str(lightning_run(path))]) == 0
+    assert "Lightning run at step 10" in capsys.readouterr().out
+
+
+def test_what_is_no_run_loads_no_optimizer(path):
+    interop.write(path, WEIGHTS)
+    script = """if True:
+        import sys
+        from fnopt.interop.runs import describe
+        assert describe(sys.argv[1]) == []
+        assert not {"optax", "flax", "orbax", "torch", "fnopt.optim"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", script, path], check=True)
