@@ -61,7 +61,8 @@ def _trial(path, number, save, fault):
     except KeyboardInterrupt:
         verdict = "interrupted"
     except (OSError, ValueError) as error:
-        if "nterrupt" not in str(error):
+        # Process 0 deletes the draft as it fails, which the other may be the first to notice.
+        if "nterrupt" not in str(error) and not isinstance(error, FileNotFoundError):
             raise
         verdict = "failed"
     # It starts only when the first has ended, and reads what that one left.
@@ -94,11 +95,11 @@ def _save_async(*args, **options):
 
 
 def _distinct(counter):
-    """The first and last time that each line runs, from the moment that the save is entered."""
+    """The first time that each line runs once the save is entered, and the exchange's last."""
     start = next((i for i, line in enumerate(counter.lines) if line[1] == "_enter"), 1) - 1
     lines = list(enumerate(counter.lines))[start:]
     first, last = ({line: i for i, line in order} for order in (reversed(lines), lines))
-    return sorted({*first.values(), *last.values()})
+    return sorted({*first.values(), *(i for line, i in last.items() if "_exchange" in line[0])})
 
 
 def _gather(value):
