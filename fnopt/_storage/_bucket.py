@@ -139,20 +139,27 @@ class BucketDraft:
         self._folder, self._may_have_committed = _Folder(target), False
         self.token, self.published = secrets.token_hex(8), False
         self._stamp = target.join(self.token).stamp
-        self._generation, self._replaces = b"", False  # As `claim` finds them.
+        self._generation, self._replaces, self._probe = b"", False, ""  # `claim` sets them.
 
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:
         record = (files or {})[RECORD]
         listed = set(self._folder.listing())
+        if self._probe not in listed:  # It is the draft's oldest object, so any deleter takes it.
+            raise OSError(errno.ESTALE, _OVERTAKEN)
         if not self._replaces and _has_content(listed):  # Again, as writing may have taken minutes.
             raise self._kind.other_kind()
         self._commit(record)
         try:
-            views = self._write_views(record, listed)
-            self._folder.remove(key for key in listed - views - {RECORD} if not self._uses(key))
+            self._withdraw_if_deleted()
+            if self.published:
+                views = self._write_views(record, listed)
+                self._folder.remove(key for key in listed - views - {RECORD} if not self._uses(key))
         except (OSError, ValueError) as error:
             text = "%s is saved, but its files for Orbax may be stale, and old data remains: %s"
             logging.getLogger("fnopt.checkpoint").warning(text, self._target, error)
+        if not self.published:
+            self._may_have_committed = False
+            raise OSError(errno.ESTALE, _OVERTAKEN)
 
     def discard(self) -> None:
         """Deletes the data, unless the record may refer to it. Never fails its caller."""
@@ -212,7 +219,8 @@ class BucketDraft:
 
     def _honours_conditions(self) -> bool:
         """Makes two writes that the server must refuse, to an object that does not matter."""
-        client, key = self._target.client, f"{self._stamp}{SCRATCH}{secrets.token_hex(16)}"
+        client = self._target.client
+        key = self._probe = f"{self._stamp}{SCRATCH}{secrets.token_hex(16)}"
         present = client.answer(self._folder.start_write(key, b"probe")).generation
         middle = len(present) // 2  # A generation is opaque, but has its framing at the ends.
         digit = b"1" if present[middle : middle + 1] == b"0" else b"0"
@@ -225,16 +233,25 @@ class BucketDraft:
     def _commit(self, record: bytes) -> None:
         self._may_have_committed = True
         try:
-            self.published = self._folder.swap(record, self._generation) is not None
+            generation = self._folder.swap(record, self._generation)
         except OSError as error:
+            found = None
             with contextlib.suppress(OSError):
-                self.published = self._folder.record()[0] == record
-            if not self.published:  # The request may yet arrive.
+                found, generation = self._folder.record()
+            if found != record:  # The request may yet arrive.
                 outcome = f"Either the new {self._kind.noun} or what was there before is in place."
                 raise OSError(error.errno, f"{error.strerror} {outcome}") from None
-        if not self.published:
+        if generation is None:
             self._may_have_committed = False
             raise OSError(errno.ESTALE, _OVERTAKEN)
+        self.published, self._generation = True, generation
+
+    def _withdraw_if_deleted(self) -> None:
+        """MinIO lets a swap succeed where the record is gone, and so perhaps the data too."""
+        if (self._target / self._probe).read(2**10) is None:
+            # If the record is no longer this draft's, it was its successor that took the probe.
+            marker = _marker(self.token, condemned=False)
+            self.published = self._folder.swap(marker, self._generation) is None
 
     def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
         """Returns their names. A late write may undo a rival's, so the rival's are redone."""

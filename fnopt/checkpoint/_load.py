@@ -1,6 +1,5 @@
 """`load`, and looking into a checkpoint without loading it: `metadata` and `verify`."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from fnopt._common import paths
-from fnopt._common.errors import naming, raise_all
+from fnopt._common.errors import naming, raise_all, warn
 from fnopt._common.names import PyTree, index
 from fnopt._common.patterns import Pattern
 from fnopt._common.tiling import slices, whole
@@ -105,7 +104,7 @@ def verify(path: PathLike) -> None:
     with naming(f"{path} fails verification"), reading(locate(path)) as source:
         check(source, lambda _: None)
         if isinstance(source, FnoptSource) and source.is_stale():
-            warnings.warn(f"{path} is intact. {STALE}", stacklevel=2)
+            warn(f"{path} is intact. {STALE}")
 
 
 def _run(

@@ -30,7 +30,7 @@ class Manager:
     through a `Manager` of its own. Leaving `with manager:` calls `wait`.
 
     Args:
-        directory: The folder, which the first save creates.
+        directory: The folder, which the first save creates, or a gs:// or s3:// URL.
         keep: How many of the highest steps to keep, or `None` for all.
         keep_every: Also keep each step that is a multiple of this.
         keep_best: Also keep this many of the best steps by `metric`.
@@ -277,9 +277,10 @@ class _NewStep(Destination):
     @contextlib.contextmanager
     def stage(self, location: Location) -> Iterator[Draft]:
         self._run.location.clear_leftovers(r"\d+")
-        old = next(self._run.sound([self._number], lambda _: None), None)
+        present = [number for number in self._run.numbers() if number == self._number]
+        old = next(self._run.sound(present, lambda _: None), None)
         # Where nothing is, a rival's step that appears meanwhile is not this save's to replace.
-        is_spoiled = old is None and format.condition(location.current()) != "other"
+        is_spoiled = bool(present) and not old and format.condition(location.current()) != "other"
         kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
         with location.stage(kind, overwrite=self.overwrite or is_spoiled) as draft:
             self.record = self._run.record(self._number, self._metrics, old, self._warnings.append)

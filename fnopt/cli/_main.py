@@ -41,7 +41,9 @@ def make_parser() -> argparse.ArgumentParser:
         "--steps", type=int, default=1000, metavar="N", help="train up to step N (default: 1000)"
     )
     command.add_argument(
-        "--dir", metavar="D", help="keep checkpoints in D (default: under fnopt-demo/)"
+        "--dir",
+        metavar="D",
+        help="keep checkpoints in this folder, or gs:// or s3:// URL (default: under fnopt-demo/)",
     )
 
     text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."
@@ -55,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Read all of a checkpoint and compare it with its checksums.",
         epilog="Exit code: 0 if intact, 1 if damaged, 2 if it cannot be checked.",
     )
-    command.add_argument("path", help="a checkpoint's folder")
+    command.add_argument("path", help="a checkpoint's folder, or its gs:// or s3:// URL")
 
     command = commands.add_parser(
         "diff",
@@ -68,11 +70,12 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser(
         "convert",
-        help="convert between fnopt's and PyTorch's formats",
-        description="Rewrite a checkpoint in another format. Names and values stay as they are.",
+        help="convert between formats, or copy to and from a bucket",
+        description="Rewrite a checkpoint in another format, or copy it between a disk and a "
+        "bucket. Names and values stay as they are.",
     )
     command.add_argument("source", help=any_checkpoint)
-    command.add_argument("destination", help="where to write")
+    command.add_argument("destination", help="where to write; for fnopt's format, also a URL")
     command.add_argument(
         "--format",
         choices=("fnopt", *FORMATS),

@@ -1,16 +1,19 @@
-"""Checkpoints of format version 1 must load for good. Never write `version_1` again."""
+"""Checkpoints of format version 1 must load for good. Never write the stored ones again."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from fnopt import checkpoint
 from tests.checkpoint.helpers import assert_same, sharding
 
 VERSION_1 = Path(__file__).parent / "version_1"
+FROM_BUCKET = Path(__file__).parent / "version_1_bucket"  # Copied out object by object.
 
 
 def contents():
@@ -24,13 +27,22 @@ def contents():
     }
 
 
-def test_version_1_loads():
-    checkpoint.verify(VERSION_1)
-    assert_same(checkpoint.load(VERSION_1), contents())
-    assert checkpoint.metadata(VERSION_1)["opt.steps"].elements == (
+@pytest.mark.parametrize("stored", [VERSION_1, FROM_BUCKET], ids=lambda path: path.name)
+def test_version_1_loads(stored):
+    checkpoint.verify(stored)
+    assert_same(checkpoint.load(stored), contents())
+    assert checkpoint.metadata(stored)["opt.steps"].elements == (
         "opt.exp_avg.0",
         "opt.exp_avg.1",
     )
+
+
+def test_a_manifest_from_a_bucket_needs_none_of_orbax_files(path):
+    ignore = shutil.ignore_patterns("_*", "*.txt", "manifest.ocdbt")
+    shutil.copytree(FROM_BUCKET, path, ignore=ignore)
+    assert_same(checkpoint.load(path), contents())
+    with pytest.warns(UserWarning, match="files for Orbax are stale"):
+        checkpoint.verify(path)
 
 
 def test_version_1_is_what_is_written(path):

@@ -2,7 +2,14 @@
 
 from fnopt.checkpoint.format._cells import cell_shape
 from fnopt.checkpoint.format._copy import copy
-from fnopt.checkpoint.format._folder import CHECKPOINT, condition, identity, is_checkpoint
+from fnopt.checkpoint.format._folder import (
+    CHECKPOINT,
+    condition,
+    identity,
+    is_checkpoint,
+    is_manifest,
+    may_record,
+)
 from fnopt.checkpoint.format._manifest import check_values, decode_entries, encode_entries
 from fnopt.checkpoint.format._read import Read, check, read
 from fnopt.checkpoint.format._source import STALE, FnoptSource, Source, reading

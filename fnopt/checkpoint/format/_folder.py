@@ -10,14 +10,23 @@ from fnopt.checkpoint.entries import Entry
 from fnopt.checkpoint.format import _manifest, _orbax_tree, _store
 
 # A file of the user's may have one of these names, so its first bytes count too.
-_MANIFEST_SIGN = b'"crc32c":'
 _ORBAX_SIGNS = {_orbax_tree.STEP: b"", _orbax_tree.TREE: b'"tree_metadata"'}
 
 
 def is_checkpoint(folder: Location) -> bool:
     """Whether fnopt or Orbax wrote `folder`."""
     manifest = read(folder, _manifest.FILE)
-    return not is_vacant(manifest) and (_shows(manifest, _MANIFEST_SIGN) or _has_orbax_sign(folder))
+    return not is_vacant(manifest) and (is_manifest(manifest) or _has_orbax_sign(folder))
+
+
+def is_manifest(content: bytes | None) -> bool:
+    """Whether a file starts like a manifest, however damaged its rest may be."""
+    return _shows(content, b'"crc32c":')
+
+
+def may_record(folder: Location, field: str) -> bool:
+    """False if a checkpoint surely lacks that field of `run`. It is quicker than opening it."""
+    return f'"{field}":'.encode() in (read(folder, _manifest.FILE) or b"")
 
 
 def is_marked_as_ours(folder: Location) -> bool:
@@ -33,7 +42,7 @@ def condition(folder: Location) -> Literal["finished", "unfinished", "other"]:
     """
     if is_vacant(manifest := read(folder, _manifest.FILE)):
         return "unfinished"
-    if _shows(manifest, _MANIFEST_SIGN):
+    if is_manifest(manifest):
         return "finished"
     if (step := read(folder, _orbax_tree.STEP)) is None:
         if _has_orbax_sign(folder):

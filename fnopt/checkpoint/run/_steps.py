@@ -50,9 +50,11 @@ class Run:
         """`None` if no save of that step has finished. Raises `DamageError` if it is not sound."""
         folder = self.folder(number)
         with naming(f"Cannot read {folder}"):
-            if format.condition(folder.current()) != "finished":
-                return None
             contents = format.identity(folder.current()) or b""
+            if not format.is_manifest(contents):
+                if format.condition(folder.current()) != "finished":
+                    return None
+                contents = format.identity(folder.current()) or b""  # It may have just finished.
             identity, record = zlib.crc32(contents), {}
             if (number, identity) in self._bad_data:
                 raise DamageError("Its data failed to load.")
@@ -118,7 +120,7 @@ class Run:
         """A lower step that was first saved after `step`, if there is one."""
         lower = [number for number in self.numbers() if number < step.number]
         # Few manifests have the field, and reading one is much quicker than checking its step.
-        marked = (n for n in lower if b'"behind":' in (format.identity(self.folder(n)) or b""))
+        marked = (n for n in lower if format.may_record(self.folder(n), "behind"))
         witnesses = self.sound(marked, lambda _: None)
         return next(
             (w.number for w in witnesses if w.behind.get(step.number) == step.identity), None
