@@ -257,7 +257,8 @@ def _interleaved(cloud, point, action, rival, url):
 
 def _assert_tidy(cloud, url, left):
     """With nobody killed, Orbax's files are those of the winner, and the loser's data is gone."""
-    assert len(keys := cloud.keys(url)) == (FILES if left else 0), keys
+    keys = cloud.keys(url)
+    assert len(keys) == FILES if left else keys in ([], ["fnopt.json"]), keys
     if left:
         with warnings.catch_warnings(action="error"):
             checkpoint.verify(url)

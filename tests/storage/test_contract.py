@@ -1,5 +1,6 @@
 """What holds on every storage: a disk, S3 and GCS."""
 
+import pickle
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from fnopt.checkpoint.format import CHECKPOINT, FnoptSource, condition, identity
 from fnopt.cli import main
 from tests.checkpoint.helpers import assert_same, sharding
 from tests.checkpoint.test_format import contents
-from tests.storage.bucket_faults import read, save, tree
+from tests.storage.bucket_faults import number_in, read, save, tree
 
 
 class Disk:
@@ -184,3 +185,45 @@ def test_the_commands(saved, tmp_path, capsys):
     assert "int64[2000]" in capsys.readouterr().out
     assert main(["convert", other, saved]) == 2
     assert "--overwrite replaces it" in capsys.readouterr().err
+
+
+def test_a_run_from_its_start_to_a_rewind(root):
+    options = {"keep": 1, "keep_every": 4, "keep_best": 1, "metric": "loss"}
+    with checkpoint.Manager(f"{root}/run", **options) as manager:
+        assert manager.resume("new") == (None, "new")
+        for step, loss in {1: 0.5, 2: 0.1, 4: 0.4, 5: 0.3}.items():
+            manager.save_async(step, tree(step), metrics={"loss": loss})
+    manager = pickle.loads(pickle.dumps(manager))
+    assert locate(f"{root}/run").children() == ["2", "4", "5"]
+    assert (manager.steps(), manager.latest_step(), manager.best_step()) == ([2, 4, 5], 5, 2)
+    assert_same(manager.resume(tree(0))[1], tree(5))
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        manager.save(5, tree(6))
+    manager.save(5, tree(6), overwrite=True)
+    assert (manager.metrics(5), number_in(manager.load(step=5))) == ({"loss": 0.3}, 6)
+    with pytest.warns(UserWarning, match="rewind"):
+        manager.save(3, tree(3))
+    with pytest.raises(ValueError, match="Step 5 .* was left behind"):
+        manager.resume(tree(0))
+    manager.rewind(3)
+    assert manager.resume(tree(0))[0] == 3
+    assert locate(f"{root}/run").children() == ["2", "3"]
+
+
+def test_a_run_with_damaged_unfinished_and_foreign_steps(root, raw):
+    run = f"{root}/run"
+    manager = checkpoint.Manager(run, keep=3)
+    for step in (1, 2, 3):
+        manager.save(step, tree(step))
+    raw.put(run, {key: b"?" for key in raw.objects(run) if key.startswith("2/ocdbt")})
+    raw.put(run, {"3/fnopt.json": None, "6/notes.txt": b"mine"})
+    for step in (4, 5):  # As Orbax leaves a step that it began to write in place.
+        raw.put(run, {f"{step}/_CHECKPOINT_METADATA": b'{"commit_timestamp_nsecs": null}'})
+    with pytest.warns(UserWarning, match="Step [23] is damaged"):
+        assert manager.resume(tree(0))[0] == 1
+    with pytest.raises(FileExistsError, match="is no checkpoint"):
+        manager.save(6, tree(6), overwrite=True)
+    for step in (2, 3, 5):
+        manager.save(step, tree(step))
+    assert manager.steps() == [2, 3, 5]
+    assert locate(run).children() == ["2", "3", "5", "6"]
