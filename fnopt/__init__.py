@@ -22,6 +22,7 @@ __all__ = [
     "chain",
     "from_state_dict",
     "muon",
+    "partition",
     "sgd",
     "tree",
 ]

@@ -114,11 +114,9 @@ class NamedOptimizer:
             for name, own in zip(names, each, strict=True):
                 entries[name] = {"step": step_of[name], **dict(zip(slots, own, strict=False))}
         del old["_layout"], old["_names"]
-        state = {"entries": entries, "count": int(count)}
+        own = {"optimizer": (base.transform(), {}), "params": params}
         self.__class__ = fnopt.NamedOptimizer  # type: ignore[assignment]
-        self.__setstate__(
-            old | {"_pickled": {"tx": base.transform(), "params": params, "state": state}}
-        )
+        self.__setstate__(old | {"_pickled": own | {"saved": (entries, [], int(count))}})
 
 
 class ParamMap:

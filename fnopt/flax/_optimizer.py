@@ -8,12 +8,12 @@ import optax
 from flax import nnx
 
 from fnopt._common.names import PyTree
-from fnopt.optim.step import counter
-from fnopt.optim.transforms import require_step
+from fnopt.optim.step import Metrics, counter
+from fnopt.optim.transforms import optimizer_of, step
 
 
 class Optimizer(nnx.Optimizer):
-    """`nnx.Optimizer` for a `tx` that has `step`.
+    """`nnx.Optimizer`, for any `tx` of fnopt or optax.
 
     Donate the model and the optimizer to `nnx.jit`, and both are updated in place.
     `opt_state`, if given, takes the place of `tx.init(nnx.state(model, wrt))`.
@@ -28,19 +28,20 @@ class Optimizer(nnx.Optimizer):
         opt_state: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        require_step(tx, "fnopt.flax.Optimizer")
+        optimizer = optimizer_of(tx)
 
         def init(params: PyTree) -> PyTree:
-            state = tx.init(params) if opt_state is None else opt_state
+            state = optimizer.init(params) if opt_state is None else opt_state
             return jax.tree.map(_as_placed, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
         super().__init__(model, optax.GradientTransformation(init, tx.update), wrt=wrt, **kwargs)
         self.tx = tx
         self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
 
-    def update(self, model: object, grads: PyTree, /, **options: Any) -> None:
-        """Steps `model`. Unlike NNX's method it returns no updates, since none is ever formed."""
-        params, opt_state = self.tx.step(
+    def update(self, model: object, grads: PyTree, /, **options: Any) -> Metrics | None:
+        """Steps `model`. It returns the metrics if `metrics=True`, and never NNX's updates."""
+        params, opt_state, *metrics = step(
+            self.tx,
             self._arrays(grads),
             self._arrays(model),
             nnx.as_pure(self.opt_state),
@@ -49,6 +50,7 @@ class Optimizer(nnx.Optimizer):
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += 1
+        return metrics[0] if metrics else None
 
     def _arrays(self, node: object) -> PyTree:
         return nnx.as_pure(nnx.state(node, self.wrt, graph=self.graph))

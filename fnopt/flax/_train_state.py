@@ -1,5 +1,6 @@
 """Linen's `TrainState`, with the one-pass step."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,12 +9,12 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fnopt._common.names import PyTree
-from fnopt.optim.step import OPTIONS, counter, scalar
-from fnopt.optim.transforms import require_step
+from fnopt.optim.step import OPTIONS, Options, counter
+from fnopt.optim.transforms import optimizer_of, step
 
 
 class TrainState(train_state.TrainState):
-    """`flax.training.train_state.TrainState` for a `tx` that has `step`.
+    """`flax.training.train_state.TrainState`, for any `tx` of fnopt or optax.
 
     Donate the state to the jitted training step, and it is updated in place.
 
@@ -38,31 +39,42 @@ class TrainState(train_state.TrainState):
 
         `step` is an array beside the parameters, so the second step reuses the first trace.
         """
-        require_step(tx, "fnopt.flax.TrainState")
+        optimizer = optimizer_of(tx)
         if opt_state is None:
-            opt_state = tx.init(params["params"] if _has_fp8(params) else params)
+            opt_state = optimizer.init(params["params"] if _has_fp8(params) else params)
         return cls(counter(params, ()), apply_fn, params, tx, opt_state, **kwargs)
 
-    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
-        """Takes a step. The options of `tx.step` go to it, and other keywords replace fields."""
-        options = {
-            key: kwargs.pop(key) for key in OPTIONS if key in kwargs and not hasattr(self, key)
-        }
-        step = self.tx.step
-        if _has_fp8(grads):
-            inner, opt_state = step(
-                grads["params"], self.params["params"], self.opt_state, **options
-            )
-            scales, old = grads[OVERWRITE_WITH_GRADIENT], self.params[OVERWRITE_WITH_GRADIENT]
-            if (found_inf := options.get("found_inf")) is not None:
-                scales = optax.tree.where(scalar("found_inf", found_inf) == 0, scales, old)
-            params = {"params": inner, OVERWRITE_WITH_GRADIENT: scales}
-        else:
-            params, opt_state = step(grads, self.params, self.opt_state, **options)
-        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Any:
+        """Takes a step. The options of `tx.step` go to it, and other keywords replace fields.
+
+        It returns the new state, or with `metrics=True` the pair of that and the metrics. But if
+        the class has a field of an option's name, that keyword replaces the field.
+        """
+        fields = {field.name for field in dataclasses.fields(self)}
+        options = {key: kwargs.pop(key) for key in OPTIONS if key in kwargs and key not in fields}
+        take = _step_with_fp8 if _has_fp8(grads) else step
+        params, opt_state, *metrics = take(self.tx, grads, self.params, self.opt_state, **options)
+        new = self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+        return (new, *metrics) if metrics else new
 
 
 TrainState.__module__ = "fnopt.flax"  # Pickles record it.
+
+
+def _step_with_fp8(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    params: PyTree,
+    state: PyTree,
+    /,
+    **options: Any,
+) -> tuple:
+    own = Options.of({key: x for key, x in options.items() if key != "hyperparams"})
+    options["metrics"] = own.metrics or own.auto  # Only the metrics tell what "auto" has found.
+    inner, state, *metrics = step(tx, grads["params"], params["params"], state, **options)
+    overflow = Options(found_inf=metrics[0].skipped) if metrics else own
+    scales = overflow.unless_skipped(*(tree[OVERWRITE_WITH_GRADIENT] for tree in (grads, params)))
+    return {"params": inner, OVERWRITE_WITH_GRADIENT: scales}, state, *metrics[: own.metrics]
 
 
 def _has_fp8(tree: PyTree) -> bool:

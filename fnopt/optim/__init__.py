@@ -3,7 +3,8 @@
 from fnopt.optim.named import NamedOptimizer
 from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, MuonState, SGDState
 from fnopt.optim.step import Group
-from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, muon, sgd
+from fnopt.optim.step import Metrics as Metrics
+from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, muon, partition, sgd
 
 __all__ = [
     "AdamState",
@@ -19,9 +20,10 @@ __all__ = [
     "chain",
     "from_state_dict",
     "muon",
+    "partition",
     "sgd",
 ]
 
 # Pickles record `__module__`, and must not depend on where inside this package a name is defined.
-for _name in __all__:
+for _name in (*__all__, "Metrics"):
     globals()[_name].__module__ = __name__

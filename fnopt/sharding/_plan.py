@@ -31,7 +31,7 @@ class Unit(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     bytes_per_device: int
     state_bytes_per_device: int
-    """For two moments of float32 or wider, which is what `adamw` and `adamax` keep."""
+    """For two moments of float32 or wider, as `adamw` keeps. Momentum alone takes half."""
 
 
 class Plan:

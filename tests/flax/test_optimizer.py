@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import fnopt
@@ -46,3 +47,17 @@ def test_a_donated_model_is_stepped_in_place():
     step = nnx.jit(lambda m, o, grads: o.update(m, grads), donate_argnums=(0, 1))
     compiled = step.lower(model, optimizer, ones(model)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**12
+
+
+def test_a_partition_with_members_of_every_kind():
+    members = {"*.kernel": fnopt.muon(ns_steps=1), "*.scale": optax.MultiSteps(optax.lion(0.1), 2)}
+    tx, model = fnopt.partition(members, rest=fnopt.sgd(0.1), max_grad_norm=1.0), make_model()
+    reference = jax.jit(lambda params, grads: train(tx, params, [grads] * 2))
+    expected = reference(flatten(nnx.state(model, nnx.Param)), flatten(ones(model)))
+    optimizer = fnopt.flax.Optimizer(model, tx, wrt=nnx.Param)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, ones(model), metrics=True))
+    step(model, optimizer)
+    assert float(step(model, optimizer).grad_norm) == pytest.approx(15**0.5)
+    assert_close(flatten((nnx.state(model, nnx.Param), optimizer.opt_state)), flatten(expected))
+    saved = tx.state_dict(optimizer.opt_state, nnx.state(model, nnx.Param))
+    assert saved["param_groups"][-1]["params"] == ["layers.0.bias", "layers.1.bias"]

@@ -61,13 +61,28 @@ def test_fp8_scales_are_overwritten_as_in_flax():
     assert_close(ours, stock)
 
 
-def test_a_tx_without_step_is_refused():
-    with pytest.raises(TypeError, match="needs a tx that has `step`"):
-        create(fnopt.flax.TrainState, optax.chain(fnopt.adamw()))
+def test_any_optax_transformation_steps_as_in_flax():
+    tx = optax.MultiSteps(optax.lion(0.1), 2)
+    ours, stock = create(fnopt.flax.TrainState, tx), create(train_state.TrainState, tx)
+    step = jax.jit(lambda state: state.apply_gradients(grads=state.params))
+    assert_close(*(step(step(state)).params for state in (ours, stock)))
 
 
-def test_an_overflow_stays_out_of_the_fp8_history():
+def test_metrics_are_returned_unless_they_are_a_field():
+    class WithMetrics(fnopt.flax.TrainState):
+        metrics: object
+
+    arguments = {"apply_fn": None, "params": {"w": jnp.ones(4)}, "tx": fnopt.sgd(0.5)}
+    state = fnopt.flax.TrainState.create(**arguments)
+    new, metrics = state.apply_gradients(grads=state.params, metrics=True)
+    assert (new.params["w"][0], metrics.grad_norm, metrics.lr.tolist()) == (0.5, 2, [0.5])
+    state = WithMetrics.create(**arguments, metrics=None)
+    assert state.apply_gradients(grads=state.params, metrics=True).metrics is True
+
+
+@pytest.mark.parametrize("found_inf", [True, "auto"])
+def test_an_overflow_stays_out_of_the_fp8_history(found_inf):
     params = {"params": {"w": jnp.ones(2)}, OVERWRITE_WITH_GRADIENT: {"amax": jnp.ones(4)}}
     state = fnopt.flax.TrainState.create(apply_fn=None, params=params, tx=fnopt.adamw())
-    new = state.apply_gradients(grads=optax.tree.scale(jnp.inf, params), found_inf=True)
+    new = state.apply_gradients(grads=optax.tree.scale(jnp.inf, params), found_inf=found_inf)
     assert_same_bits(new.params, params)

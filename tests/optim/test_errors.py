@@ -55,7 +55,6 @@ def test_bad_settings_are_named(rule, setting):
         (lambda: fnopt.adamw(groups=[Group("a", "z*")]), r"'z\*' matches no parameter"),
         (lambda: fnopt.adamw(groups=[Group("a"), Group("*")]), "'a' is in two groups"),
         (lambda: fnopt.adamw(rounding="stochastic"), "nothing to round"),
-        (lambda: fnopt.chain(fnopt.adamw(), optax.scale(2)), "must end in"),
     ],
 )
 def test_bad_combinations(make, message):

@@ -220,7 +220,7 @@ def test_a_failed_call_changes_nothing(call, message):
         ({"param_groups": [{"params": ["a"], "learning_rate": 0.1}]}, "'learning_rate'"),
         ({"param_groups": [{"params": ["a"]}], "groups": [Group("a")]}, "not both"),
         ({"params": {"ids": jnp.arange(2)}}, "'ids' has dtype int32"),
-        ({"optimizer": fnopt.adamw()}, "the function fnopt.adamw"),
+        ({"optimizer": "adamw"}, "has `init` and `update`"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -244,3 +244,8 @@ def test_parameters_may_be_pairs_of_a_name_and_an_array():
         assert opt.param_groups[0]["params"] == ["b"]
     with pytest.raises(ValueError, match="'a' more than once"):
         NamedOptimizer([("a", 1.0), ("a", 2.0)])
+
+
+def test_another_rules_hyperparameter_is_warned_of():
+    with pytest.warns(UserWarning, match="adamw has no 'momentum'"):
+        NamedOptimizer(arrays(0), param_groups=[{"params": "*", "momentum": 0.9}])

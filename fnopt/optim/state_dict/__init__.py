@@ -2,15 +2,14 @@
 
 from fnopt.optim.rules import HYPERPARAMETERS, RULES, Rule
 from fnopt.optim.state_dict._convert import (
-    describe_group,
+    changed_settings,
     dump,
-    entries,
-    load,
     restore,
     saved_arguments,
     warn_of_drift,
 )
 from fnopt.optim.state_dict._read import (
+    JOINT_NORM,
     Names,
     ParamGroup,
     Saved,

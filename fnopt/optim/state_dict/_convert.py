@@ -11,7 +11,7 @@ from jax import Array
 from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
 from fnopt.optim.rules import SCHEDULED, Rule, State, Values, number
-from fnopt.optim.state_dict._read import Names, ParamGroup, Saved, StateDict, read, warn
+from fnopt.optim.state_dict._read import ParamGroup, Saved, StateDict, warn
 from fnopt.optim.step import (
     Exactly,
     Group,
@@ -26,7 +26,7 @@ from fnopt.optim.step import (
 
 def dump(settings: Settings, state: State, params: PyTree) -> StateDict:
     """Returns the state dict. The groups come in their order, and then the other parameters."""
-    saved = entries(state)
+    saved = _entries(state)
     leaves = mirrored(state) if params is None else flatten(params)
     group_of = assign(settings.groups, leaves, whole=False)
     if difference := name_difference(expected=settings.structure().counted(group_of), found=saved):
@@ -34,38 +34,25 @@ def dump(settings: Settings, state: State, params: PyTree) -> StateDict:
             f"The state was made for other parameters or groups: {difference}. "
             "If a group's predicate looks at dtypes, call state_dict(state, params)."
         )
-    groups = []
-    for i, values in enumerate(settings.resolve()):
-        if names := [name for name, group in group_of.items() if group == i]:
-            groups.append(describe_group(settings, {"params": names, **values}, int(state.count)))
+    resolved, groups = settings.resolve(), []
+    for i in settings.structure().listed(group_of):
+        names = [name for name, group in group_of.items() if group == i]
+        groups.append(_described(settings, {"params": names, **resolved[i]}, int(state.count)))
     return {"state": saved, "param_groups": groups}
 
 
-def entries(state: State) -> dict[str, Values]:
+def _entries(state: State) -> dict[str, Values]:
     """The "state" part of a state dict."""
     steps, moments = to_host(state.steps).tolist(), moments_by_name(state).items()
     return {name: {"step": steps[row], **slots} for row, (name, slots) in enumerate(moments)}
 
 
-def describe_group(settings: Settings, group: Values, count: int) -> ParamGroup:
+def _described(settings: Settings, group: Values, count: int) -> ParamGroup:
     """One entry of "param_groups", with each schedule at its current value."""
     now = {key: float(group[key](jnp.int32(count))) for key in SCHEDULED if callable(group[key])}
     rule = settings.rule
     group = rule.spelled_out(group)
     return {"rule": rule.name, **group, **now, **rule.markers, **settings.shared(), "count": count}
-
-
-def load(settings: Settings, state_dict: Values, params: PyTree, names: Names) -> State:
-    """Returns the saved state, and warns of each saved value that `settings` contradicts."""
-    saved = read(state_dict, leaves := flatten(params), names)
-    saved.check(settings.rule)
-    state = restore(settings.structure(), saved, params)
-    if changes := _changed_settings(settings, saved, leaves):
-        warn(
-            f"The optimizer keeps its own settings: {'; '.join(changes)}. "
-            "fnopt.from_state_dict adopts the saved ones."
-        )
-    return state
 
 
 def restore(structure: Structure, saved: Saved, params: PyTree) -> State:
@@ -133,18 +120,20 @@ def saved_arguments(rule: Rule, saved: Saved, params: Leaves, overrides: Values)
 
 def warn_of_drift(settings: Settings, saved: Saved, params: Leaves, overrides: Values) -> None:
     """Warns of all that would make the run part from the saved one without any error."""
-    doubts = _changed_settings(settings, saved, params, meant=overrides) + _lost_ties(saved, params)
+    doubts = changed_settings(settings, saved, params, meant=overrides) + _lost_ties(saved, params)
     if "lr" not in overrides:
         doubts += dict.fromkeys(_stopped_schedules(settings, saved, params))
     # `OneCycleLR` and `CyclicLR` schedule the momentum or first beta, which takes no schedule here.
     key = "betas" if "betas" in settings.rule.hyperparameters else "momentum"
     if key not in overrides and any("max_momentum" in group for group in saved.groups):
         doubts += [f"the scheduler cycled {key}, which stays fixed unless hyperparams= sets it"]
+    if any("chain" in group for group in saved.groups):
+        doubts += ["it was saved from a chain, whose other members are not rebuilt"]
     if doubts:
         warn(f"This will not continue the saved run: {'; '.join(doubts)}.")
 
 
-def _changed_settings(
+def changed_settings(
     settings: Settings, saved: Saved, params: Leaves, meant: Collection[str] = ()
 ) -> list[str]:
     """Names each saved value that `settings` contradicts, but for constants that are `meant`."""
@@ -158,7 +147,7 @@ def _changed_settings(
         group = listed | values
         examples = {group_of[name]: name for name in reversed(group["params"]) if name in group_of}
         for index, name in examples.items():
-            for text in _changes(shared | resolved[index], group, saved.count, meant):
+            for text in _changes({**shared, **resolved[index]}, group, saved.count, meant):
                 found.setdefault(text, name)
     return [f"for {name!r}, {text}" for text, name in found.items()]
 

@@ -6,15 +6,19 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from fnopt._common.names import listing
-from fnopt.optim.rules import RULES, Rule, Values, checked
+from fnopt.optim.rules import RULES, Rule, Scalar, Values, checked, number
 from fnopt.optim.step import SHARED
 
 Names: TypeAlias = Sequence[str] | Mapping[Any, str] | None
 ParamGroup: TypeAlias = dict[str, Any]
 StateDict: TypeAlias = dict[str, Any]
+
+# The key under which each group of a partition has the `max_grad_norm` of the whole.
+JOINT_NORM = "partition_max_grad_norm"
 
 
 class Saved(NamedTuple):
@@ -25,6 +29,37 @@ class Saved(NamedTuple):
     count: int  # type: ignore[assignment]
     has_count: bool = True  # PyTorch saves none for some rules.
     by_position: bool = False  # Whether the names came from a list, which may be out of order.
+    is_carried: bool = False  # Whether it is from before an edit, so that slots may come and go.
+
+    @classmethod
+    def of(cls, entries: Mapping[str, Values], groups: list[ParamGroup]) -> "Saved":
+        steps = [_count(f"step of {n!r}", e["step"]) for n, e in entries.items() if "step" in e]
+        counts = [_count("count", group["count"]) for group in groups if "count" in group]
+        known = counts or steps
+        return cls(entries, groups, max(known, default=0), bool(known) or not groups)
+
+    def names(self) -> list[str]:
+        return [name for group in self.groups for name in group["params"]]
+
+    def part(self, names: Collection[str]) -> "Saved":
+        """What was saved for these parameters."""
+        groups = [g | {"params": [n for n in g["params"] if n in names]} for g in self.groups]
+        entries = {name: entry for name, entry in self.entries.items() if name in names}
+        part = self.of(entries, [group for group in groups if group["params"]])
+        return part._replace(by_position=self.by_position, is_carried=self.is_carried)
+
+    def members(self) -> list["Saved"]:
+        """The part of each member of a partition, or else the whole."""
+        if not self.names() or not all(isinstance(g.get("member"), Integral) for g in self.groups):
+            return [self]
+        names: dict[int, set[str]] = {}
+        for group in self.groups:
+            names.setdefault(group["member"], set()).update(group["params"])
+        return [self.part(own) for _, own in sorted(names.items()) if own]
+
+    def joint_norm(self) -> Scalar | None:
+        norms = (number(JOINT_NORM, g[JOINT_NORM]) for g in self.groups if JOINT_NORM in g)
+        return next(norms, None)
 
     def at(self, count: int | None) -> "Saved":
         """Returns this with the count that the user gives, if any."""
@@ -62,6 +97,11 @@ class Saved(NamedTuple):
             raise ValueError(
                 "The state dict has no param groups, so it does not show its algorithm."
             )
+        if self.groups[0].get("rule") == "optax":
+            raise ValueError(
+                f"{listing(self.names())} had an optax transformation, which a state dict cannot "
+                "rebuild. Make the optimizer as before, and call its load_state_dict."
+            )
         reasons = []
         for rule in _candidates(self.groups[0]):
             if (reason := self.mismatch(rule)) is None:
@@ -93,25 +133,12 @@ def read(saved: Values, params: Collection[str], names: Names) -> Saved:
     if stray := [key for key in saved["state"] if name_of[key] not in listed]:
         raise ValueError(f"The state dict has state for {listing(stray)}, but in no group.")
 
-    # Older PyTorch saved None for a slot that it had not made.
-    entries = {
-        name_of[key]: filled
-        for key, entry in saved["state"].items()
-        if (
-            filled := {
-                field: value
-                for field, value in entry.items()
-                if value is not None or field == "step"
-            }
-        )
-    }
+    # Older PyTorch saved None for a buffer that it had not made yet.
+    state = saved["state"].items()
+    entries = {name_of[key]: e for key, e in state if any(x is not None for x in e.values())}
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
-    steps = [_count(f"step of {n!r}", e["step"]) for n, e in entries.items() if "step" in e]
-    counts = [_count("count", group["count"]) for group in groups if "count" in group]
     by_position = names is not None and not isinstance(names, Mapping)
-    return Saved(
-        entries, groups, max(counts or steps, default=0), bool(counts or steps), by_position
-    )
+    return Saved.of(entries, groups)._replace(by_position=by_position)
 
 
 def names_by_key(saved: Values, names: Names) -> dict[Any, str]:

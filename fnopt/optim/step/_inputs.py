@@ -1,8 +1,7 @@
-"""What a step is given: its options, and gradients and flags that it matches by name."""
+"""Checks what a step is given, and matches gradients and flags to parameters by name."""
 
 import contextlib
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -13,35 +12,9 @@ from jax.typing import ArrayLike
 
 from fnopt._common import names
 from fnopt._common.names import PyTree, flatten, index, listing, name_difference, name_of
-from fnopt.optim.rules import Values
 from fnopt.optim.step._groups import Leaves
 
-OPTIONS = ("active", "hyperparams", "grad_scale", "found_inf")
 _ABSENT = object()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Options:
-    """The keywords of one call, other than `hyperparams`. `Transform` explains them."""
-
-    active: PyTree = None
-    grad_scale: ArrayLike | None = None
-    found_inf: ArrayLike | None = None
-    emits_updates: bool = field(default=False, metadata={"static": True})
-
-    @classmethod
-    def of(cls, keywords: Values) -> "Options":
-        if unknown := keywords.keys() - set(OPTIONS):
-            raise TypeError(
-                f"A step has no option {listing(unknown)}. It takes {', '.join(OPTIONS)}."
-            )
-        return cls(**keywords)
-
-    def only_flag_of(self, name: str, params: PyTree) -> "Options":
-        """Keeps only this parameter's `active` flag, which may be that of a subtree of `params`."""
-        flags = match_active(self.active, params)
-        return replace(self, active={name: flags[name]} if name in flags else {})
 
 
 def scalar(what: str, value: ArrayLike) -> Array:
@@ -83,6 +56,14 @@ def unboxed(name: str, value: PyTree) -> PyTree:
 
 def match_grads(grads: PyTree, params: PyTree, trained: Collection[str]) -> dict[str, Array]:
     """Returns the gradients of the `trained` parameters, less those that are `None`."""
+    given, leaves = grads_by_name(grads, params), flatten(params)
+    return {
+        name: checked_grad(name, given[name], leaves[name]) for name in trained if name in given
+    }
+
+
+def grads_by_name(grads: PyTree, params: PyTree) -> Leaves:
+    """Returns the gradients that are not `None`, having checked that the others are."""
     given = {name: grad for name, (_, grad) in index(grads, lambda x: x is None).items()}
     entries = index(params)
     skipped = {name: None for name, grad in given.items() if grad is None}
@@ -97,9 +78,7 @@ def match_grads(grads: PyTree, params: PyTree, trained: Collection[str]) -> dict
             f"The gradients do not have the parameters' names: {difference}. "
             "To skip a parameter, give None as its gradient."
         )
-    return {
-        name: checked_grad(name, given[name], entries[name][1]) for name in trained if name in found
-    }
+    return {name: given[name] for name in found}
 
 
 def checked_grad(name: str, grad: Array, param: Array) -> Array:

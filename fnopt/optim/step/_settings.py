@@ -50,6 +50,13 @@ class Structure(NamedTuple):
         """The parameters that have moments, and with them an element of `steps`."""
         return [name for name, group in group_of.items() if self.slots(group)]
 
+    def listed(self, group_of: Mapping[str, int]) -> list[int]:
+        """The groups of the state dict: those with a parameter, and any that is a list of names."""
+        lists = (
+            i for i, g in enumerate(self.groups) if g.patterns == (Exactly(),) and not g.frozen
+        )
+        return sorted({*group_of.values(), *lists})
+
     def moment_dtype(self, name: str, param: object) -> jnp.dtype:
         return self.encoding.dtype(name, dtype_of(name, param))
 
@@ -185,7 +192,7 @@ class Settings:
 
         *own, defaults = self.resolve()
         rows = [
-            row(", ".join(map(_label, group.patterns)), None if group.frozen else values)
+            row(label(group.patterns), None if group.frozen else values)
             for group, values in zip(self.groups, own, strict=True)
             if group.patterns != (Exactly(),)
         ]
@@ -195,10 +202,16 @@ class Settings:
         return Table(", ".join((self.rule.name, *shared)), ("parameters", *keys), rows)
 
 
-def _label(pattern: Pattern) -> str:
-    if isinstance(pattern, Exactly):
-        return listing(pattern, most=3)
-    return repr(pattern) if isinstance(pattern, str) else "(a predicate)"
+def label(patterns: Sequence[Pattern]) -> str:
+    """Spells out patterns for a table or an error."""
+
+    def spelled(pattern: Pattern) -> str:
+        if isinstance(pattern, Exactly):
+            return listing(pattern, most=3)
+        return repr(pattern) if isinstance(pattern, str) else "(a predicate)"
+
+    more = [f"and {len(patterns) - 10} more"] if patterns[10:] else []
+    return ", ".join([*map(spelled, patterns[:10]), *more])
 
 
 def _schedule(value: Any) -> Callable | None:

@@ -1,4 +1,4 @@
-"""One optimizer step. Every entry point ends in `RuleStep`."""
+"""One optimizer step. Every step of a rule ends in `RuleStep`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,16 +11,15 @@ from jax import Array
 
 from fnopt._common.names import PyTree, flatten, unflatten
 from fnopt.optim import backends
-from fnopt.optim.rules import SCHEDULED, Scalar, Values, noise_keys, sqrt
-from fnopt.optim.step._groups import Leaves
+from fnopt.optim.rules import SCHEDULED, Scalar, Values, noise_keys
+from fnopt.optim.step._groups import Leaves, assign
 from fnopt.optim.step._inputs import (
-    Options,
     as_arrays,
     checked_grad,
     match_active,
     match_grads,
-    scalar,
 )
+from fnopt.optim.step._options import Options, clipping, grad_norm, scalar_dtype
 from fnopt.optim.step._settings import Settings, Structure
 from fnopt.optim.step._state import FlatState
 
@@ -53,6 +52,23 @@ class RuleStep:
             numbers = np.array(numbers)  # One argument for jit to transfer, and not nine.
         return cls(settings.structure(hyperparams), numbers, settings.max_grad_norm)
 
+    def norm(self, grads: PyTree, params: PyTree, options: Options) -> Array:
+        return _compiled_norm(
+            self, as_arrays(grads), as_arrays(params), replace(options, extras={})
+        )
+
+    def _norm(self, grads: PyTree, params: PyTree, options: Options) -> Array:
+        matched = match_grads(grads, params, self.structure.trained(leaves := flatten(params)))
+        options = replace(options, active=match_active(options.active, params))
+        return grad_norm(matched, leaves, options, self.structure.fused)
+
+    def rates(self, params: PyTree, state: PyTree) -> Array:
+        listed = self.structure.listed(assign(self.structure.groups, flatten(params), whole=True))
+        return self._rates(listed, state.count)
+
+    def _rates(self, groups: Sequence[int], count: Array) -> Array:
+        return jnp.asarray(self._columns(count, jnp.result_type(float))[0][np.array(groups, int)])
+
     def step(
         self, grads: PyTree, params: PyTree, state: PyTree, options: Options
     ) -> tuple[PyTree, PyTree]:
@@ -62,7 +78,7 @@ class RuleStep:
             return self._step_tree(grads, params, state, options)
         try:
             # One cached dispatch for any numbers, with the names checked only while tracing.
-            return _compiled(self, grads, params, state, options)
+            return _compiled(self, grads, params, state, replace(options, extras={}))
         except TypeError:
             as_arrays(params)  # For a leaf that is no array, jit would advise static_argnums.
             raise
@@ -80,7 +96,7 @@ class RuleStep:
         results, new = self._step_flat(group_of, matched, leaves, old, options)
         if options.emits_updates:
             given = flatten(grads)
-            leaves = {n: _skipped(given.get(n), p) for n, p in leaves.items() if n not in results}
+            leaves = {n: no_step(given.get(n), p) for n, p in leaves.items() if n not in results}
         return unflatten(leaves | results, like=params), new if old is state else new.into(state)
 
     def step_one(
@@ -92,7 +108,7 @@ class RuleStep:
         param: Array,
         state: FlatState,
         options: Options,
-    ) -> tuple[Array, FlatState]:
+    ) -> tuple:
         """Steps one parameter, whose count is at `row` and serves as the schedules' count too.
 
         `state` has only the buffers that hold its moments, and `options` is from `only_flag_of`.
@@ -114,13 +130,18 @@ class RuleStep:
         steps = state.steps[row or 0][None]
         own = FlatState(steps[0], steps, {(name,): tuple(moment[at] for moment in moments)})
         grads = {name: checked_grad(name, grad, param)}
+        if options.metrics or options.auto:
+            options = options.measured(
+                grad_norm(grads, {name: param}, options, self.structure.fused)
+            )
+        metrics = [options.report(self._rates([group], own.count))] if options.metrics else []
         results, own = self._step_flat({name: group}, grads, {name: param}, own, options)
         moments = tuple(
             new if at is ... else old.at[at].set(new)
             for old, new in zip(moments, own.moments[name,], strict=True)
         )
         steps = state.steps if row is None else state.steps.at[row].set(own.steps[0])
-        return results[name], FlatState(state.count, steps, {members: moments})
+        return results[name], FlatState(state.count, steps, {members: moments}), *metrics
 
     def _step_flat(
         self,
@@ -135,18 +156,15 @@ class RuleStep:
         `group_of` has the parameters in the order of their names. `options.active` is by
         now a dict of booleans by name, with any of those names.
         """
-        count, finite = _next(state.count), None
-        if options.found_inf is not None:
-            finite = scalar("found_inf", options.found_inf) == 0
-            count = jnp.where(finite, count, state.count)
+        count, skipped = options.unless_skipped(_next(state.count), state.count), options.skipped()
         if not grads:
             return {}, state._replace(count=count)
 
         active: Any = np.array([name in grads for name in group_of])
         if options.active:
             active = active & jnp.stack([options.active.get(name, True) for name in group_of])
-        if finite is not None:
-            active = active & finite
+        if skipped is not None:
+            active = active & ~skipped
         batch = [members for members in state.moments if not grads.keys().isdisjoint(members)]
         batch.sort(key=lambda members: (params[members[0]].shape, params[members[0]].dtype.name))
         stepped = [name for members in batch for name in members]
@@ -161,10 +179,12 @@ class RuleStep:
             steps = _next(jnp.append(state.steps, state.count)[own])
             advances = active[np.array([position[name] for name in rows])] if rows else False
 
-        wide = any(jnp.finfo(params[name].dtype).bits == 64 for name in stepped)
-        dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
-        counted = active[np.array([position[name] for name in grads])]
-        factor = self._grad_factor(grads, counted, options, dtype)
+        dtype = scalar_dtype({name: params[name] for name in stepped})
+        factor = options.unscaling(dtype)  # One factor both unscales and clips.
+        if self.max_grad_norm is not None:
+            norm = options.norm
+            norm = grad_norm(grads, params, options, self.structure.fused) if norm is None else norm
+            factor = factor * clipping(norm.astype(dtype), self.max_grad_norm)
         table = self._table(groups, state.count, steps.astype(dtype), factor, active[order])
         packs = [
             backends.Pack(
@@ -189,19 +209,6 @@ class RuleStep:
         steps = jnp.where(advances, _next(state.steps), state.steps)
         return outputs, FlatState(count, steps, moments)
 
-    def _grad_factor(
-        self, grads: Leaves, active: Array, options: Options, dtype: np.dtype
-    ) -> Array:
-        """The one factor that both unscales and clips the gradients."""
-        factor: Any = np.ones((), dtype)
-        if options.grad_scale is not None:
-            factor = 1 / scalar("grad_scale", options.grad_scale).astype(dtype)
-        if self.max_grad_norm is None:
-            return factor
-        squares = backends.squares(self.structure.fused, factor, list(grads.values()))
-        norm = sqrt(jnp.sum(jnp.where(active, squares, 0)))
-        return factor * jnp.minimum(1, jnp.asarray(self.max_grad_norm, dtype) / (norm + 1e-6))
-
     def _table(
         self, groups: Sequence[int], count: Array, t: Array, factor: Array, active: Array
     ) -> backends.Scalars:
@@ -209,17 +216,22 @@ class RuleStep:
 
         A column that follows from NumPy values alone is NumPy's, and compiles to constants.
         """
-        columns = [column.astype(t.dtype) for column in self.numbers]
-        for group, pair in enumerate(self.structure.schedules):
-            for k, schedule in enumerate(pair):
-                if schedule is not None:
-                    value = jnp.asarray(schedule(count), t.dtype)
-                    columns[k] = jnp.asarray(columns[k]).at[group].set(value)
+        columns = self._columns(count, t.dtype)
         lr, weight_decay, sign, *own = (column[np.array(groups)] for column in columns)
         coefficients = self.structure.rule.coefficients(lr, weight_decay, own, t)
         return backends.Scalars(sign * factor, coefficients, active.astype(t.dtype))
 
+    def _columns(self, count: Array, dtype: np.dtype) -> list[Array]:
+        columns = [column.astype(dtype) for column in self.numbers]
+        for group, pair in enumerate(self.structure.schedules):
+            for k, schedule in enumerate(pair):
+                if schedule is not None:
+                    value = jnp.asarray(schedule(count), dtype)
+                    columns[k] = jnp.asarray(columns[k]).at[group].set(value)
+        return columns
 
+
+_compiled_norm = jax.jit(RuleStep._norm, inline=True)
 _compiled = jax.jit(RuleStep._step_tree)
 
 
@@ -228,7 +240,7 @@ def _next(count: Array) -> Array:
     return jnp.minimum(count, 2**31 - 2) + 1
 
 
-def _skipped(grad: Array | None, param: Array) -> Array:
+def no_step(grad: Array | None, param: Array) -> Array:
     """The update of a parameter that takes no step."""
     if grad is not None and jnp.issubdtype(grad.dtype, jnp.inexact):
         param = param.astype(grad.dtype)

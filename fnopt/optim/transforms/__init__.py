@@ -1,5 +1,13 @@
-"""The optax transformations that fnopt's functions return."""
+"""The optax transformations that fnopt's functions return, and the optimizers inside them."""
 
-from fnopt.optim.transforms._chain import Chain, chain, require_step
-from fnopt.optim.transforms._factories import adam, adamax, adamw, from_state_dict, muon, sgd
-from fnopt.optim.transforms._transform import Transform, transform
+from fnopt.optim.transforms._combining import chain, from_state_dict, optimizer_from, partition
+from fnopt.optim.transforms._factories import adam, adamax, adamw, muon, sgd
+from fnopt.optim.transforms._optax import Optax
+from fnopt.optim.transforms._optimizer import Optimizer, Stepper, take_step
+from fnopt.optim.transforms._transform import (
+    Chain,
+    Transform,
+    optimizer_of,
+    step,
+    transformation_of,
+)

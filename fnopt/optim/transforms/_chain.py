@@ -1,134 +1,141 @@
-"""`optax.chain` that keeps the one-pass step of its last member."""
+"""`optax.chain`, which keeps the one-pass step of a rule at its end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
+from jax import Array
 
-from fnopt._common.names import PyTree
-from fnopt.optim.rules import compute_dtype
-from fnopt.optim.step import OPTIONS, scalar
-from fnopt.optim.transforms._transform import Transform
+from fnopt._common.names import PyTree, flatten
+from fnopt._common.tables import Table
+from fnopt.optim.rules import Values
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
+from fnopt.optim.step import Leaves, Options
+from fnopt.optim.transforms._optax import filled, finished, takes_keywords
+from fnopt.optim.transforms._optimizer import Optimizer, Stepper, check_tuple
+
+Members = tuple[optax.GradientTransformation, ...]
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Init:
-    members: tuple[optax.GradientTransformation, ...]
+class Chained(Optimizer):
+    """An optimizer between other transformations. With a `Stepper` for it, this is one too.
 
-    def __call__(self, params: PyTree) -> PyTree:
-        return optax.chain(*self.members).init(params)
-
-
-@dataclass(frozen=True)
-class _Update:
-    members: tuple[optax.GradientTransformation, ...]
-
-    def __call__(
-        self, updates: PyTree, state: PyTree, params: PyTree = None, **options: Any
-    ) -> PyTree:
-        *front, last = self.members
-        _check_state(state, self.members, "update(grads, state, params)")
-        grads, front_state, options = _run_front(front, updates, state[:-1], params, options)
-        updates, last_state = last.update(grads, state[-1], params, **options)
-        return updates, (*front_state, last_state)
-
-
-def _check_state(state: PyTree, members: Sequence[optax.GradientTransformation], call: str) -> None:
-    if type(state) is not tuple or len(state) != len(members):
-        raise TypeError(
-            f"The state must be the tuple of {len(members)} that `init` returns, but it is a "
-            f"{type(state).__name__}. Mind the order of the arguments: {call}."
-        )
-
-
-def _run_front(
-    front: Sequence[optax.GradientTransformation],
-    grads: PyTree,
-    state: PyTree,
-    params: PyTree,
-    options: dict,
-) -> tuple[PyTree, PyTree, dict]:
-    """Returns what the members before the last make of the gradients, and the options left.
-
-    They know nothing of loss scaling: they would clip scaled gradients, and remember an overflow.
+    The core is the last member that fnopt made, or else the last of all. The groups, the rates
+    and the choice of gradients that count toward the norm are the core's.
     """
-    if not front:
-        return grads, (), options
-    options = dict(options)
-    if (scale := options.pop("grad_scale", None)) is not None:
-        scale = scalar("grad_scale", scale)
-        grads = jax.tree.map(lambda grad: _unscaled(grad, scale), grads)
-    grads, new_state = optax.chain(*front).update(grads, state, params, **options)
-    if (found_inf := options.get("found_inf")) is not None:
-        new_state = optax.tree.where(scalar("found_inf", found_inf) == 0, new_state, state)
-    return grads, new_state, options
 
+    before: Members = field(metadata={"static": True})
+    core: Any
+    after: Members = field(metadata={"static": True})
+    hyperparams: Values | None = None
 
-def _unscaled(grad: jax.Array, scale: jax.Array) -> PyTree:
-    if not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
-        return grad
-    dtype = compute_dtype(jnp.result_type(grad))  # In float16 the quotient would underflow.
-    return jnp.astype(grad, dtype) / scale.astype(dtype)
+    @property
+    def takes_extras(self) -> bool:
+        return self.core.takes_extras or any(map(takes_keywords, self.before + self.after))
 
+    @property
+    def _depth(self) -> int:
+        """How many chains there are within this one, one inside the other."""
+        return _nesting(self.core)
 
-class Chain(optax.GradientTransformationExtraArgs):
-    """What `fnopt.chain` returns. Its state is that of `optax.chain`."""
+    def _split(self, state: tuple) -> tuple[tuple, PyTree, tuple]:
+        at = len(self.before)
+        return state[:at], state[at], state[at + 1 :]
 
-    __slots__ = ()
+    def init(self, params: PyTree) -> tuple:
+        return tuple(member.init(params) for member in (*self.before, self.core, *self.after))
+
+    def check_state(self, state: PyTree, call: str) -> None:
+        check_tuple(state, len(self.before) + 1 + len(self.after), call)
+        self.core.check_state(self._split(state)[1], call)
+
+    def stepper(self, hyperparams: Values | None = None) -> Stepper:
+        return replace(self, core=self.core.stepper(hyperparams), hyperparams=hyperparams)
+
+    def norm(self, grads: PyTree, params: PyTree, options: Options) -> PyTree:
+        return self.core.norm(grads, params, options)
+
+    def rates(self, params: PyTree, state: tuple) -> Array:
+        return self.core.rates(params, self._split(state)[1])
 
     def step(
-        self, grads: PyTree, params: PyTree, state: PyTree, **options: Any
-    ) -> tuple[PyTree, PyTree]:
-        """Transforms the gradients, and gives them to the `step` of the last member."""
-        *front, last = self.update.members
-        _check_state(state, self.update.members, "step(grads, params, state)")
-        grads, front_state, options = _run_front(front, grads, state[:-1], params, options)
-        if any(isinstance(member, optax.GradientTransformationExtraArgs) for member in front):
-            # The other keywords may have been meant for that member.
-            options = {key: value for key, value in options.items() if key in OPTIONS}
-        params, last_state = last.step(grads, params, state[-1], **options)
-        return params, (*front_state, last_state)
+        self, grads: PyTree, params: PyTree, state: tuple, options: Options
+    ) -> tuple[PyTree, tuple]:
+        own = {
+            "active": options.active,
+            "hyperparams": self.hyperparams,
+            "found_inf": options.found_inf,
+        }
+        keywords = {**options.extras, **{key: x for key, x in own.items() if x is not None}}
 
-    def __reduce__(self) -> tuple:
-        return chain, self.update.members
+        # The other members know nothing of loss scaling: they would clip scaled gradients, and
+        # remember an overflow.
+        def through(members: Members, updates: PyTree, state: tuple) -> tuple[PyTree, tuple]:
+            updates, new = optax.chain(*members).update(updates, state, params, **keywords)
+            return updates, options.unless_skipped(new, state)
 
-    def __repr__(self) -> str:
-        *front, last = self.update.members
-        return f"chain({'<optax transformation>, ' * len(front)}{last!r})"
+        first, middle, last = self._split(state)
+        inner = replace(options, emits_updates=options.emits_updates or bool(self.after))
+        if self.before:
+            grads, first = through(self.before, jax.tree.map(options.unscaled, grads), first)
+            inner = replace(inner, grad_scale=None, norm=None)
+        results, middle = self.core.step(grads, params, middle, inner)
+        if self.after:
+            updates, last = through(self.after, results, last)
+            results = finished(updates, params, options)
+        return results, (*first, middle, *last)
 
-    def _repr_html_(self) -> str:
-        *front, last = self.update.members
-        return f"<p>A chain of {len(front) + 1}, which ends in:</p>{last._repr_html_()}"
+    def tables(self) -> list[Table]:
+        size = len(self.before) + 1 + len(self.after)
+        return [
+            t._replace(caption=f"{t.caption}, in a chain of {size}") for t in self.core.tables()
+        ]
+
+    def dump(self, state: tuple, params: PyTree) -> StateDict:
+        first, middle, last = self._split(state)
+        saved = self.core.dump(middle, params)
+        if group := next((group for group in saved["param_groups"] if group["params"]), None):
+            # A chain within this one has left the leaves of its own members there.
+            group["chain"] = {**group.get("chain", {}), **flatten({self._depth: first + last})}
+        return saved
+
+    def restore(self, saved: Saved, params: PyTree) -> tuple:
+        like = {self._depth: tuple(member.init(params) for member in self.before + self.after)}
+        leaves = {
+            name: leaf
+            for group in saved.groups
+            for name, leaf in group.get("chain", {}).items()
+            if name.startswith(f"{self._depth}.")
+        }
+        whole = bool(saved.groups) and not saved.is_carried
+        others, at = filled("this chain", like, leaves, whole=whole)[self._depth], len(self.before)
+        return *others[:at], self.core.restore(saved, params), *others[at:]
+
+    def changed_settings(self, saved: Saved, params: Leaves) -> list[str]:
+        return self.core.changed_settings(saved, params)
+
+    @property
+    def has_groups(self) -> bool:
+        return self.core.has_groups
+
+    def param_groups(self, params: Leaves) -> list[ParamGroup]:
+        return self.core.param_groups(params)
+
+    def completed(self, group: ParamGroup, params: Leaves) -> ParamGroup:
+        return self.core.completed(group, params)
+
+    def regrouped(self, groups: list[ParamGroup], params: Leaves) -> Optimizer:
+        return replace(self, core=self.core.regrouped(groups, params))
+
+    def adopting(self, saved: Saved, params: Leaves) -> tuple[Optimizer, list[ParamGroup]]:
+        core, groups = self.core.adopting(saved, params)
+        return replace(self, core=core), groups
 
 
-def chain(*transforms: optax.GradientTransformation) -> Chain:
-    """Like `optax.chain`, for a chain that ends in an fnopt optimizer. The result has `step`.
-
-    `grad_scale` and `found_inf` hold for the whole chain: the first member gets unscaled
-    gradients, and an overflow changes no member's state.
-
-    Example:
-        >>> import fnopt, optax
-        >>> tx = chain(optax.clip(1.0), fnopt.adamw(0.1, weight_decay=0))
-        >>> params, state = tx.step({"w": 5.0}, {"w": 1.0}, tx.init({"w": 1.0}))
-        >>> round(float(state[-1].exp_avg["w"]), 4)
-        0.1
-    """
-    if not transforms or not isinstance(transforms[-1], Transform | Chain):
-        raise TypeError(
-            "fnopt.chain must end in fnopt.adamw or fnopt.adamax, whose step writes the "
-            "parameters. To transform the updates after that, use optax.chain."
-        )
-    return Chain(_Init(transforms), _Update(transforms))
-
-
-def require_step(tx: object, user: str) -> None:
-    """Raises unless `tx` has the one-pass step."""
-    if not isinstance(tx, Transform | Chain):
-        raise TypeError(
-            f"{user} needs a tx that has `step`: fnopt.adamw, fnopt.adamax or fnopt.chain. "
-            "With any other optax transformation, use Flax's own class."
-        )
+def _nesting(optimizer: Optimizer) -> int:
+    if isinstance(optimizer, Chained):
+        return 1 + _nesting(optimizer.core)
+    return max(map(_nesting, getattr(optimizer, "members", ())), default=0)

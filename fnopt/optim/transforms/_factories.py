@@ -1,12 +1,9 @@
-"""The public function of each rule, and the one that picks the rule from a state dict."""
+"""The public function of each rule."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax.typing import DTypeLike
 
-from fnopt._common.names import PyTree, flatten
-from fnopt.optim import state_dict
 from fnopt.optim.rules import (
     RULES,
     AdamaxState,
@@ -19,9 +16,9 @@ from fnopt.optim.rules import (
     SGDState,
     Values,
 )
-from fnopt.optim.state_dict import Names
 from fnopt.optim.step import Group, Settings
-from fnopt.optim.transforms._transform import Transform, function_of, transform
+from fnopt.optim.transforms._rule import RuleOptimizer
+from fnopt.optim.transforms._transform import Transform, transformation_of
 
 
 def adamw(
@@ -220,46 +217,4 @@ def muon(
 
 
 def _optimizer(rule: str, arguments: Values) -> Transform:
-    return transform(Settings.checked(RULES[rule], **arguments))
-
-
-def from_state_dict(
-    saved: Values,
-    params: PyTree,
-    *,
-    names: Names = None,
-    count: int | None = None,
-    **overrides: Any,
-) -> tuple[Transform, PyTree]:
-    """Returns the optimizer that wrote a state dict, and its state.
-
-    The algorithm, groups, hyperparameters, moments and counts are the saved ones. A
-    parameter that no saved group lists is frozen, as it was in PyTorch. It warns of a
-    schedule that is missing or does not go on from PyTorch's rate, of a saved setting
-    that `groups=` changes, and of what looks like a tied weight under two names.
-
-    Args:
-        saved: A state dict of fnopt or of PyTorch.
-        params: The parameters that it belongs to.
-        names: The parameter's name for each saved key: a mapping, or a list in the
-            order of the saved groups. Integer keys need this or `param_names`.
-        count: The number of steps taken, at which schedules go on. PyTorch saves none
-            for SGD and Muon.
-        **overrides: Arguments of the rule's function, which replace the saved value
-            in every group. A state dict has only a schedule's current value, so
-            pass `lr=schedule` to continue one. `groups=` replaces the saved groups,
-            and the first of those then supplies the defaults.
-
-    Example:
-        >>> import jax.numpy as jnp
-        >>> params = {"w": jnp.ones(2)}
-        >>> tx = adamax(0.5)
-        >>> from_state_dict(tx.state_dict(tx.init(params)), params, eps=1e-6)[0]
-        adamax(lr=0.5, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, maximize=False)
-    """
-    parsed = state_dict.read(saved, leaves := flatten(params), names).at(count)
-    rule = parsed.rule()
-    tx = function_of(rule.name)(**state_dict.saved_arguments(rule, parsed, leaves, overrides))
-    state = state_dict.restore(tx._settings.structure(), parsed, params)
-    state_dict.warn_of_drift(tx._settings, parsed, leaves, overrides)
-    return tx, state
+    return transformation_of(RuleOptimizer(Settings.checked(RULES[rule], **arguments)))

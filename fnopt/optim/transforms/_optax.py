@@ -1,0 +1,285 @@
+"""Any optax transformation as an `Optimizer`. It steps through `update`."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from fnopt._common.names import PyTree, flatten, index, key_of, listing, map_named, name_difference
+from fnopt._common.tables import Table
+from fnopt._common.transfers import to_device_like
+from fnopt.optim.backends import no_update
+from fnopt.optim.rules import HYPERPARAMETERS, RULES, Values, number
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
+from fnopt.optim.step import (
+    Exactly,
+    Leaves,
+    Options,
+    as_arrays,
+    grad_norm,
+    match_active,
+    match_grads,
+)
+from fnopt.optim.transforms._optimizer import Optimizer, Stepper
+from fnopt.optim.transforms._partition import Partition
+from fnopt.optim.transforms._rule import MISTAKEN
+
+_STATIC = {"static": True}
+_STATE_TYPES = tuple(rule.state_type for rule in RULES.values())
+
+
+def is_transformation(tx: object) -> bool:
+    """`optax.MultiSteps` has the two methods, but not the class."""
+    return not isinstance(tx, type) and all(
+        callable(getattr(tx, m, None)) for m in ("init", "update")
+    )
+
+
+def takes_keywords(tx: optax.GradientTransformation) -> bool:
+    return isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps)
+
+
+def has_learning_rate(factory: Callable) -> bool:
+    return "learning_rate" in inspect.signature(factory).parameters
+
+
+def finished(updates: PyTree, params: PyTree, options: Options) -> PyTree:
+    """The new parameters, or the updates if those are wanted. After an overflow, no change."""
+    results = updates if options.emits_updates else optax.apply_updates(params, updates)
+    return options.unless_skipped(
+        results, jax.tree.map(no_update, updates) if options.emits_updates else params
+    )
+
+
+def filled(what: str, like: PyTree, saved: Values, *, whole: bool) -> PyTree:
+    """Returns the state `like` with copies of the leaves in `saved`, which may have to fill it."""
+    if whole and (difference := name_difference(expected=flatten(like), found=saved)):
+        raise ValueError(f"The saved state is not that of {what}: {difference}.")
+
+    def leaf(name: str, old: Array) -> Array:
+        if (value := saved.get(name)) is None:
+            return old
+        if np.shape(value) != old.shape:
+            shapes = f"{tuple(np.shape(value))}, but {what} needs {old.shape}"
+            raise ValueError(f"The saved {name!r} has shape {shapes}.")
+        is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
+        return jnp.copy(value) if is_key else to_device_like(value, old)
+
+    # An optax state may hold one array twice, or the parameters, and could not be donated then.
+    return map_named(leaf, jax.tree.map(jnp.array, like))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Optax(Optimizer):
+    """A finished transformation, or a factory with its keywords. It is its own `Stepper`."""
+
+    source: Any = field(metadata=_STATIC)
+    # A factory's keywords, with `lr` for `learning_rate`. Its floats are in `numbers`, as data.
+    fixed: tuple[tuple[str, Any], ...] = field(default=(), metadata=_STATIC)
+    numbers: Values | None = None
+    hyperparams: Values | None = None
+
+    @classmethod
+    def of_factory(cls, factory: Callable, keywords: Values) -> "Optax":
+        fixed, numbers = {}, {}
+        for key, value in keywords.items():
+            key = "lr" if key == "learning_rate" else key
+            if key == "lr" and value is not None and not callable(value):
+                numbers[key] = number(key, value)
+            elif (
+                isinstance(value, float | np.floating | np.ndarray | Array)
+                and not np.ndim(value)
+                and jnp.issubdtype(jnp.result_type(value), jnp.floating)
+            ):
+                numbers[key] = float(value)
+            else:
+                fixed[key] = value
+        return cls(factory, tuple(sorted(fixed.items())), numbers)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {**(self.numbers or {}), **dict(self.fixed)}
+
+    @property
+    def title(self) -> str:
+        return getattr(self.source, "__name__", "an optax transformation")
+
+    def _tx(self) -> optax.GradientTransformation:
+        if self.numbers is None:
+            return self.source
+        rate = "learning_rate" if has_learning_rate(self.source) else "lr"
+        try:
+            tx = self.source(**{rate if k == "lr" else k: x for k, x in self.keywords.items()})
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                f"{self.title} needs the value of one of {listing(self.numbers)}, and floats are "
+                "traced. Bind that one with functools.partial."
+            ) from error
+        if not is_transformation(tx):
+            raise TypeError(f"{self.title} must return an optax transformation, not {tx!r}.")
+        return tx
+
+    @property
+    def takes_extras(self) -> bool:
+        return self.numbers is not None or takes_keywords(self.source)
+
+    def init(self, params: PyTree) -> PyTree:
+        return self._tx().init(params)
+
+    def check_state(self, state: PyTree, call: str) -> None:
+        """An optax state may be anything."""
+
+    def stepper(self, hyperparams: Values | None = None) -> Stepper:
+        return replace(self, hyperparams=hyperparams)
+
+    def _matched(self, grads: PyTree, params: PyTree) -> tuple[Leaves, Leaves]:
+        """The parameters that can have a gradient, and the gradients that they have."""
+        floats = {n: x for n, x in flatten(params).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        return floats, match_grads(as_arrays(grads), params, floats)
+
+    def norm(self, grads: PyTree, params: PyTree, options: Options) -> Array:
+        options = replace(options, active=match_active(options.active, params))
+        floats, given = self._matched(grads, as_arrays(params))
+        return grad_norm(given, floats, options, fused=False)
+
+    def rates(self, _params: PyTree, _state: PyTree) -> Array:
+        return jnp.full(1, (self.numbers or {}).get("lr", math.nan), float)
+
+    def step(
+        self, grads: PyTree, params: PyTree, state: PyTree, options: Options
+    ) -> tuple[PyTree, PyTree]:
+        tx, params = self._tx(), as_arrays(params)
+        floats, given = self._matched(grads, params)
+        if skipped := floats.keys() - given.keys():
+            raise ValueError(
+                f"The gradient of {listing(skipped)} is None, and {self.title} cannot skip a "
+                "parameter. Pass zeros, or leave the parameter out of the optimizer."
+            )
+        flags = match_active(options.active, params)
+        own = {
+            "active": {n: x for n, x in flags.items() if n in floats and x is not True},
+            "hyperparams": self.hyperparams,
+        }
+        own = {key: value for key, value in own.items() if value}
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
+        if own and not (takes_keywords(tx) and any(isinstance(x, _STATE_TYPES) for x in nodes)):
+            raise ValueError(
+                f"Only fnopt's rules take {listing(own)}, and {self.title} hands it on to none."
+            )
+        others = flatten(grads)
+
+        def gradient(name: str, param: Array) -> Array | None:
+            if name not in given:
+                return others.get(name)
+            if options.grad_scale is None:
+                return given[name]
+            # A wider gradient would widen the state too.
+            dtype = max(given[name].dtype, param.dtype, key=lambda dtype: dtype.itemsize)
+            return options.unscaled(given[name]).astype(dtype)
+
+        keywords = {**options.extras, **own} if takes_keywords(tx) else {}
+        updates, new = tx.update(map_named(gradient, params), state, params, **keywords)
+        return finished(updates, params, options), options.unless_skipped(new, state)
+
+    def tables(self) -> list[Table]:
+        values = ["a function" if callable(x) else x for x in self.keywords.values()]
+        return [Table(self.title, list(self.keywords), [values] if values else [])]
+
+    def dump(self, state: PyTree, params: PyTree) -> StateDict:
+        if params is None:
+            raise ValueError(
+                "The state of an optax transformation does not tell its parameters' names. "
+                "Call state_dict(state, params)."
+            )
+        owned: dict[str | None, dict[str, Array]] = {None: {}}
+        leaves = flatten(state)
+        for name, (owner, slot) in _places(state, params).items():
+            owned.setdefault(owner, {})[slot] = leaves[name]
+        values = {key: value for key, value in self.keywords.items() if not callable(value)}
+        group = {"rule": "optax", "params": sorted(flatten(params)), **values}
+        return {"state": owned, "param_groups": [group | {"state": owned.pop(None)}]}
+
+    def restore(self, saved: Saved, params: PyTree) -> PyTree:
+        like, groups = self.init(params), [group for group in saved.groups if group["params"]]
+        if any(group.get("rule") != "optax" for group in groups):
+            raise ValueError(f"This is not a state dict of {self.title}, nor of any from optax.")
+        if len(groups) > 1 and not saved.is_carried:
+            raise ValueError(
+                f"The state dict has {len(groups)} groups, each with a state of its own, and here "
+                f"{self.title} has one for all. Make the optimizer with the same groups."
+            )
+        largest = max(groups, key=lambda group: len(group["params"]), default={})
+        owned: dict[str | None, Values] = {None: largest.get("state", {})}
+        owned.update(saved.entries.items())
+        places = _places(like, params)
+        if groups and not saved.is_carried:
+            listed = {None, *largest["params"]}
+            expected = (
+                f"{slot} of {n or 'the group'}" for n, slot in places.values() if n in listed
+            )
+            found = (
+                f"{slot} of {n or 'the group'}" for n, slots in owned.items() for slot in slots
+            )
+            if difference := name_difference(expected=expected, found=found):
+                raise ValueError(f"This is not a state dict of {self.title}: {difference}.")
+        values = {name: owned.get(owner, {}).get(slot) for name, (owner, slot) in places.items()}
+        return filled(self.title, like, values, whole=False)
+
+    def param_groups(self, params: Leaves) -> list[ParamGroup]:
+        return [{"params": list(params), **self.keywords}] if params else []
+
+    def completed(self, group: ParamGroup, _params: Leaves) -> ParamGroup:
+        return {"params": group["params"], **self.keywords, **group}
+
+    def regrouped(self, groups: list[ParamGroup], params: Leaves) -> Optimizer:
+        members = tuple(map(self._for_group, groups))
+        keys = tuple((Exactly(group["params"]),) for group in groups)
+        if keys == ((Exactly(params),),):
+            return members[0]
+        return Partition(keys, members, None, tuple(range(len(groups))))
+
+    def _for_group(self, group: ParamGroup) -> "Optax":
+        known = set(self.keywords)
+        if self.numbers is not None:
+            names = inspect.signature(self.source).parameters
+            known |= {"lr" if name == "learning_rate" else name for name in names} - {"params"}
+        if mistaken := group.keys() & {*MISTAKEN, *HYPERPARAMETERS} - known:
+            hint = "Pass its factory instead, such as optax.lion."
+            raise ValueError(
+                f"A param group of {self.title} cannot set {listing(mistaken)}. "
+                + (hint if self.numbers is None else f"It can set {', '.join(sorted(known))}.")
+            )
+        values = self.keywords | {key: group[key] for key in known & group.keys()}
+        return self if self.numbers is None else self.of_factory(self.source, values)
+
+
+def _places(state: PyTree, params: PyTree) -> dict[str, tuple[str | None, str]]:
+    """For each leaf of an optax state: the parameter that it mirrors, if any, and its slot."""
+    names, keys = flatten(params), {name: key_of(path) for name, (path, _) in index(state).items()}
+    # A subtree mirrors the parameters if all its leaves have their names.
+    foreign = {
+        key[:n]
+        for key in keys.values()
+        for n in range(len(key) + 1)
+        if ".".join(key[n:]) not in names
+    }
+    places = {}
+    for name, key in keys.items():
+        n = next((n for n in range(len(key) + 1) if key[:n] not in foreign), None)
+        places[name] = (None, key) if n is None else (".".join(key[n:]), key[:n])
+    # A slot is `mu`, and `0.mu` only where it takes the position in a chain to tell two apart.
+    short = {key: ".".join(k for k in key if not k.isdigit()) for _, key in places.values()}
+    uses = Counter(short.values())
+    return {
+        name: (owner, short[key] if short[key] and uses[short[key]] == 1 else ".".join(key))
+        for name, (owner, key) in places.items()
+    }
