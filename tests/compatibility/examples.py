@@ -66,6 +66,24 @@ def chain():
     return fnopt.chain(optax.GradientTransformation(no_state, halved), fnopt.chain(adamw()))
 
 
+def adam():
+    return fnopt.adam(0.1, weight_decay=0.1, amsgrad=True)
+
+
+def sgd():
+    return fnopt.sgd(0.1, groups=[fnopt.Group("a", "b", momentum=0.9, nesterov=True)])
+
+
+def muon():
+    # Without the iteration, whose rounding differs from one processor to the next.
+    return fnopt.muon(0.1, ns_steps=0, axes=(1, 0), groups=[fnopt.Group("c", "d", frozen=True)])
+
+
+def partition():
+    members = {("a", "b"): fnopt.sgd(0.1, momentum=0.9), is_scalar: fnopt.sgd(0.1)}
+    return fnopt.partition(members, rest=fnopt.adam(schedule), max_grad_norm=1.0)
+
+
 def rebuilt():
     params, state = trained(adamw())
     return fnopt.from_state_dict(adamw().state_dict(state), params)[0]
@@ -96,9 +114,15 @@ def param_map():
     return fnopt.interop.ParamMap(WEIGHTS, MODEL, ignore=["mask"], **options)
 
 
-TRANSFORMS = {"adamw": adamw, "adamax": adamax, "chain": chain, "rebuilt": rebuilt}
-STATES = {"adamw": adamw, "adamax": adamax}
-OBJECTS = {"train_state": train_state, "named": named, "param_map": param_map}
+STATES = {make.__name__: make for make in (adamw, adamax, adam, sgd, muon, partition)}
+TRANSFORMS = STATES | {"chain": chain, "rebuilt": rebuilt}
+# `named` is from when its pickle named private classes.
+OBJECTS = {
+    "train_state": train_state,
+    "named": named,
+    "named_public": named,
+    "param_map": param_map,
+}
 
 
 def files():

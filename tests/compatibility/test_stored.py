@@ -42,8 +42,9 @@ def test_a_train_state():
     assert_close(old.apply_gradients(grads=tree(30)), new.apply_gradients(grads=tree(30)))
 
 
-def test_a_named_optimizer():
-    old, new = stored("named"), examples.named()
+@pytest.mark.parametrize("name", ["named", "named_public"])
+def test_a_named_optimizer(name):
+    old, new = stored(name), examples.named()
     assert old.param_groups == new.param_groups
     for optimizer in (old, new):
         optimizer.step(tree(30))
