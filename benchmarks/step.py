@@ -25,7 +25,11 @@ from benchmarks.contenders import (
 )
 from fnopt._common.tables import Table
 
-MODELS = {"distilgpt2": shapes.DISTILGPT2, "billion": shapes.BILLION}
+MODELS = {
+    "distilgpt2": shapes.DISTILGPT2,
+    "billion": shapes.BILLION,
+    "tiny": shapes.transformer_layers(1, 8),
+}
 STEPS_PER_TURN = 5
 
 
@@ -67,6 +71,25 @@ def adamw(model, rounds):
         "bare loop": bare(model),
     }
     race("AdamW", ours, peers, rounds)
+
+
+def adam(model, rounds):
+    grads, tx = random_tree(model), fnopt.adam(weight_decay=0.01)
+    coupled = optax.chain(optax.add_decayed_weights(0.01), optax.adam(1e-3))
+    peers = {
+        "optax": transform(through_update, coupled, grads),
+        "PyTorch fused": pytorch("Adam", grads, weight_decay=0.01, fused=True),
+    }
+    race("Adam with weight decay", {"tx.step": transform(through_step, tx, grads)}, peers, rounds)
+
+
+def sgd(model, rounds):
+    grads, tx = random_tree(model), fnopt.sgd(momentum=0.9)
+    peers = {
+        "optax": transform(through_update, optax.sgd(1e-3, momentum=0.9), grads),
+        "PyTorch fused": pytorch("SGD", grads, momentum=0.9, fused=True),
+    }
+    race("SGD with momentum", {"tx.step": transform(through_step, tx, grads)}, peers, rounds)
 
 
 def adamax(model, rounds):
@@ -136,7 +159,9 @@ def compiling(model, _):
 
 
 def main():
-    sections = {f.__name__: f for f in (adamw, adamax, bfloat16, clipping, small, compiling)}
+    sections = {
+        f.__name__: f for f in (adamw, adam, sgd, adamax, bfloat16, clipping, small, compiling)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
     parser.add_argument("--rounds", type=int, default=15, help="turns behind each median")
