@@ -100,7 +100,7 @@ def one_process(folder, width, name):
     """For each action, the seconds and the peak MiB beyond the state that it leaves on devices."""
     jax.config.update("jax_num_cpu_devices", DEVICES)
     like = abstract_params(width)
-    fnopt.adamw(), interop.read_run  # noqa: B018 (The imports are not measured.)
+    fnopt.adamw(), interop.read_run  # The imports are not measured.
     if name == "by hand":
         import safetensors.torch  # noqa: F401
     seconds, peak, result = measured(by_hand if name == "by hand" else resume, folder, like)
