@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.typing import DTypeLike
 
 from fnopt._common.lazy import LazyArray
@@ -34,7 +34,7 @@ def from_chunks(
         values = read(chunk)
         # Each replica gets memory of its own, or a step in place would be taken twice.
         own = [values, *(values.copy() if d.platform == "cpu" else values for d in devices[1:])]
-        places = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
+        places = [make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices]
         shards += jax.device_put(own, places, may_alias=True)
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
@@ -129,4 +129,5 @@ def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
 
 def is_off_host(array: Any) -> bool:
     """Whether `array` belongs to an accelerator, so that its host values are a copy."""
-    return isinstance(array, Array) and next(iter(array.sharding.device_set)).platform != "cpu"
+    devices: Any = array.sharding.device_set if isinstance(array, Array) else ()
+    return bool(devices) and next(iter(devices)).platform != "cpu"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import errno
-import functools
 import math
 import operator
 from collections.abc import Iterator, Mapping
@@ -131,10 +130,10 @@ class Manager:
 
         def look(numbers: list[int]) -> list[PyTree]:
             latest = self._run.latest(numbers, warn)
-            return [load(self._path(latest.number), like, **options)] if latest else []
+            return [self._load(latest.number, like, options)] if latest else []
 
         if step is not None:
-            return load(self._path(_number(step)), like, **options)
+            return self._load(_number(step), like, options)
         if not (found := self._run.steadily(look)):
             raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._run.location}.")
         return found[0]
@@ -162,13 +161,19 @@ class Manager:
     def __exit__(self, *_: object) -> None:
         self.wait()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        settings = dataclasses.asdict(self._retention)
-        return functools.partial(Manager, **settings), (str(self._run.location),)
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values in place of fnopt's private classes, and a subclass's own attributes."""
+        own = {
+            k: v for k, v in vars(self).items() if k not in ("_run", "_retention", "_background")
+        }
+        settings = {f"_{name}": value for name, value in vars(self._retention).items()}
+        return own | settings | {"_directory": str(self._run.location)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Takes the attributes of a pickle from before `__reduce__`."""
-        Manager.__init__(self, state["_directory"], keep=state["_keep"])
+        names = [f.name for f in dataclasses.fields(Retention) if f"_{f.name}" in state]
+        settings = {name: state.pop(f"_{name}") for name in names}
+        Manager.__init__(self, state.pop("_directory"), **settings)
+        vars(self).update(state)
 
     def _save(
         self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
@@ -181,7 +186,10 @@ class Manager:
     ) -> futures.Future[None]:
         self.wait()
         self._background = call
-        return SAVER.save_async(call, self._destination(step, metrics, overwrite), tree, planner)
+        destination = self._destination(step, metrics, overwrite)
+        # Another process may be raising an earlier failure. Kept here as this save's, it would
+        # fail the next save there, and so on for good.
+        return SAVER.save_async(call, destination, tree, planner, raises_early=True)
 
     def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
         number, wanted = _number(step), self._retention.metric
@@ -194,11 +202,24 @@ class Manager:
                 )
         return _NewStep(self._run, self._retention, number, metrics, overwrite)
 
+    def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
+        identity = self._run.identity(number)
+        try:
+            return load(self._path(number), like, **options)
+        except DamageError:
+            self._run.pass_over(number, identity)
+            raise
+
     def _resume(self, call: Call, like: PyTree, options: dict[str, Any]) -> tuple[int | None, Any]:
         self._join()
         ceiling = math.inf
         while chosen := self._choose(call, ceiling):
             (number, identity, witness), tree, damage = chosen, None, None
+            if self._run.identity(number) != identity:
+                raise ValueError(
+                    f"Step {number} in {self._run.location} is not the one that process 0 found. "
+                    "All processes must resume from one shared folder, which no other job writes."
+                )
             try:
                 tree = load(self._path(number), like, **options)
             except DamageError as error:
@@ -237,15 +258,18 @@ class Manager:
     def _rewind(self, call: Call, step: SupportsIndex) -> None:
         number = _number(step)
 
-        def delete_higher() -> None:
+        def delete_higher(asked: list[int]) -> list[int]:
+            if len(set(asked)) > 1:
+                raise ValueError(f"The processes rewind to different steps: {listing(set(asked))}.")
             with naming(f"Cannot rewind to step {number}"):
                 verify(self._path(self._existing(number).number))
                 for folder in (self._run.folder(n) for n in self._run.numbers() if n > number):
                     if format.condition(folder.current()) != "other":
                         folder.delete()
+            return asked
 
         self._join()
-        call.on_first(delete_higher)
+        call.together(lambda: number, delete_higher)
 
     def _join(self) -> None:
         if self._background:
@@ -280,10 +304,16 @@ class _NewStep(Destination):
         present = [number for number in self._run.numbers() if number == self._number]
         old = next(self._run.sound(present, lambda _: None), None)
         # Where nothing is, a rival's step that appears meanwhile is not this save's to replace.
-        is_spoiled = bool(present) and not old and format.condition(location.current()) != "other"
+        condition = format.condition(location.current()) if present and not old else None
+        is_spoiled, is_first = (
+            condition in ("finished", "unfinished"),
+            not old and condition != "finished",
+        )
         kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
         with location.stage(kind, overwrite=self.overwrite or is_spoiled) as draft:
-            self.record = self._run.record(self._number, self._metrics, old, self._warnings.append)
+            self.record = self._run.record(
+                self._number, self._metrics, old, is_first, self._warnings.append
+            )
             yield draft
 
     def committed(self) -> list[str]:

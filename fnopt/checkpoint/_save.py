@@ -83,15 +83,26 @@ class Saver:
         return outcome.result()
 
     def save_async(
-        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
+        self,
+        call: Call,
+        destination: Destination,
+        tree: PyTree,
+        planner: SavePlanner | None,
+        *,
+        raises_early: bool = False,
     ) -> futures.Future[None]:
-        """Returns once this process has a copy of what it will write."""
+        """Returns once this process has a copy of what it will write.
+
+        An error from the other processes' plans goes to the future, unless `raises_early`.
+        """
         with naming(f"Cannot save {destination.path}"):
             save = self._describe(call, destination, tree, planner)
             try:
                 save.plan(self._messages)
-            except (OSError, ValueError) as error:  # From the other processes, so not for the call.
+            except (OSError, ValueError) as error:
                 call.hang_up(error)
+                if raises_early:
+                    raise
                 rest: Callable[[], None] = functools.partial(_raise, error)
             else:
                 _hanging_up(call, save.snapshot)

@@ -68,6 +68,28 @@ def resumed_past_damage(folder):
     return step, [str(w.message)[:17] for w in caught], manager.steps(), manager.metrics(2)
 
 
+def failures(folder):
+    """Only process 0 takes its failure at once, so the other raises it in place of a save."""
+    manager, rank, raised = checkpoint.Manager(folder / "failures"), jax.process_index(), []
+    manager.save(1, 1)
+    manager.save_async(1, 1)
+    if rank == 0:
+        with pytest.raises(FileExistsError):
+            manager.wait()
+    for step in (2, 3, 4):
+        try:
+            manager.save_async(step, step).result()
+        except FileExistsError:
+            raised.append(step)
+    with pytest.raises(ValueError, match="rewind to different steps"):
+        manager.rewind(3 + rank)
+    for own in (0, 1):
+        checkpoint.Manager(folder / f"disk{own}").save(1, own)
+    with pytest.raises(ValueError, match="not the one that process 0 found"):
+        checkpoint.Manager(folder / f"disk{rank}").resume(0)
+    return raised, manager.steps()
+
+
 def copied_and_written(folder):
     copied, snapshot = [], _write.Save.snapshot
 
@@ -94,7 +116,7 @@ def manual(folder):
 
 def everything(folder):
     # The last of them leaves JAX expecting the end.
-    cases = resumed_past_damage, copied_and_written, manual, preempted
+    cases = resumed_past_damage, failures, copied_and_written, manual, preempted
     return {case.__name__: case(folder) for case in cases}
 
 
@@ -112,6 +134,10 @@ def test_a_signal_to_one_process_stops_both_at_one_step(job):
 
 def test_damage_that_one_process_meets_sends_both_back(job):
     assert job["resumed_past_damage"] == (2, ["Step 3 is damaged"], [2], {"rank": 0})
+
+
+def test_a_failure_costs_one_save_and_processes_that_disagree_are_stopped(job):
+    assert job["failures"] == ([2], [1, 3, 4])
 
 
 def test_a_background_save_copies_only_what_its_process_writes(job):

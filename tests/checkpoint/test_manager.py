@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import math
@@ -324,6 +325,35 @@ def test_a_background_failure_is_raised_once(path, then):
         getattr(manager, then)(*([2, tree(2)] if "save" in then else []))
     manager.wait()
     assert manager.steps() == ([1, 2] if then == "save" else [1])
+
+
+class Tagged(Manager):
+    pass
+
+
+def test_a_subclass_is_copied_with_its_attributes(path):
+    manager = Tagged(path, keep_best=1, metric="loss", mode="max")
+    manager.tag = "mine"
+    twin = copy.deepcopy(manager)
+    assert (type(twin), twin.tag, twin._retention) == (Tagged, "mine", manager._retention)
+
+
+def test_damage_that_a_load_meets_pushes_out_no_whole_step(path):
+    manager = filled(path, 1, 2, keep=2)
+    spoil_data(path / "2")
+    with pytest.raises(ValueError, match="checksum"):
+        manager.load()
+    with pytest.warns(UserWarning, match="Step 2 is damaged"):
+        manager.save(3, tree(3))
+    with pytest.warns(UserWarning, match="saved below step 3"):
+        manager.save(2, tree(2))  # A repair, which is no going back.
+    assert (manager.steps(), resumed(manager)) == ([1, 2, 3], 3)
+
+
+def test_a_steps_own_folder_is_no_new_run(path):
+    filled(path, 1)
+    with pytest.warns(UserWarning, match="takes the folder above"):
+        assert Manager(path / "1").latest_step() is None
 
 
 def test_a_manager_pickles(path):

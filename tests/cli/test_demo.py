@@ -29,6 +29,7 @@ def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys, monkeypatc
     assert "8 x cpu" in unbroken
     first, last = map(float, re.findall(r"held out (\S+)", unbroken))
     assert last < first - 1
+    assert re.findall(r"gradient norm \d+\.\d+  lr (\S+)", unbroken) == ["6.00e-05", "7.20e-04"]
 
     def windows(data, count, step, windows=_text.windows):
         if number := {5: signal.SIGTERM, 8: signal.SIGINT}.get(step):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fnopt._common.errors import DamageError, naming, raise_all
 from fnopt._common.names import listing
-from fnopt._storage import Location
+from fnopt._storage import RECORD, Location
 from fnopt.checkpoint import format
 from fnopt.checkpoint.run._retention import Metrics, Retention
 
@@ -71,6 +71,11 @@ class Run:
         behind = {int(higher): own for higher, own in record.get("behind", {}).items()}
         return Step(number, identity, metrics, behind)
 
+    def identity(self, number: int) -> int:
+        """What `Step.identity` would be, without a check of the step."""
+        with naming(f"Cannot read {self.folder(number)}"):
+            return zlib.crc32(format.identity(self.folder(number).current()) or b"")
+
     def pass_over(self, number: int, identity: int) -> None:
         """Takes a step for damaged from now on, since its data has failed to load."""
         self._bad_data.add((number, identity))
@@ -127,9 +132,14 @@ class Run:
         )
 
     def record(
-        self, number: int, metrics: Metrics | None, old: Step | None, warn: Callable[[str], None]
+        self,
+        number: int,
+        metrics: Metrics | None,
+        old: Step | None,
+        is_first: bool,
+        warn: Callable[[str], None],
     ) -> dict[str, Any]:
-        """What to commit with step `number`, which replaces `old`."""
+        """What to commit with step `number`, which replaces `old` if that was sound."""
         higher = list(self.sound([n for n in self.numbers() if n > number], lambda _: None))
         if higher:
             warn(
@@ -137,7 +147,7 @@ class Run:
                 f"the run has gone back, `rewind({number})` deletes the steps above it."
             )
         # To save a step again leaves none behind. But it may push out the step that did.
-        behind = [step for step in higher if old is None or self.left_behind_by(step) is not None]
+        behind = [step for step in higher if is_first or self.left_behind_by(step) is not None]
         metrics = old.metrics if old and metrics is None else metrics or {}
         fields = {
             "metrics": {name: repr(value) for name, value in metrics.items()},
@@ -189,8 +199,11 @@ class Run:
         return sorted([*retention.expired(sound, saved), *spoiled])
 
     def _named_otherwise(self) -> list[str]:
-        """Orbax can give the names of steps a prefix, or pad them with zeros."""
-        named = (n for n in self.location.children() if re.fullmatch(r".+_\d+|0\d+", n))
+        """Warnings for a run that looks new. Orbax can give a step's name a prefix, or zeros."""
+        names = self.location.children()
+        if RECORD in names and format.is_checkpoint(self.location):
+            return [f"{self.location} is a checkpoint, and a Manager takes the folder above those."]
+        named = (n for n in names if re.fullmatch(r".+_\d+|0\d+", n))
         if not (found := [name for name in named if format.is_checkpoint(self.location / name)]):
             return []
         return [

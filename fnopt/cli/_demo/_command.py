@@ -62,8 +62,9 @@ def run(args: argparse.Namespace) -> int:
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with checkpoint.Preemption(signal.SIGTERM, signal.SIGINT) as notice, manager, progress:
         for step in progress.track(steps, description="Training"):
-            state, loss = _model.train_step(state, batch(train, rows, step))
-            losses.append(float(loss))
+            state, measured = _model.train_step(state, batch(train, rows, step))
+            loss, norm, rate = measured.tolist()
+            losses.append(loss)
             if notice.reached(step):
                 manager.save(step, {"state": state, "text": digest})
                 print(f"Stopped. Step {step} is saved in {printable(directory)}. A rerun resumes.")
@@ -72,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
                 manager.save_async(step, {"state": state, "text": digest})
                 test_loss = _model.loss(state.params, test_batch)
                 print(
-                    f"step {step:5}  loss {np.mean(losses):.3f}  held out {test_loss:.3f}",
+                    f"step {step:5}  loss {np.mean(losses):.3f}  held out {test_loss:.3f}  "
+                    f"gradient norm {norm:.3f}  lr {rate:.2e}",
                     flush=True,
                 )
                 losses.clear()

@@ -61,8 +61,10 @@ def loss(params: PyTree, batch: Array) -> Array:
 
 @partial(jax.jit, donate_argnums=0)
 def train_step(state: TrainState, batch: Array) -> tuple[TrainState, Array]:
+    """Returns the new state, and a vector of the loss, the gradient norm and the learning rate."""
     value, grads = jax.value_and_grad(loss)(state.params, batch)
-    return state.apply_gradients(grads=grads), value
+    state, metrics = state.apply_gradients(grads=grads, metrics=True)
+    return state, jnp.stack([value, metrics.grad_norm, metrics.lr[0]])
 
 
 def sample(params: PyTree, prompt: np.ndarray, length: int) -> str:
