@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fnopt._storage._bucket import BucketLocation, is_vacant
+from fnopt._storage._bucket import BucketLocation, is_draft_file, is_vacant
 from fnopt._storage._disk import DiskLocation
 from fnopt._storage._location import RECORD, SCRATCH, Draft, Kind, Location, PathLike, Views
 
@@ -17,6 +17,7 @@ __all__ = [
     "Location",
     "PathLike",
     "Views",
+    "is_draft_file",
     "is_vacant",
     "locate",
     "on_disk",

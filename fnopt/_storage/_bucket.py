@@ -28,8 +28,14 @@ from fnopt._storage._location import RECORD, SCRATCH, Kind, check_size
 _OVERTAKEN = "Another writer saved or deleted there in the meantime."
 _REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
 _MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": (true|false)\}')
+_DRAFT_FILE = re.compile(rf"[0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}")
 # Also the empty objects by which consoles and mounts stand in for folders.
-_DISPOSABLE = re.compile(rf"(.*/)?([0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}|\.DS_Store|)")
+_DISPOSABLE = re.compile(rf"(.*/)?({_DRAFT_FILE.pattern}|\.DS_Store|)")
+
+
+def is_draft_file(name: str) -> bool:
+    """Whether a writer to a bucket made this file."""
+    return _DRAFT_FILE.fullmatch(name) is not None
 
 
 def is_vacant(record: bytes | None) -> bool:

@@ -1,5 +1,7 @@
 """Plain Orbax reads our checkpoints, and we read its."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,16 @@ def test_managers_take_over_from_each_other(path, tree):
     ours.save(6, tree)
     with ocp.CheckpointManager(path) as theirs:
         assert theirs.latest_step() == 6
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"")])
+def test_an_item_that_has_lost_its_tree_is_damaged(path, harm):
+    checkpoint.Manager(path).save(1, {"w": np.zeros(2)})
+    ocp.v1.save_checkpointables(path / "2", {name: {"w": np.ones(2)} for name in "ab"})
+    for name in "ba":  # The item that is left must not pass for the whole step either.
+        harm(path / "2" / name / "_METADATA")
+        with pytest.warns(UserWarning, match=f"Step 2 is damaged.* {name}/_METADATA is missing"):
+            assert checkpoint.Manager(path).resume({"w": np.ones(2)})[0] == 1
 
 
 def test_several_items_must_be_named(path, tree):

@@ -312,6 +312,17 @@ def test_missing_and_truncated_files(saved, harm, file):
         assert max(map(len, str(error.value).replace(str(saved), "").splitlines())) < 160
 
 
+def test_a_step_that_has_lost_all_its_small_files_is_damaged(path):
+    manager = checkpoint.Manager(path)
+    manager.save(1, generation(1))
+    for file in filter(Path.is_file, (path / "1").iterdir()):
+        file.unlink()
+    with pytest.raises(DamageError, match="has array data, but _METADATA is missing"):
+        checkpoint.load(path / "1")
+    with pytest.raises(DamageError, match="none is sound"):
+        manager.resume(generation(0))
+
+
 def test_paths_that_are_no_checkpoint(saved):
     with pytest.raises(FileNotFoundError, match="Cannot load .*absent"):
         checkpoint.load(saved / "absent")

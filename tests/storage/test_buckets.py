@@ -172,9 +172,9 @@ def test_what_a_dead_save_left_gives_no_right_to_other_objects(cloud, bucket):
 
 def test_a_run_passes_over_what_dead_saves_left_and_then_clears_it(cloud, url):
     manager = checkpoint.Manager(url, keep=2)
-    for step in ("1", "2"):
-        with (locate(url) / step).stage(CHECKPOINT, overwrite=False):
-            pass
+    with (locate(url) / "2").stage(CHECKPOINT, overwrite=False):
+        [probe] = set(cloud.keys(f"{url}/2")) - {"fnopt.json"}
+    cloud.put(url, {f"1/{probe}": b""})  # As a kill leaves it before there is a marker.
     assert (manager.latest_step(), locate(url).children()) == (None, ["1", "2"])
     for step in (2, 3):
         manager.save(step, tree(step))

@@ -1,13 +1,14 @@
 """Tells a checkpoint's folder from any other, and one checkpoint from the next in its place."""
 
-import itertools
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from fnopt._storage import Kind, Location, Views, is_vacant
+from fnopt._storage import Kind, Location, Views, is_draft_file, is_vacant
 from fnopt.checkpoint.entries import Entry
 from fnopt.checkpoint.format import _manifest, _orbax_tree, _store
+
+_Condition: TypeAlias = Literal["finished", "unfinished", "other"]
 
 # A file of the user's may have one of these names, so its first bytes count too.
 _ORBAX_SIGNS = {_orbax_tree.STEP: b"", _orbax_tree.TREE: b'"tree_metadata"'}
@@ -34,7 +35,7 @@ def is_marked_as_ours(folder: Location) -> bool:
     return b'"fnopt": true' in (read(folder, _orbax_tree.STEP) or b"")
 
 
-def condition(folder: Location) -> Literal["finished", "unfinished", "other"]:
+def condition(folder: Location) -> _Condition:
     """Whether a save to `folder` was committed, was only begun, or never happened.
 
     A finished checkpoint may since have been damaged. Orbax leaves an unfinished one where it
@@ -45,9 +46,7 @@ def condition(folder: Location) -> Literal["finished", "unfinished", "other"]:
     if is_manifest(manifest):
         return "finished"
     if (step := read(folder, _orbax_tree.STEP)) is None:
-        if _has_orbax_sign(folder):
-            return "finished"
-        return "unfinished" if _has_data(folder) else "other"
+        return "finished" if _has_orbax_sign(folder) else _condition_of_data(folder)
     is_open = re.search(rb'"commit_timestamp_nsecs":\s*null', step)
     return "unfinished" if is_open and read(folder, _orbax_tree.COMMITTED) is None else "finished"
 
@@ -60,8 +59,20 @@ def _has_orbax_sign(folder: Location) -> bool:
     return any(_shows(read(folder, name), sign) for name, sign in _ORBAX_SIGNS.items())
 
 
-def _has_data(folder: Location) -> bool:
-    """Whether a save has begun to write arrays in `folder`, or in that of an item within it."""
+def _condition_of_data(folder: Location) -> _Condition:
+    """Judges a folder that no file describes by its arrays, and those of the items in it."""
+    items = contents(folder)
+    if any(_orbax_tree.TREE in names and _store.INDEX in names for names in items.values()):
+        return "other"
+    levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
+    # On a disk, a merged index appears only with the files beside it. So those were lost.
+    if not folder.is_remote and any("d" in x and _store.INDEX not in x for x in levels):
+        return "finished"
+    return "unfinished" if levels or (items and all(map(is_draft_file, items))) else "other"
+
+
+def contents(folder: Location) -> dict[str, list[str]]:
+    """The names in a folder, each with the names within it."""
 
     def children(location: Location) -> list[str]:
         try:
@@ -69,10 +80,20 @@ def _has_data(folder: Location) -> bool:
         except NotADirectoryError:
             return []
 
-    items = {name: children(folder / name) for name in children(folder)}
-    is_tree = any(_orbax_tree.TREE in names and _store.INDEX in names for names in items.values())
-    names = itertools.chain(items, *items.values())
-    return not is_tree and any(re.fullmatch(r"ocdbt\.process_\d+", name) for name in names)
+    return {name: children(folder / name) for name in children(folder)}
+
+
+def has_lost_its_tree(folder: Location, names: list[str]) -> bool:
+    """Whether Orbax's arrays are among `names`, and the file that describes them is not whole."""
+    has_arrays = _has_parts(names) or not {"array_metadatas", "_sharding"}.isdisjoint(names)
+    # Old versions of Orbax describe the tree in the file `checkpoint` instead.
+    if not has_arrays or "checkpoint" in names:
+        return False
+    return not _shows(read(folder, _orbax_tree.TREE), _ORBAX_SIGNS[_orbax_tree.TREE])
+
+
+def _has_parts(names: list[str]) -> bool:
+    return any(re.fullmatch(r"ocdbt\.process_\d+", name) for name in names)
 
 
 def identity(folder: Location) -> bytes | None:

@@ -94,6 +94,11 @@ def _find_tree(folder: Location) -> Location:
     """Orbax keeps a tree in the checkpoint's folder, or in a folder per item."""
     if _orbax_tree.TREE in (children := folder.children()):
         return folder
+    if _folder.condition(folder) == "finished":
+        for name, names in {"": children, **_folder.contents(folder)}.items():
+            if _folder.has_lost_its_tree(folder / name, names):
+                file = f"{name}/{_orbax_tree.TREE}".lstrip("/")
+                raise DamageError(f"It has array data, but {file} is missing or damaged.")
     inner = [name for name in children if _folder.is_checkpoint(folder / name)]
     trees = [name for name in inner if _orbax_tree.TREE in (folder / name).children()]
     if _folder.is_checkpoint(folder) and len(trees) == 1:
