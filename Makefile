@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.12
 KERNEL := setup.py $(wildcard fnopt/optim/kernel/*)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -q
 
-.PHONY: demo test lint test-newest test-packaging test-sanitizers accelerators benchmark
+.PHONY: demo test lint test-slow test-newest test-minio test-packaging test-sanitizers accelerators benchmark
 
 demo: .venv/base
 	.venv/bin/fnopt demo
@@ -19,9 +19,17 @@ lint: .venv/dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+test-slow: .venv/dev
+	.venv/bin/python $(PYTEST) tests/notebooks.py tests/interop/frameworks.py
+
 # The tests that need no PyTorch, with the newest of every dependency.
 test-newest: .venv-newest/test
 	.venv-newest/bin/python $(PYTEST)
+
+# The server and its clients get a network of their own, with only loopback.
+test-minio: .venv/dev .venv-minio/bin/minio
+	FNOPT_TEST_MINIO=$(CURDIR)/.venv-minio/bin/minio unshare -n \
+		sh -c 'ip link set lo up && .venv/bin/python -m pytest -q tests/storage -k s3'
 
 test-packaging: .venv/dev
 	.venv/bin/python $(PYTEST) tests/installs.py
@@ -59,6 +67,9 @@ benchmark: .venv/dev
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable '.[test]'
 	touch $@
+
+.venv-minio/bin/minio:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
 
 .venv-accelerators/compilers:
 	$(NEWEST_PYTHON) -m venv .venv-accelerators

@@ -1,4 +1,4 @@
-"""Runs the examples in the README, the manual and the notebooks."""
+"""Runs the examples in the README and the manual."""
 
 import re
 import shlex
@@ -11,7 +11,6 @@ from fnopt.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def examples(page):
@@ -42,16 +41,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebooks_run_and_are_saved_with_their_plots(path, tmp_path):
-    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
-
-    def plots(notebook):
-        outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-        return sum("image/png" in output.get("data", ()) for output in outputs)
-
-    saved = nbformat.read(path, as_version=4)
-    expected = plots(saved)
-    assert plots(nbclient.execute(saved, cwd=str(tmp_path), timeout=300)) == expected > 0

@@ -14,6 +14,8 @@ import pytest
 
 import fnopt
 from fnopt.cli._main import make_parser
+from fnopt.interop.runs import Run
+from fnopt.optim.step import Metrics
 
 HERE = Path(__file__).parent
 RECORD = (HERE / "public_api.txt").read_text().splitlines()
@@ -37,7 +39,7 @@ def members(prefix, cls, instance=None):
     for name in sorted({*vars(cls), *getattr(instance, "__dict__", ())}):
         if not name.startswith("_"):
             member = getattr(cls, name, None)
-            yield f"{prefix}.{name}{signature(member) if inspect.isroutine(member) else ''}"
+            yield f"{prefix}.{name}{signature(member) if callable(member) else ''}"
 
 
 def python_api():
@@ -59,6 +61,8 @@ def python_api():
         "unit": plan.units[0],
     }.items():
         yield from members(prefix, type(x), x)
+    yield from members("metrics", Metrics)
+    yield from members("run", Run)
     yield from (f"tx.{name}{signature(getattr(tx, name))}" for name in ("init", "update"))
     yield from members("fnopt.NamedOptimizer", object, fnopt.NamedOptimizer(params))
     yield from members("fnopt.interop.ParamMap", object, mapping)
