@@ -312,6 +312,12 @@ def per_step_and_epoch(net):
     return [optimizer], [warmup, lr.ExponentialLR(optimizer, 0.7)]
 
 
+def two_optimizers(net):
+    matrices, others = ([p for p in net.parameters() if p.ndim == n] for n in (2, 1))
+    first, second = torch.optim.SGD(matrices, 0.1, momentum=0.9), torch.optim.Adam(others, 0.03)
+    return [first, second], [lr.StepLR(first, 8, 0.5)]
+
+
 class Regression(lightning.LightningModule):
     def __init__(self, optimize):
         super().__init__()
@@ -332,6 +338,18 @@ class Regression(lightning.LightningModule):
 
     def configure_optimizers(self):
         return self.optimize(self.net)
+
+
+class Manual(Regression):
+    def __init__(self, optimize):
+        super().__init__(optimize)
+        self.automatic_optimization = False
+
+    def training_step(self, x, index):
+        self.zero_grad()
+        self.manual_backward(super().training_step(x, index))
+        for stepping in (*self.optimizers(), self.lr_schedulers()):
+            stepping.step()
 
 
 def regression_loss(params, x):
@@ -396,3 +414,16 @@ def test_lightning(tmp_path, optimize, batches, accumulated, end):
     losses, trainer = with_lightning(module, tmp_path / "later", batches, back, **arguments)
     assert_close(losses, reference[20:])
     assert (trainer.global_step, trainer.current_epoch) == (30, unbroken.current_epoch)
+
+
+def test_lightning_with_two_optimizers(tmp_path):
+    torch.manual_seed(0)
+    reference, _ = with_lightning(Manual(two_optimizers), tmp_path, 5, max_epochs=6)
+    run = interop.read_run(tmp_path / "step=20.ckpt")
+    params, tx, state = run.resume(max_grad_norm=None)
+    params, state, losses = train(regression_loss, params, tx, state, [*ROWS[:5]] * 2)
+    assert_close(losses, reference[10:20])
+    run.write(back := tmp_path / "back.ckpt", params, tx, state)
+    losses, trainer = with_lightning(Manual(two_optimizers), tmp_path / "b", 5, back, max_epochs=6)
+    assert_close(losses, reference[20:])
+    assert trainer.global_step == 60

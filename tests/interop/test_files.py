@@ -19,6 +19,7 @@ import pytest
 
 import fnopt
 from fnopt import interop
+from fnopt._common.tiling import Chunk
 from fnopt._storage import _disk
 from fnopt.interop import formats
 from fnopt.interop.formats import _dcp, _files, _pickle, _torch, _trees
@@ -430,3 +431,20 @@ def test_a_revised_file_keeps_what_cannot_be_read(path, tmp_path):
     assert new["step"] == {"now": 2, "first": 0}
     assert new["kept"].parent[0] is new["kept"]
     assert repr(new["kept"]) == repr(class_and_cycle)
+
+
+@pytest.mark.parametrize(
+    ("spec", "memory"), [(("x", "y"), "device"), ((None, "y"), "pinned_host"), (None, None)]
+)
+def test_any_box_of_a_sharded_array_comes_to_the_host(spec, memory):
+    values, rng = np.arange(48, dtype="f4").reshape(4, 12), random.Random(0)
+    mesh = jax.make_mesh((2, 2), ("x", "y"))
+    sharding = spec and jax.NamedSharding(mesh, jax.P(*spec), memory_kind=memory)
+
+    def check(lazy):
+        for sizes in [(1, 12), (3, 2), (2, 7)] * 5:
+            i, j = (rng.randint(0, n - size) for n, size in zip(values.shape, sizes, strict=True))
+            expected = values[i : i + sizes[0], j : j + sizes[1]]
+            np.testing.assert_array_equal(lazy.read(Chunk((i, j), sizes)), expected)
+
+    formats.on_first_process(check, jax.device_put(values, sharding))

@@ -13,10 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
 
 from fnopt._common.lazy import LazyArray
-from fnopt._common.tiling import Chunk, whole
+from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
 from fnopt._common.transfers import to_host
 from fnopt.interop.formats._trees import map_leaves
 
@@ -84,17 +83,42 @@ def _broadcast(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _box(array: jax.Array, chunk: Chunk) -> np.ndarray:
-    """Slices on the devices, so that one layer of a stack is all that comes to the host."""
+    """Brings one box to the host, such as a layer of a stack, and little else.
+
+    A slice of the global array would gather all of it on each device first. So each shard is
+    cut where it lies, to a window of one size that has whatever it holds of the box.
+    """
     if chunk == whole(array.shape):
         return to_host(array)
-    mesh = None
-    if isinstance(sharding := array.sharding, NamedSharding):
-        # Explicit axes refuse a slice across shards.
-        names = sharding.mesh.axis_names
-        mesh = Mesh(sharding.mesh.devices, names, (AxisType.Auto,) * len(names))
-        array = jax.device_put(array, sharding.update(mesh=mesh))
-    with jax.set_mesh(mesh):
-        return to_host(_slice(array, chunk.offsets, chunk.sizes))
+    shard_shape = np.array(array.sharding.shard_shape(array.shape))
+    sizes = np.minimum(shard_shape, chunk.sizes)
+
+    def window(shard: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        """Where a shard begins, and where its window begins within it."""
+        origin = np.array(shard.offsets)
+        return origin, np.clip(chunk.offsets - origin, 0, shard_shape - sizes)
+
+    def at(offsets: np.ndarray) -> Chunk:
+        return Chunk(tuple(offsets.tolist()), tuple(sizes.tolist()))
+
+    # An offloaded array cannot be cut in the host's memory.
+    memory = array.addressable_shards[0].device.default_memory().kind
+    cuts = []
+    with jax.set_mesh(None):
+        for local in array.addressable_shards:
+            data = jax.device_put(local.data, local.data.sharding.with_memory_kind(memory))
+            cuts.append(_slice(data, *at(window(from_slices(local.index, array.shape))[1])))
+    shape = tuple((array.shape // shard_shape * sizes).tolist())
+    sharding = array.sharding.with_memory_kind(memory)
+    windows = to_host(jax.make_array_from_single_device_arrays(shape, sharding, cuts))
+    out = np.empty(chunk.sizes, array.dtype)
+    indices = array.sharding.devices_indices_map(array.shape).values()
+    for shard in {from_slices(index, array.shape) for index in indices}:
+        origin, start = window(shard)
+        if min((part := intersect(at(origin + start), chunk)).sizes) > 0:
+            own = windows[slices(at(origin // shard_shape * sizes), whole(windows.shape))]
+            out[slices(part, chunk)] = own[slices(part, at(origin + start))]
+    return out
 
 
 _slice = jax.jit(jax.lax.dynamic_slice, static_argnums=2)

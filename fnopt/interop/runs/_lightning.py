@@ -57,9 +57,10 @@ class LightningRun(SavedRun):
         if _AUTOMATIC not in loop:  # Before Lightning 2.
             return None
         batches, epochs = loop[_BATCHES], loop[_EPOCHS]["total"]
-        counters = loop[_AUTOMATIC]["optimizer"]["step"], loop[_MANUAL]
-        steps = max(counter["current"]["completed"] for counter in counters) // len(self.optimizers)
         current, total = batches["current"]["processed"], batches["total"]["processed"]
+        steps = loop[_AUTOMATIC]["optimizer"]["step"]["current"]["completed"]
+        if loop[_MANUAL]["total"]["completed"]:  # Its count does not start anew with an epoch.
+            steps = current * self.step // max(total, 1)
         if batches["is_last_batch"]:
             return _Epochs(epochs["started"], 0, 0, steps, current)
         # `max_steps` ends an epoch early, which Lightning then counts as processed.
@@ -129,8 +130,8 @@ class LightningRun(SavedRun):
             _LOGGED: loop[_LOGGED] | {"_batches_that_stepped": step},
         }
         if loop[_MANUAL]["total"]["completed"]:
-            number = len(self.optimizers)
-            return new | {_MANUAL: _counted(loop[_MANUAL], step * number, within * number)}
+            taken = step * len(self.optimizers)
+            return new | {_MANUAL: _counted(loop[_MANUAL], taken, taken)}
         counters = loop[_AUTOMATIC]["optimizer"].items()
         return new | {
             _AUTOMATIC: {"optimizer": {k: _counted(x, step, within) for k, x in counters}}
