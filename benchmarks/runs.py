@@ -1,9 +1,10 @@
 """Resumes a large run into a stacked, fused and sharded model, and writes it back.
 
-python -m benchmarks.runs [--scale 0.1] [--repeats 3] [--dir FOLDER]
+python -m benchmarks.runs [--only time|bytes] [--scale 0.1] [--repeats 3] [--dir FOLDER]
 """
 
 import argparse
+import importlib
 import json
 import math
 import re
@@ -126,8 +127,20 @@ def mib(array):
     return math.prod(array.shape) * 4 / 2**20
 
 
+def time_and_memory(folder, width, repeats):
+    rows = {}
+    for name in ("resume", "by hand") * repeats:
+        for action, row in in_new_process(one_process, folder, width, name).items():
+            rows.setdefault(action, []).append(row)
+    print(f"  Median of {repeats}: seconds, and peak MiB besides the state itself")
+    for action, own in rows.items():
+        seconds, peak = map(statistics.median, zip(*own, strict=True))
+        print(f"    {action:12}{seconds:8.2f}{peak:8.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", choices=("time", "bytes"))
     parser.add_argument("--scale", type=float, default=1.0, help="1 is about 2 GB of state")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--dir", help="a folder on the disk to use")
@@ -138,16 +151,13 @@ def main():
     print(f"The largest parameter has {6 * LAYERS * layer:,.0f} MiB.")
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
         in_new_process(save_run, folder := Path(scratch, "run"), width)
-        rows = {}
-        for name in ("resume", "by hand") * args.repeats:
-            for action, row in in_new_process(one_process, folder, width, name).items():
-                rows.setdefault(action, []).append(row)
-        print(f"  Median of {args.repeats}: seconds, and peak MiB besides the state itself")
-        for action, own in rows.items():
-            seconds, peak = map(statistics.median, zip(*own, strict=True))
-            print(f"    {action:12}{seconds:8.2f}{peak:8.0f}")
-        shares = processes.run(mib_read, 4, folder, width, devices=DEVICES // 4, timeout=600)
-        print("  MiB that each of 4 processes reads:", *(f"{share:,.0f}" for share in shares))
+        if args.only != "bytes":
+            time_and_memory(folder, width, args.repeats)
+        if args.only != "time":
+            # By the module's own name, since the other processes have another `__main__`.
+            read = importlib.import_module("benchmarks.runs").mib_read
+            shares = processes.run(read, 4, folder, width, devices=DEVICES // 4, timeout=600)
+            print("  MiB that each of 4 processes reads:", *(f"{share:,.0f}" for share in shares))
 
 
 if __name__ == "__main__":
