@@ -25,6 +25,8 @@ STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
 CASES = {
     "optax": (optax.adamw(1e-3), "float32", None),
     "adamw": (fnopt.adamw(), "float32", 28),
+    "adam": (fnopt.adam(weight_decay=0.01), "float32", 28),
+    "sgd": (fnopt.sgd(momentum=0.9), "float32", 20),
     "adamax": (fnopt.adamax(), "float32", 28),
     "amsgrad": (fnopt.adamw(amsgrad=True), "float32", 36),
     "bf16-moments": (fnopt.adamw(state_dtype="bfloat16"), "float32", 20),

@@ -168,3 +168,10 @@ def test_traced_settings_under_vmap_and_grad(rule):
     # One step is linear in the rate.
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(total)))(jnp.array([0.0, 1.0]))
     np.testing.assert_allclose(slopes, [values[1] - values[0]] * 2, rtol=1e-4)
+
+
+@every_rule
+def test_it_lowers_for_accelerators(rule):
+    traced = jax.jit(rule().step).trace(FIRST, PARAMS, rule().init(PARAMS))
+    for platform in ("cuda", "tpu"):
+        assert "fnopt_" not in traced.lower(lowering_platforms=(platform,)).as_text()

@@ -136,7 +136,8 @@ def _on_owners(
     # The partitioner finds an all-to-all for one mesh axis at a time, the innermost first.
     # Given several at once, it gathers the whole stack on every device.
     free = [jax.P.UNCONSTRAINED] * (stack.ndim - 1)
-    stages = [jax.P(axes[:n] or None, *free) for n in range(was_stack, len(axes))]
+    may_be_dealt = was_stack and length % mesh.shape[axes[0]] == 0
+    stages = [jax.P(axes[:n] or None, *free) for n in range(may_be_dealt, len(axes))]
     for spec in stages:
         stack = lax.with_sharding_constraint(stack, jax.NamedSharding(mesh, spec))
     stack = jax.shard_map(function, mesh=mesh, in_specs=jax.P(axes), out_specs=jax.P(axes))(

@@ -34,7 +34,7 @@ def step(
     columns = [*jax.tree.leaves(table), *(half.astype(table.active.dtype) for half in halves)]
     readers = [lambda k, i: columns[k][i]]
     size = len(leaves)
-    if platform in ("cuda", "rocm"):
+    if platform in ("cuda", "rocm") and any(isinstance(column, Array) for column in columns):
         readers, size = _isolated(columns), _BUCKET_SIZE
     scalars = []
     for start, read in zip(range(0, len(leaves), size), readers, strict=True):

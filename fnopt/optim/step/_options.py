@@ -103,7 +103,9 @@ class Options:
 
     def report(self, rates: Array) -> Metrics:
         skipped = self.skipped()
-        return Metrics(joint(self.norm), rates, jnp.array(False) if skipped is None else skipped)
+        return Metrics(
+            joint(self.norm), rates, jnp.array(False if skipped is None else skipped, bool)
+        )
 
     def report_of_nothing(self) -> tuple[Metrics, ...]:
         """The metrics, if they are wanted, of a `step_param` that has nothing to do."""
