@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.core import Tracer
 
 from fnopt._common.names import PyTree
 from fnopt.optim.rules._hyperparameters import (
@@ -41,11 +40,9 @@ def momentum(what: str, value: Scalar) -> Scalar:
     # `optax.inject_hyperparams` makes the state with an array of 0, and then steps with a tracer.
     # So that zero stays an array, and has a buffer.
     plain = number(what, value)
-    return (
-        plain
-        if not isinstance(value, Array) or isinstance(plain, Tracer) or plain
-        else value.reshape(())
-    )
+    if isinstance(value, Array) and isinstance(plain, float) and plain == 0:
+        return value.reshape(())
+    return plain
 
 
 class SGD(Rule[Coefficients]):
