@@ -127,6 +127,8 @@ def test_a_file_larger_than_memory(path):
 
 
 def test_a_folder_from_a_model_hub(tmp_path):
+    interop.write(tmp_path / "adapter_model.bin", {"adapter": 1})
+    assert interop.read(tmp_path) == {"adapter": 1}
     interop.write(tmp_path / "pytorch_model.bin", {"older": 1})
     assert interop.read(tmp_path) == {"older": 1}
     interop.write(tmp_path / "blobs" / "0", ONES, "safetensors")

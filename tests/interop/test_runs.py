@@ -1,4 +1,4 @@
-"""`read_run` on checkpoints that are made by hand."""
+"""`read_run` on small checkpoints in the frameworks' layouts."""
 
 import itertools
 import json
@@ -236,6 +236,12 @@ def test_a_schedule_that_is_not_trainers(tmp_path, arguments, cause):
         run.resume()
 
 
+def test_a_scheduler_for_other_groups(path):
+    one_group = {"gamma": 1.0, "base_lrs": [0.5], "last_epoch": 10}
+    with pytest.warns(UserWarning, match="does not fit group 1"):
+        interop.read_run(lightning_run(path, schedulers=[one_group])).resume(**NO_CLIPPING)
+
+
 def test_older_versions(path, tmp_path):
     saved = optimizer(lr=2 / 3, initial_lr=1.0)
     for group in saved["param_groups"]:
@@ -298,7 +304,7 @@ def test_what_is_no_run_loads_no_optimizer(path):
     script = """if True:
         import sys
         from fnopt.interop.runs import describe
-        assert describe(sys.argv[1]) == []
+        assert describe(sys.argv[1]) == describe("foo://b/run.ckpt") == []
         assert not {"optax", "flax", "orbax", "torch", "fnopt.optim"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script, path], check=True)

@@ -25,6 +25,7 @@ _ENTRY_POINTS = (
     "*.safetensors",
     "*.index.json",
     "pytorch_model.bin",
+    "adapter_model.bin",
 )
 
 

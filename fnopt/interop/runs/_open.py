@@ -46,9 +46,10 @@ def open_run(path: Path) -> SavedRun:
 
 
 def describe(path: PathLike) -> list[str]:
-    """Lines about the step, the optimizer and the schedule of a run. None for anything else."""
+    """Lines about the step, the optimizer and the schedule of a run. Empty for all else."""
     # A file is told by its suffix, so that no other large pickle is parsed a second time.
-    if Path(path).suffix != ".ckpt" and not Path(path, _trainer.STATE).expanduser().is_file():
+    local = Path(path).expanduser()
+    if not (local.is_file() and local.suffix == ".ckpt") and not (local / _trainer.STATE).is_file():
         return []
     try:
         with decoding("This run cannot be resumed"):

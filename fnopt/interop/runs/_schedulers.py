@@ -63,7 +63,10 @@ def schedules_of(
     """The schedule of each group of one optimizer. Each gives the saved rate at `count`."""
     found = []
     for i, group in enumerate(groups):
-        parts = [scheduler.schedule(group, i) for scheduler in schedulers]
+        try:
+            parts = [scheduler.schedule(group, i) for scheduler in schedulers]
+        except LookupError as error:
+            raise UntoldError(f"its scheduler does not fit group {i} ({error!r})") from error
         base = _number(group.get("initial_lr", group["lr"]))
         schedule = parts[0] if len(parts) == 1 else _chained(base, parts)
         rate, saved = float(schedule(count)), _number(group["lr"])

@@ -113,7 +113,8 @@ class TrainerRun(SavedRun):
                     _with_adapter(self.source) if "PEFT" in self.framework else _model(self.source)
                 )
         except Exception as error:  # Whatever a model's code raises, the remedy is the same.
-            return f"the model cannot be built from its config ({error!s:.300})."
+            cause = f"{type(error).__name__}: {error}"
+            return f"the model cannot be built from its config ({cause:.300})."
 
     def grouped(self, model: Any) -> list[list[str]]:
         layer_norm = importlib.import_module("torch").nn.LayerNorm
