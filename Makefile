@@ -29,7 +29,8 @@ test-newest: .venv-newest/test
 # The server and its clients get a network of their own, with only loopback.
 test-minio: .venv/dev .venv-minio/bin/minio
 	FNOPT_TEST_MINIO=$(CURDIR)/.venv-minio/bin/minio unshare -n \
-		sh -c 'ip link set lo up && .venv/bin/python -m pytest -q tests/storage -k s3'
+		sh -c 'ip link set lo up && \
+		.venv/bin/python $(PYTEST) tests/storage -k "s3 or ignores or several"'
 
 test-packaging: .venv/dev
 	.venv/bin/python $(PYTEST) tests/installs.py
@@ -53,19 +54,19 @@ benchmark: .venv/dev
 
 .venv/base: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable .
+	.venv/bin/pip install --quiet --no-compile --editable .
 	touch $@
 
 # Development runs on the lowest versions that pyproject.toml declares, so they stay true.
 .venv/dev: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv .venv
 	sed -nE '/^dependencies/,/^]/s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< > .venv/lowest.txt
-	.venv/bin/pip install --quiet --constraint .venv/lowest.txt --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile --constraint .venv/lowest.txt --editable '.[dev]'
 	touch $@ .venv/base
 
 .venv-newest/test: pyproject.toml $(KERNEL)
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet --upgrade --editable '.[test]'
+	.venv-newest/bin/pip install --quiet --no-compile --upgrade --editable '.[test]'
 	touch $@
 
 .venv-minio/bin/minio:
@@ -73,7 +74,7 @@ benchmark: .venv/dev
 
 .venv-accelerators/compilers:
 	$(NEWEST_PYTHON) -m venv .venv-accelerators
-	.venv-accelerators/bin/pip install --quiet jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 \
+	.venv-accelerators/bin/pip install --quiet --no-compile jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 \
 		jax-cuda13-pjrt==0.12.1 nvidia-cuda-nvcc optax rich
-	.venv-accelerators/bin/pip install --quiet libtpu 2> .venv-accelerators/libtpu.log || true
+	.venv-accelerators/bin/pip install --quiet --no-compile libtpu 2> .venv-accelerators/libtpu.log || true
 	touch $@
