@@ -27,6 +27,18 @@ MOVED = {
     "fnopt.interop._param_map": {"ParamMap": _HERE + "ParamMap"},
     "fnopt.interop._pickle": {"Placeholder": "fnopt.interop.formats:Placeholder"},
     **{
+        f"fnopt.{package}.{module}": {name: f"fnopt.{package}:{name}" for name in functions}
+        for package, module, *functions in (
+            ("checkpoint", "_validate", "validate"),
+            ("checkpoint", "_verify", "metadata", "verify"),
+            ("interop", "_read", "read"),
+            ("interop", "_write", "write"),
+            ("sharding", "_init", "fill", "init_optimizer", "materialize"),
+            ("sharding", "_place", "fully_shard"),
+            ("tree", "_names", "flatten", "unflatten"),
+        )
+    },
+    **{
         f"fnopt.optim._{rule}": {
             rule: f"fnopt:{rule}",
             state: f"fnopt:{state}",

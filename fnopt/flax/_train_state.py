@@ -9,7 +9,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fnopt._common.names import PyTree
-from fnopt.optim.step import OPTIONS, Options, counter
+from fnopt.optim.step import Options, counter
 from fnopt.optim.transforms import optimizer_of, step
 
 
@@ -45,13 +45,12 @@ class TrainState(train_state.TrainState):
         return cls(counter(params, ()), apply_fn, params, tx, opt_state, **kwargs)
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Any:
-        """Takes a step. The options of `tx.step` go to it, and other keywords replace fields.
+        """Takes a step. A keyword that names a field replaces it, and the others go to `tx.step`.
 
-        It returns the new state, or with `metrics=True` the pair of that and the metrics. But if
-        the class has a field of an option's name, that keyword replaces the field.
+        It returns the new state, or with `metrics=True` the pair of that and the metrics.
         """
         fields = {field.name for field in dataclasses.fields(self)}
-        options = {key: kwargs.pop(key) for key in OPTIONS if key in kwargs and key not in fields}
+        options = {key: kwargs.pop(key) for key in list(kwargs) if key not in fields}
         take = _step_with_fp8 if _has_fp8(grads) else step
         params, opt_state, *metrics = take(self.tx, grads, self.params, self.opt_state, **options)
         new = self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
@@ -69,7 +68,7 @@ def _step_with_fp8(
     /,
     **options: Any,
 ) -> tuple:
-    own = Options.of({key: x for key, x in options.items() if key != "hyperparams"})
+    own = Options.of({key: x for key, x in options.items() if key != "hyperparams"}, True)
     options["metrics"] = own.metrics or own.auto  # Only the metrics tell what "auto" has found.
     inner, state, *metrics = step(tx, grads["params"], params["params"], state, **options)
     overflow = Options(found_inf=metrics[0].skipped) if metrics else own

@@ -86,3 +86,10 @@ def test_an_overflow_stays_out_of_the_fp8_history(found_inf):
     state = fnopt.flax.TrainState.create(apply_fn=None, params=params, tx=fnopt.adamw())
     new = state.apply_gradients(grads=optax.tree.scale(jnp.inf, params), found_inf=found_inf)
     assert_same_bits(new.params, params)
+
+
+def test_a_keyword_that_is_no_field_reaches_optax():
+    tx = optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())
+    state = fnopt.flax.TrainState.create(apply_fn=None, params={"w": jnp.ones(())}, tx=tx)
+    state = jax.jit(lambda s: s.apply_gradients(grads=s.params, value=3.0))(state)
+    assert state.opt_state[1].best_value == 3

@@ -273,7 +273,7 @@ def test_an_optax_factory_has_an_instance_for_each_group(compiles):
     assert list(saved["state"]["a.bias"]) == ["mu", "nu"]
     assert [group["state"] for group in saved["param_groups"]] == [
         {"count": 3},
-        {"0.count": 1, "1.count": 1},
+        {"count": 1, "1.count": 1},
     ]
 
     groups = [{"params": "a.bias", "lr": opt.param_groups[1]["lr"]}, {"params": "*.w"}]
@@ -285,3 +285,74 @@ def test_an_optax_factory_has_an_instance_for_each_group(compiles):
         NamedOptimizer(PARAMS, optax.lion, [{"params": "*.w"}], lr=1.0).load_state_dict(
             {"state": {"a.w": saved["state"]["a.w"]}, "param_groups": saved["param_groups"][:1]}
         )
+
+
+ONES = {"a": 1.0, "b": 1.0}
+
+
+def test_a_schedule_that_replaces_a_rate_goes_on_from_the_count():
+    opt = NamedOptimizer(ONES, optax.adam, lr=0.1)
+    opt.step(ONES)
+    opt.param_groups[0]["lr"] = optax.constant_schedule(0.1)
+    assert opt.state_dict()["param_groups"][0]["state"] == {"count": 1, "1.count": 1}
+    opt.param_groups[0]["lr"] = 0.1
+    assert opt.state_dict()["param_groups"][0]["state"] == {"count": 1}
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        (optax.clip_by_global_norm(9.0), fnopt.sgd(1.0)),
+        (fnopt.sgd(1.0), optax.add_decayed_weights(0.0)),
+        (optax.MultiSteps(fnopt.sgd(1.0), 1),),
+        (optax.MultiSteps(fnopt.sgd(1.0), 1), optax.ema(0.0)),
+        (optax.partition({0: fnopt.sgd(1.0), 1: optax.adamw(1.0)}, {"a": 0, "b": 1}),),
+    ],
+    ids=["clip", "trailing", "MultiSteps", "both", "optax.partition"],
+)
+def test_an_inactive_gradient_reaches_nothing_in_a_chain(members):
+    tx = fnopt.chain(*members)
+    step = jax.jit(partial(tx.step, found_inf="auto"))
+    params, state = step({"a": 1.0, "b": np.nan}, ONES, tx.init(ONES), active={"b": False})
+    assert params == {"a": 0, "b": 1}
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+
+
+def test_a_trailing_member_moves_no_frozen_or_skipped_parameter():
+    tx = fnopt.chain(
+        fnopt.sgd(0.0, groups=[Group("c", frozen=True)]), optax.add_decayed_weights(1.0)
+    )
+    params = ONES | {"c": 1.0}
+    assert train(tx, params, [params | {"b": None}])[0] == {"a": 2, "b": 1, "c": 1}
+
+
+def test_what_optax_would_ignore_is_warned_of():
+    with pytest.warns(UserWarning, match="rprop keeps 'lr' in its state"):
+        NamedOptimizer(ONES, optax.rprop, lr=0.1)
+    saved = NamedOptimizer(ONES, optax.adamax, lr=0.1).state_dict()
+    with pytest.warns(UserWarning, match="saved from adamax, and is loaded into adam"):
+        NamedOptimizer(ONES, optax.adam, lr=0.1).load_state_dict(saved)
+    with pytest.warns(UserWarning, match="gradscale= goes to optax"):
+        train(fnopt.chain(optax.sgd(1.0)), ONES, [ONES], gradscale=2.0)
+
+
+def test_a_member_without_a_group_keeps_its_count():
+    opt = NamedOptimizer(
+        ONES, fnopt.partition({"a": fnopt.sgd()}, rest=fnopt.sgd()), [{"params": "a"}]
+    )
+    opt.step(ONES)
+    opt.add_param_group({"params": "b"})
+    assert [int(state.count) for state in opt.state] == [1, 1]
+
+
+def test_names_that_were_free_still_are():
+    opt = NamedOptimizer(ONES, lambda learning_rate: fnopt.adamw(learning_rate), learning_rate=0.1)
+    assert (opt.param_groups[0]["lr"], opt.param_groups[0]["eps"]) == (0.1, 1e-8)
+    saved = opt.state_dict()
+    saved["param_groups"][0]["member"] = 3
+    del saved["param_groups"][0]["rule"]  # As the first release saved it.
+    assert isinstance(fnopt.from_state_dict(saved, ONES)[1], fnopt.AdamWState)
+    scale = optax.GradientTransformationExtraArgs(
+        lambda _: (), lambda g, s, _, *, metrics: (optax.tree.scale(metrics["loss"], g), s)
+    )
+    assert train(fnopt.chain(scale, fnopt.sgd(1.0)), 0.0, [1.0], metrics={"loss": 2.0})[0] == -2

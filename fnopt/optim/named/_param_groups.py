@@ -12,7 +12,7 @@ from fnopt.optim.step import SHARED, Leaves
 # What a state dict's groups hold besides hyperparameters and the user's keys.
 _BOOKKEEPING = {
     *("params", "param_names", "rule", "count", "decoupled_weight_decay", *SHARED),
-    *("member", JOINT_NORM, "state", "chain"),
+    *("member", JOINT_NORM, "state", "chain", "factory"),
     *("foreach", "fused", "capturable", "differentiable"),
 }
 

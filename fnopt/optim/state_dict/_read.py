@@ -46,11 +46,18 @@ class Saved(NamedTuple):
         groups = [g | {"params": [n for n in g["params"] if n in names]} for g in self.groups]
         entries = {name: entry for name, entry in self.entries.items() if name in names}
         part = self.of(entries, [group for group in groups if group["params"]])
+        # A member that has no group yet has counted the steps all the same.
+        part = part if part.groups else part._replace(count=self.count)
         return part._replace(by_position=self.by_position, is_carried=self.is_carried)
+
+    def is_of_partition(self) -> bool:
+        """In a state dict that names no rule, "member" is a key of the user's own."""
+        marked = ("rule" in g and isinstance(g.get("member"), Integral) for g in self.groups)
+        return bool(self.names()) and all(marked)
 
     def members(self) -> list["Saved"]:
         """The part of each member of a partition, or else the whole."""
-        if not self.names() or not all(isinstance(g.get("member"), Integral) for g in self.groups):
+        if not self.is_of_partition():
             return [self]
         names: dict[int, set[str]] = {}
         for group in self.groups:

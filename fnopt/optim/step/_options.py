@@ -53,6 +53,8 @@ class Options:
             raise TypeError(
                 f"A step has no option {listing(extras)}. It takes {', '.join(OPTIONS)}."
             )
+        if takes_extras and not isinstance(own.get("metrics", False), bool | Array):
+            extras["metrics"] = own.pop("metrics")  # It is meant for an optax member.
         if not isinstance(metrics := own.get("metrics", False), bool):
             raise TypeError(
                 f"metrics must be True or False, but it is {metrics!r}. Under jit it is static: "

@@ -62,6 +62,11 @@ class RuleStep:
         options = replace(options, active=match_active(options.active, params))
         return grad_norm(matched, leaves, options, self.structure.fused)
 
+    def used(self, params: PyTree, options: Options) -> Leaves:
+        flags = match_active(options.active, params)
+        trained = assign(self.structure.groups, flatten(params), whole=True)
+        return {name: flags.get(name, True) for name in trained}
+
     def rates(self, params: PyTree, state: PyTree) -> Array:
         listed = self.structure.listed(assign(self.structure.groups, flatten(params), whole=True))
         return self._rates(listed, state.count)

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
-from fnopt._common.names import PyTree, flatten
+from fnopt._common.names import PyTree, flatten, map_named
 from fnopt._common.tables import Table
 from fnopt.optim.rules import Values
 from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
 from fnopt.optim.step import Leaves, Options
-from fnopt.optim.transforms._optax import filled, finished, takes_keywords
+from fnopt.optim.transforms._optax import Optax, filled, finished, holds_rule, takes_keywords
 from fnopt.optim.transforms._optimizer import Optimizer, Stepper, check_tuple
 
 Members = tuple[optax.GradientTransformation, ...]
@@ -58,6 +59,9 @@ class Chained(Optimizer):
     def norm(self, grads: PyTree, params: PyTree, options: Options) -> PyTree:
         return self.core.norm(grads, params, options)
 
+    def used(self, params: PyTree, options: Options) -> Leaves:
+        return self.core.used(params, options)
+
     def rates(self, params: PyTree, state: tuple) -> Array:
         return self.core.rates(params, self._split(state)[1])
 
@@ -74,18 +78,36 @@ class Chained(Optimizer):
         # The other members know nothing of loss scaling: they would clip scaled gradients, and
         # remember an overflow.
         def through(members: Members, updates: PyTree, state: tuple) -> tuple[PyTree, tuple]:
-            updates, new = optax.chain(*members).update(updates, state, params, **keywords)
+            if not members:
+                return updates, ()
+            # optax.chain would hand no keyword to a MultiSteps, which is not of this class.
+            extra = optax.GradientTransformationExtraArgs
+            wrapped = (extra(m.init, m.update) if takes_keywords(m) else m for m in members)
+            updates, new = optax.chain(*wrapped).update(updates, state, params, **keywords)
             return updates, options.unless_skipped(new, state)
 
+        def harmless(name: str, grad: Array) -> Array:
+            """An unused gradient is in no check, so it must not spoil the others through a norm."""
+            grad, flag = options.unscaled(grad), used.get(name, False)
+            if flag is True or not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
+                return grad
+            return jnp.where(jnp.isfinite(grad) | flag, grad, 0)
+
         first, middle, last = self._split(state)
-        inner = replace(options, emits_updates=options.emits_updates or bool(self.after))
+        core, inner, used, given = self.core, options, self.used(params, options), flatten(grads)
+        # If the rule is inside an earlier member, that one gets its options.
+        elsewhere = isinstance(core, Optax) and holds_rule(first)
+        if elsewhere:
+            core, inner = replace(core, hyperparams=None), replace(inner, active=None)
         if self.before:
-            grads, first = through(self.before, jax.tree.map(options.unscaled, grads), first)
+            grads, first = through(self.before, map_named(harmless, grads), first)
             inner = replace(inner, grad_scale=None, norm=None)
-        results, middle = self.core.step(grads, params, middle, inner)
-        if self.after:
-            updates, last = through(self.after, results, last)
-            results = finished(updates, params, options)
+        if self.after or elsewhere:
+            updates, middle = core.step(grads, params, middle, replace(inner, emits_updates=True))
+            updates, last = through(self.after, updates, last)
+            results = finished(updates, params, {n: used[n] for n in given if n in used}, options)
+        else:
+            results, middle = core.step(grads, params, middle, inner)
         return results, (*first, middle, *last)
 
     def tables(self) -> list[Table]:

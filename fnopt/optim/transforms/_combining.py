@@ -1,6 +1,7 @@
 """The public functions that make an optimizer of others, or of what others saved."""
 
 import glob
+import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -92,11 +93,17 @@ def optimizer_from(source: Callable | optax.GradientTransformation, keywords: Va
                 "you make it, or pass its factory, such as fnopt.adamw."
             )
         return optimizer_of(source)
-    if not has_learning_rate(source):
-        made = optimizer_of(source(**keywords))
-        if not isinstance(made.core if isinstance(made, Chained) else made, Optax):
-            return made
-    return Optax.of_factory(source, keywords)
+    if has_learning_rate(source):
+        arguments = {"learning_rate" if key == "lr" else key: x for key, x in keywords.items()}
+        if "learning_rate" not in arguments:
+            rate = inspect.signature(source).parameters["learning_rate"]
+            if rate.default is rate.empty:  # Each group must bring its own.
+                return Optax.of_factory(source, keywords)
+    else:
+        arguments = dict(keywords)
+    made = optimizer_of(source(**arguments))
+    is_ours = not isinstance(made.core if isinstance(made, Chained) else made, Optax)
+    return made if is_ours else Optax.of_factory(source, keywords)
 
 
 def from_state_dict(
@@ -148,7 +155,7 @@ def from_state_dict(
         one_each("count=", count, len(parts)) if isinstance(count, list) else [count] * len(parts)
     )
     parts = [part.at(own) for part, own in zip(parts, counts, strict=True)]
-    if len(parts) == 1 and not any("member" in group for group in parts[0].groups):
+    if len(parts) == 1 and not parts[0].is_of_partition():
         tx = _rebuilt(parts[0], leaves, overrides)
         return tx, optimizer_of(tx).restore(parts[0], params)
 

@@ -1,8 +1,8 @@
 """Any optax transformation as an `Optimizer`. It steps through `update`."""
 
 import inspect
+import itertools
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.interpreters import partial_eval
 
 from fnopt._common.names import PyTree, flatten, index, key_of, listing, map_named, name_difference
 from fnopt._common.tables import Table
 from fnopt._common.transfers import to_device_like
 from fnopt.optim.backends import no_update
 from fnopt.optim.rules import HYPERPARAMETERS, RULES, Values, number
-from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict, warn
 from fnopt.optim.step import (
     Exactly,
     Leaves,
@@ -51,12 +52,22 @@ def has_learning_rate(factory: Callable) -> bool:
     return "learning_rate" in inspect.signature(factory).parameters
 
 
-def finished(updates: PyTree, params: PyTree, options: Options) -> PyTree:
-    """The new parameters, or the updates if those are wanted. After an overflow, no change."""
-    results = updates if options.emits_updates else optax.apply_updates(params, updates)
-    return options.unless_skipped(
-        results, jax.tree.map(no_update, updates) if options.emits_updates else params
-    )
+def holds_rule(state: PyTree) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
+    return any(isinstance(node, _STATE_TYPES) for node in nodes)
+
+
+def finished(updates: PyTree, params: PyTree, used: Leaves, options: Options) -> PyTree:
+    """The new parameters, or the updates if those are wanted. Only the `used` parameters move."""
+
+    def masked(name: str, update: Array) -> Array:
+        flag = used.get(name, False)
+        return update if flag is True else jnp.where(flag, update, no_update(update))
+
+    updates = map_named(masked, updates)
+    if options.emits_updates:
+        return options.unless_skipped(updates, jax.tree.map(no_update, updates))
+    return options.unless_skipped(optax.apply_updates(params, updates), params)
 
 
 def filled(what: str, like: PyTree, saved: Values, *, whole: bool) -> PyTree:
@@ -151,8 +162,21 @@ class Optax(Optimizer):
         floats, given = self._matched(grads, as_arrays(params))
         return grad_norm(given, floats, options, fused=False)
 
-    def rates(self, _params: PyTree, _state: PyTree) -> Array:
-        return jnp.full(1, (self.numbers or {}).get("lr", math.nan), float)
+    def used(self, params: PyTree, options: Options) -> Leaves:
+        flags = match_active(options.active, params)
+        return {name: flags.get(name, True) for name in flatten(params)}
+
+    def _kept_in_state(self, params: PyTree) -> list[str]:
+        """The floats that `init` reads, as `rprop` and `inject_hyperparams` do. Edits miss them."""
+        if not self.numbers:
+            return []
+        jaxpr = jax.make_jaxpr(lambda x: replace(self, numbers=x).init(params))(self.numbers).jaxpr
+        _, read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return list(itertools.compress(sorted(self.numbers), read))
+
+    def rates(self, params: PyTree, _state: PyTree) -> Array:
+        known = {} if "lr" in self._kept_in_state(params) else self.numbers or {}
+        return jnp.full(1, known.get("lr", math.nan), float)
 
     def step(
         self, grads: PyTree, params: PyTree, state: PyTree, options: Options
@@ -164,14 +188,13 @@ class Optax(Optimizer):
                 f"The gradient of {listing(skipped)} is None, and {self.title} cannot skip a "
                 "parameter. Pass zeros, or leave the parameter out of the optimizer."
             )
-        flags = match_active(options.active, params)
+        flags = self.used(params, options)
         own = {
             "active": {n: x for n, x in flags.items() if n in floats and x is not True},
             "hyperparams": self.hyperparams,
         }
         own = {key: value for key, value in own.items() if value}
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
-        if own and not (takes_keywords(tx) and any(isinstance(x, _STATE_TYPES) for x in nodes)):
+        if own and not (takes_keywords(tx) and holds_rule(state)):
             raise ValueError(
                 f"Only fnopt's rules take {listing(own)}, and {self.title} hands it on to none."
             )
@@ -180,15 +203,18 @@ class Optax(Optimizer):
         def gradient(name: str, param: Array) -> Array | None:
             if name not in given:
                 return others.get(name)
+            grad = given[name]
+            if flags[name] is not True:  # A wrapper such as MultiSteps would accumulate it.
+                grad = jnp.where(flags[name], grad, 0)
             if options.grad_scale is None:
-                return given[name]
+                return grad
             # A wider gradient would widen the state too.
-            dtype = max(given[name].dtype, param.dtype, key=lambda dtype: dtype.itemsize)
-            return options.unscaled(given[name]).astype(dtype)
+            dtype = max(grad.dtype, param.dtype, key=lambda dtype: dtype.itemsize)
+            return options.unscaled(grad).astype(dtype)
 
         keywords = {**options.extras, **own} if takes_keywords(tx) else {}
         updates, new = tx.update(map_named(gradient, params), state, params, **keywords)
-        return finished(updates, params, options), options.unless_skipped(new, state)
+        return finished(updates, params, flags, options), options.unless_skipped(new, state)
 
     def tables(self) -> list[Table]:
         values = ["a function" if callable(x) else x for x in self.keywords.values()]
@@ -205,7 +231,8 @@ class Optax(Optimizer):
         for name, (owner, slot) in _places(state, params).items():
             owned.setdefault(owner, {})[slot] = leaves[name]
         values = {key: value for key, value in self.keywords.items() if not callable(value)}
-        group = {"rule": "optax", "params": sorted(flatten(params)), **values}
+        factory = {} if self.numbers is None else {"factory": self.title}
+        group = {"rule": "optax", **factory, "params": sorted(flatten(params)), **values}
         return {"state": owned, "param_groups": [group | {"state": owned.pop(None)}]}
 
     def restore(self, saved: Saved, params: PyTree) -> PyTree:
@@ -218,6 +245,8 @@ class Optax(Optimizer):
                 f"{self.title} has one for all. Make the optimizer with the same groups."
             )
         largest = max(groups, key=lambda group: len(group["params"]), default={})
+        if not groups and (kept := self._kept_in_state(params)):
+            warn(f"{self.title} keeps {listing(kept)} in its state, so an edit will do nothing.")
         owned: dict[str | None, Values] = {None: largest.get("state", {})}
         owned.update(saved.entries.items())
         places = _places(like, params)
@@ -231,7 +260,12 @@ class Optax(Optimizer):
             )
             if difference := name_difference(expected=expected, found=found):
                 raise ValueError(f"This is not a state dict of {self.title}: {difference}.")
+        if self.numbers is not None and largest.get("factory", self.title) != self.title:
+            warn(f"The state was saved from {largest['factory']}, and is loaded into {self.title}.")
         values = {name: owned.get(owner, {}).get(slot) for name, (owner, slot) in places.items()}
+        for name, (owner, slot) in places.items():
+            if values[name] is None and owner is None and slot.endswith(".count"):
+                values[name] = owned[None].get("count")  # A schedule that an edit brought in.
         return filled(self.title, like, values, whole=False)
 
     def param_groups(self, params: Leaves) -> list[ParamGroup]:
@@ -276,10 +310,11 @@ def _places(state: PyTree, params: PyTree) -> dict[str, tuple[str | None, str]]:
     for name, key in keys.items():
         n = next((n for n in range(len(key) + 1) if key[:n] not in foreign), None)
         places[name] = (None, key) if n is None else (".".join(key[n:]), key[:n])
-    # A slot is `mu`, and `0.mu` only where it takes the position in a chain to tell two apart.
+    # The first `mu` in a chain is just that, and a second keeps its position, as in `2.mu`. So no
+    # slot changes its name when a later member comes or goes.
     short = {key: ".".join(k for k in key if not k.isdigit()) for _, key in places.values()}
-    uses = Counter(short.values())
+    first = {text: key for key, text in reversed(short.items()) if text}
     return {
-        name: (owner, short[key] if short[key] and uses[short[key]] == 1 else ".".join(key))
+        name: (owner, short[key] if first.get(short[key]) == key else ".".join(key))
         for name, (owner, key) in places.items()
     }

@@ -1,15 +1,16 @@
 """What a rule, an optax transformation, a chain and a partition all can do, and their one step."""
 
 from abc import ABC, abstractmethod
+from difflib import get_close_matches
 from typing import Protocol
 
 from jax import Array
 
 from fnopt._common.names import PyTree
 from fnopt._common.tables import Table
-from fnopt.optim.rules import Values
-from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
-from fnopt.optim.step import Leaves, Options
+from fnopt.optim.rules import HYPERPARAMETERS, Values
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict, warn
+from fnopt.optim.step import OPTIONS, Leaves, Options
 
 
 class Stepper(Protocol):
@@ -17,6 +18,9 @@ class Stepper(Protocol):
 
     def norm(self, grads: PyTree, params: PyTree, options: Options) -> PyTree:
         """The norm of the unscaled gradients that a step would use, or a tree of such norms."""
+
+    def used(self, params: PyTree, options: Options) -> Leaves:
+        """For each trained parameter, whether it is active. That may be traced."""
 
     def rates(self, params: PyTree, state: PyTree) -> Array:
         """The next step's learning rate, for each param group of the state dict."""
@@ -31,6 +35,12 @@ def take_step(
     stepper: Stepper, grads: PyTree, params: PyTree, state: PyTree, options: Options
 ) -> tuple[PyTree, ...]:
     """Steps, and sees to `metrics=True` and `found_inf="auto"`."""
+    for key in () if options.emits_updates else options.extras.keys() - {"metrics"}:
+        # optax ignores what it does not know, so a slip would pass unnoticed.
+        if key in {*HYPERPARAMETERS, "learning_rate"} or get_close_matches(
+            key, OPTIONS, cutoff=0.8
+        ):
+            warn(f"{key}= goes to optax, which may ignore it. fnopt takes {', '.join(OPTIONS)}.")
     if options.metrics or options.auto:
         options = options.measured(stepper.norm(grads, params, options))
     results = stepper.step(grads, params, state, options)

@@ -140,6 +140,10 @@ class Partition(Optimizer):
         inputs = zip(self.members, self._inputs(grads, params, options), strict=True)
         return [member.norm(*own) for member, own in inputs]
 
+    def used(self, params: PyTree, options: Options) -> Leaves:
+        inputs = zip(self.members, self._inputs(params, params, options), strict=True)
+        return {n: x for member, (_, *own) in inputs for n, x in member.used(*own).items()}
+
     def rates(self, params: PyTree, state: PyTree) -> Array:
         rates = (
             m.rates(*own) for m, *own in zip(self.members, self._trees(params), state, strict=True)
