@@ -245,7 +245,9 @@ class NamedOptimizer:
         held = self._held
         optimizer = held.base.regrouped(list(map(check_group, groups)), self._shapes)
         stepper = optimizer.stepper()
-        if jax.tree.structure(stepper) != held.structure:
+        with deferred_signals():  # JAX would report a Ctrl-C in this comparison as a ValueError.
+            changed = jax.tree.structure(stepper) != held.structure
+        if changed:
             held = _carried(groups, held.base, self._snapshot(), held.params)
         return optimizer, stepper, held
 
