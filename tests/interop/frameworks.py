@@ -236,7 +236,9 @@ def test_trainers_schedules(trained, tmp_path):
         torch.save(arguments, folder / "training_args.bin")
         optimizer = torch.optim.SGD([torch.ones(1)], 3e-3)
         steps = arguments.get_warmup_steps(30)
-        [factor] = transformers.get_scheduler(name, optimizer, steps, 30, options).lr_lambdas
+        scheduler = transformers.get_scheduler(name, optimizer, steps, 30, options)
+        torch.save(scheduler.state_dict() | {"last_epoch": 10}, folder / "scheduler.pt")
+        [factor] = scheduler.lr_lambdas
         expected = [3e-3 * factor(t) for t in range(34)]
         [schedule] = schedules_of(open_run(folder).schedulers[0], [{"lr": expected[10]}], 10)
         rates = jax.vmap(schedule)(np.arange(34))

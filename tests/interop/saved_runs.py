@@ -50,6 +50,7 @@ def trainer_run(folder, saved=None, weights=WEIGHTS, skipped=0, **arguments):
     fields = {
         "lr_scheduler_type": "linear",
         "optim": "adamw_torch",
+        "learning_rate": 1.0,
         "max_grad_norm": 1.0,
     } | arguments
     for enum in ("lr_scheduler_type", "optim"):
@@ -59,7 +60,7 @@ def trainer_run(folder, saved=None, weights=WEIGHTS, skipped=0, **arguments):
     return folder
 
 
-def lightning_run(path, saved=None, weights=WEIGHTS, schedulers=(), each=4):
+def lightning_run(path, saved=None, weights=WEIGHTS, schedulers=(), each=4, **changes):
     """At step 10, with `each` steps to an epoch."""
 
     def counted(total, current):
@@ -78,5 +79,5 @@ def lightning_run(path, saved=None, weights=WEIGHTS, schedulers=(), each=4):
     }
     checkpoint = {"pytorch-lightning_version": "2.6.6", "global_step": 10, "state_dict": weights}
     checkpoint |= {"optimizer_states": [saved or optimizer()], "lr_schedulers": list(schedulers)}
-    interop.write(path, checkpoint | {"loops": {"fit_loop": loop}})
+    interop.write(path, checkpoint | {"loops": {"fit_loop": loop}} | changes)
     return path

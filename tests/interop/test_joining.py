@@ -136,6 +136,12 @@ def test_experts_stack_whichever_rule_comes_first():
     np.testing.assert_array_equal(found[1, 2], weights["h.1.e.2.w"])
 
 
+def test_stacks_whose_layers_do_not_line_up():
+    weights = tensors({f"{i}.{n}": (2,) for n, own in (("b", "013"), ("c", "123")) for i in own})
+    with pytest.warns(UserWarning, match=r"'b' has the indices \[0, 1, 3\] and 'c' has"):
+        ParamMap(weights, tensors({"b": (3, 2), "c": (3, 2)}), stack={"{i}.*": "*"})
+
+
 def test_printing_shows_each_link():
     assert len(lines := repr(MAP).splitlines()) == len(WEIGHTS) + 2
     assert "  'model.layers.10.k.weight' -> 'layers.qkv.kernel'[10, :, 4:6], axes (1, 0)" in lines

@@ -88,7 +88,7 @@ def test_what_the_map_ignores_goes_back_as_it_was(tmp_path):
         run.resume(mapping=mapping)
     with pytest.warns(UserWarning, match="ignored 'h.0.bias', 'h.1.bias' is dropped"):
         params, tx, state = run.resume(like, mapping=mapping)
-    run.write(tmp_path / "back", params, tx, state, mapping=mapping)
+    run.write(tmp_path / "back", params, tx, state)
     for name in ("model.safetensors", "optimizer.pt"):
         assert_same(*(interop.read(tmp_path / folder / name) for folder in ("back", "there")))
 
@@ -227,6 +227,8 @@ def test_a_scheduler_that_steps_by_the_epoch(path, tmp_path):
     [
         ({"lr_scheduler_type": "cosine", "warmup_steps": 4}, "gives 0.69.* but the rate was 0.5"),
         ({"lr_scheduler_type": "novel"}, "'novel' is not known"),
+        ({"lr_scheduler_type": "constant"}, "its LambdaLR is not Trainer's 'constant'"),
+        ({"learning_rate": 0.1}, "whether the run brought its own scheduler"),
         ({"lr_scheduler_kwargs": {"novel": 1}}, "lr_scheduler_kwargs 'novel'"),
     ],
 )
@@ -240,6 +242,53 @@ def test_a_scheduler_for_other_groups(path):
     one_group = {"gamma": 1.0, "base_lrs": [0.5], "last_epoch": 10}
     with pytest.warns(UserWarning, match="does not fit group 1"):
         interop.read_run(lightning_run(path, schedulers=[one_group])).resume(**NO_CLIPPING)
+
+
+def test_averaged_weights_are_not_the_live_ones(path):
+    average = {name: x + 1 for name, x in WEIGHTS.items()}
+    run = interop.read_run(lightning_run(path, weights=average, current_model_state=WEIGHTS))
+    assert "Order: from state_dict, if each group keeps" in repr(run)
+    assert_same(run.weights, WEIGHTS)
+    params, tx, state = run.resume(**NO_CLIPPING)
+    params, state = tx.step(params, params, state)
+    with pytest.warns(UserWarning, match="`WeightAveraging` lacks the new steps"):
+        run.write(path, params, tx, state, overwrite=True)
+    assert_same((back := interop.read(path))["state_dict"], average)
+    np.testing.assert_array_equal(back["current_model_state"]["h.0.bias"], params["h.0.bias"])
+
+
+def test_a_scheduler_gets_its_own_rate_back(path):
+    halving = {"gamma": 0.5, "base_lrs": [512.0] * 2, "last_epoch": 10}
+    run = interop.read_run(lightning_run(path, schedulers=[halving]))
+    params, tx, state = run.resume(lr=0.01, **NO_CLIPPING)
+    run.write(path, params, tx, state._replace(count=np.int32(11)), overwrite=True)
+    assert interop.read(path)["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.25)
+
+
+def test_an_accumulation_that_could_be_several(path, tmp_path):
+    saved = interop.read(lightning_run(path, each=2))
+    loop = saved["loops"]["fit_loop"]
+    loop["epoch_loop.batch_progress"]["total"]["processed"] = 20
+    loop["epoch_progress"]["total"]["started"] = 5
+    interop.write(path, saved, overwrite=True)
+    params, tx, state = (run := interop.read_run(path)).resume(**NO_CLIPPING)
+    run.write(tmp_path / "12", params, tx, state._replace(count=np.int32(12)))
+    with pytest.warns(UserWarning, match=r"accumulate_grad_batches could be any of \[2, 3\]"):
+        run.write(tmp_path / "13", params, tx, state._replace(count=np.int32(13)))
+
+
+def test_names_within_a_submodule_give_way(path):
+    saved = optimizer(groups=[list(WEIGHTS)])
+    saved["param_groups"][0]["param_names"] = [name.removeprefix("h.") for name in WEIGHTS]
+    with pytest.raises(ValueError, match="which the weights lack.*Pass names="):
+        interop.read_run(lightning_run(path, saved))
+    assert_moments_are_weights(interop.read_run(path, names=list(WEIGHTS)), **NO_CLIPPING)
+
+
+def test_optimizers_that_do_not_step_together(path):
+    both = [optimizer(groups=[g], step=step) for g, step in zip(GROUPS, (4, 12), strict=True)]
+    with pytest.raises(ValueError, match="do not step together"):
+        interop.read_run(lightning_run(path, optimizer_states=both, global_step=16))
 
 
 def test_older_versions(path, tmp_path):
@@ -282,7 +331,8 @@ def test_other_layouts_are_refused_by_name(tmp_path):
 def test_inspect_shows_a_run_without_its_order(tmp_path, path, capsys):
     assert main(["inspect", str(trainer_run(tmp_path / "run"))]) == 0
     lines = capsys.readouterr().out.splitlines()[-6:]
-    assert lines == repr(interop.read_run(tmp_path / "run", names=GROUPS)).splitlines()
+    printed = repr(interop.read_run(tmp_path / "run", names=GROUPS))
+    assert printed.splitlines() == [*lines, "Order: from names="]
     assert lines == [
         "Trainer run at step 10",
         "Optimizer: AdamW",

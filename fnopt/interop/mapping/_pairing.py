@@ -13,6 +13,7 @@ from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, matches, select
 from fnopt._common.tiling import Shape
 from fnopt.interop.mapping._links import Link, fits, in_order
+from fnopt.optim.state_dict import warn
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]
@@ -140,11 +141,25 @@ def _stacked(pieces: list[Piece], rules: Stack) -> list[Piece]:
                 f"In stack=, {old!r} needs an index such as {{i}}, which its new name lacks. If "
                 "axes are given, as in ('layers.*', 1), each index needs one."
             )
+        found: dict[str, set[int]] = {}
         for i, hit in _hits("stack", old, [new], names):
             indices = tuple(map(int, hit.groupdict().values()))
             piece = pieces[i]._replace(name=_spelled(new, hit), indices=indices, stack_axes=axes)
-            stacked.setdefault(i, piece)
+            if stacked.setdefault(i, piece) is piece:
+                found.setdefault(piece.name, set()).add(indices[0])
+        _warn_of_shifts({frozenset(own): name for name, own in found.items()})
     return [stacked.get(i, piece) for i, piece in enumerate(pieces)]
+
+
+def _warn_of_shifts(name_of: Mapping[frozenset[int], str]) -> None:
+    """Dense layers among those with experts give sets that are nested or apart, which is fine."""
+    for a, b in itertools.combinations(name_of, 2):
+        if a & b and a - b and b - a:
+            warn(
+                f"In stack=, {name_of[a]!r} has the indices {sorted(a)} and {name_of[b]!r} has "
+                f"{sorted(b)}, so one position stands for different layers."
+            )
+            return
 
 
 def _items(option: str, rules: Any) -> Collection[tuple[str, Any]]:

@@ -207,9 +207,11 @@ class ParamMap:
             },
         )
         advice = "Pass rename=, fuse=, split=, stack=, tied= or ignore=."
-        raise ValueError(
-            " ".join([*problems, f"Try adding {', '.join(hints)}." if hints else advice])
-        )
+        if hints:
+            advice = f"Try adding {', '.join(hints)}."
+        if any(name.endswith("kernel") for name in theirs):
+            advice += " Each kernel also needs its layout in layouts=."
+        raise ValueError(" ".join(["Some names are unmatched.", advice, *problems]))
 
     def _check_params(self, params: PyTree) -> None:
         expected = {x.name for own in self._links.values() for x in own}

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fnopt._storage import Kind
 from fnopt.interop.formats import revise
 from fnopt.interop.runs._saved import SavedRun, StateDict, optimizer_in
@@ -10,6 +12,7 @@ from fnopt.interop.runs._schedulers import Clock, Scheduler, position
 
 MARK = "pytorch-lightning_version"
 
+_LIVE = "current_model_state"
 _BATCHES, _EPOCHS = "epoch_loop.batch_progress", "epoch_progress"
 _AUTOMATIC = "epoch_loop.automatic_optimization.optim_progress"
 _MANUAL = "epoch_loop.manual_optimization.optim_step_progress"
@@ -36,10 +39,12 @@ class LightningRun(SavedRun):
                 "It has only weights, as with `save_weights_only`. Use `interop.read`."
             )
         self.source, self.settings = file, {}  # Clipping is an argument of its Trainer.
-        self.weights, self.optimizers = saved["state_dict"], saved["optimizer_states"]
+        # With `WeightAveraging`, the usual key has the average.
+        self._weights_key = _LIVE if _LIVE in saved else "state_dict"
+        self.weights, self.optimizers = saved[self._weights_key], saved["optimizer_states"]
         # `global_step` counts the steps of all optimizers together.
         self.step, uneven = divmod(saved["global_step"], len(self.optimizers))
-        if uneven:
+        if uneven or (len(self.optimizers) > 1 and not self._all_kept_up(saved)):
             raise ValueError("Its optimizers do not step together, and here they would.")
         self._epochs = self._progress(saved.get("loops", {}).get("fit_loop", {}))
         schedulers = [Scheduler(state, self._clock(state)) for state in saved["lr_schedulers"]]
@@ -48,10 +53,36 @@ class LightningRun(SavedRun):
         for scheduler, owner in zip(schedulers, self._owners, strict=True):
             self.schedulers[owner].append(scheduler)
 
-    def uncounted(self) -> list[str]:
-        is_known = self._epochs and self._epochs.steps_each
-        unknown = "no epoch has ended, so the new steps count towards the current one"
-        return [*super().uncounted(), *([] if is_known else [unknown])]
+    def left_behind(self, step: int) -> list[str]:
+        found = super().left_behind(step)
+        if self._weights_key == _LIVE:
+            found.append("the average of `WeightAveraging` lacks the new steps")
+        if not self._epochs or not (each := self._epochs.steps_each):
+            found.append("no epoch has ended, so the new steps count towards the current one")
+        elif len(factors := self._accumulations()) > 1 and (step - self.step) % each:
+            found.append(
+                f"accumulate_grad_batches could be any of {factors}, and the count of batches "
+                f"takes it as {factors[0]}. At the end of an epoch it makes no difference"
+            )
+        return found
+
+    def _all_kept_up(self, saved: StateDict) -> bool:
+        """Whether each optimizer that counts its steps took them all, but for a scaler's skips."""
+        for optimizer in self.optimizers:
+            entries = optimizer["state"].values()
+            steps = (np.asarray(entry["step"]) for entry in entries if "step" in entry)
+            taken = max(steps, default=self.step)
+            if taken > self.step or (taken < self.step and "MixedPrecision" not in saved):
+                return False
+        return True
+
+    def _accumulations(self) -> list[int]:
+        """The batches that a step may take. The last step of an epoch can take fewer."""
+        assert self._epochs
+        _, within, batches_within, each, batches_each = self._epochs
+        if within:
+            return [batches_within // within]
+        return [n for n in range(1, batches_each + 1) if -(-batches_each // n) == each]
 
     def _progress(self, loop: StateDict) -> _Epochs | None:
         if _AUTOMATIC not in loop:  # Before Lightning 2.
@@ -97,7 +128,7 @@ class LightningRun(SavedRun):
             ]
             new = old | {
                 "global_step": step * len(optimizers),
-                "state_dict": old["state_dict"] | weights,
+                self._weights_key: old[self._weights_key] | weights,
                 "optimizer_states": list(map(optimizer_in, old["optimizer_states"], optimizers)),
                 "lr_schedulers": schedulers,
             }
@@ -115,7 +146,7 @@ class LightningRun(SavedRun):
         """The counters as Lightning has them between two batches."""
         assert self._epochs
         done, within, batches_within, each, batches_each = self._epochs
-        accumulated = batches_within // within if within else -(-batches_each // max(each, 1))
+        accumulated = min(self._accumulations(), default=1)
         within += step - self.step
         ended, within = divmod(within, each) if each else (0, within)
         batches = loop[_BATCHES]["total"]["processed"] - batches_within + ended * batches_each

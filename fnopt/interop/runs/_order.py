@@ -27,8 +27,8 @@ _STATISTICS = ("running_mean", "running_var")
 _MOST_ASSIGNMENTS_TRIED = 10**6
 
 
-def names_of(run: SavedRun, names: Names | None, model: Any) -> list[list[str]]:
-    """For each group of each optimizer in turn, its parameters as `run.weights` has them."""
+def names_of(run: SavedRun, names: Names | None, model: Any) -> tuple[list[list[str]], str]:
+    """Each group's parameters as `run.weights` has them, and where that order comes from."""
     groups = [group for saved in run.optimizers for group in saved["param_groups"]]
     shapes = [
         [_shape(saved["state"].get(key, {})) for key in group["params"]]
@@ -37,15 +37,22 @@ def names_of(run: SavedRun, names: Names | None, model: Any) -> list[list[str]]:
     ]
     named = [group.get("param_names", group["params"]) for group in groups]
     if all(isinstance(name, str) for group in named for name in group):
-        return _checked(run, named, shapes, _spellings(run, model), "")
+        try:
+            return _checked(run, named, shapes, _spellings(run, model), ""), "param_names"
+        except ValueError:  # They may be those within a submodule.
+            if names is None and model is None:
+                raise
     if names is not None:
-        given = _by_group(names, groups)
-        return _checked(run, given, shapes, _spellings(run, model), " names= may be out of order.")
+        given, hint = _by_group(names, groups), " names= may be out of order."
+        return _checked(run, given, shapes, _spellings(run, model), hint), "names="
+    source = "the model of config.json" if model is None else "model="
     model = run.build_model() if model is None else model
     if isinstance(model, str):
         raise ValueError(f"The optimizer only numbers its parameters, and {model} {_REMEDY}")
-    spelled = _spellings(run, model)
-    return _checked(run, _from_order(run, model, shapes), shapes, spelled, f" {_REMEDY}")
+    if model is None:
+        source = "state_dict, if each group keeps the model's order"
+    found, spelled = _from_order(run, model, shapes), _spellings(run, model)
+    return _checked(run, found, shapes, spelled, f" {_REMEDY}"), source
 
 
 def _shape(entry: StateDict) -> Shape | None:

@@ -1,5 +1,6 @@
 """Resumes a framework's run here, and writes it back."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping
@@ -51,14 +52,15 @@ def read_run(path: PathLike, *, names: Names | None = None, model: Any = None) -
         for optimizer in saved.optimizers:
             rule_of_all(optimizer)
     with naming(f"Cannot read {path}"):
-        return Run(saved, names_of(saved, names, model))
+        return Run(saved, *names_of(saved, names, model))
 
 
 class Run:
     """A saved run, which `read_run` returns. Printing it shows its optimizer and schedule."""
 
-    def __init__(self, saved: SavedRun, names: list[list[str]]) -> None:
-        self._names = names
+    def __init__(self, saved: SavedRun, names: list[list[str]], order: str) -> None:
+        self._names, self._order = names, order
+        self._mapping: ParamMap | None = None
         self._open(saved)
 
     def _open(self, saved: SavedRun) -> None:
@@ -98,13 +100,14 @@ class Run:
                 raise TypeError("`mapping` needs `like`, the parameters that it was made for.")
             arrays = {name: x for name, x in self._weights.items() if is_array(x)}
             like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-        mapping = mapping or self._same_names(like)
+        self._mapping, mapping = mapping, mapping or self._same_names(like)
         settings = {**self._saved.settings, **overrides}
         decoupled, optimizers = settings.pop(_DECOUPLED, None), self._optimizers()
         untold = [] if "max_grad_norm" in settings else [_CLIPPING]
         for i, saved in enumerate(optimizers):
             given = _given(settings, i, len(optimizers))
             untold += _continue_rates(saved, self._saved.schedulers[i], self.step, given)
+            untold += () if "lr" in given else self._saved.doubts_of_rates
             untold += [] if "groups" in given else _freeze_unstepped(saved)
             _mark_decay(saved, decoupled, given)
             for group in saved["param_groups"]:
@@ -137,7 +140,7 @@ class Run:
             params: The parameters.
             tx: The optimizer.
             state: Its state.
-            mapping: The one that `resume` got.
+            mapping: By default, the one that the last `resume` got.
             overwrite: Whether to replace a checkpoint at `path`. If that is the run's own,
                 this object goes on to stand for the new one.
         """
@@ -145,11 +148,13 @@ class Run:
         def publish(tree: tuple[dict[str, Any], StateDict]) -> None:
             self._check_unchanged()
             leaves, state_dict = tree
-            paired = mapping or self._same_names(leaves)
+            paired = mapping or self._mapping or self._same_names(leaves)
             new = {**self._weights, **paired.params_to_torch(leaves)}
             ties = self._saved.ties()
             weights = {name: new[ties.get(name, name)] for name in self._saved.weights}
             optimizers = _to_torch(state_dict, self._optimizers(), paired)
+            for i, optimizer in enumerate(optimizers):
+                self._restore_rates(i, optimizer, step)
             with location.stage(self._saved.kind, overwrite=overwrite) as draft:
                 self._saved.save(draft.path, step, weights, optimizers)
                 draft.publish()
@@ -162,13 +167,22 @@ class Run:
             if on_disk(self._saved.source).path in location.path.parents:
                 raise ValueError("It lies within the run's own checkpoint.")
             on_first_process(publish, (flatten(params), state_dict))
-            if step > self.step and (doubts := self._saved.uncounted()):
+            if step > self.step and (doubts := self._saved.left_behind(step)):
                 warn(f"{path} is written, but {'; and '.join(doubts)}.")
             if location == on_disk(self._saved.source):
                 self._open(open_run(self._saved.source))
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, summary(self._saved)))
+        return "\n".join(map(printable, [*summary(self._saved), f"Order: from {self._order}"]))
+
+    def _restore_rates(self, number: int, optimizer: StateDict, step: int) -> None:
+        """Most schedulers scale the rate that they find, so an override would stay for good."""
+        if schedulers := self._saved.schedulers[number]:
+            with contextlib.suppress(UntoldError):
+                saved = self._saved.optimizers[number]["param_groups"]
+                rates = schedules_of(schedulers, saved, self.step)
+                for group, rate in zip(optimizer["param_groups"], rates, strict=True):
+                    group["lr"] = float(rate(step))
 
     def _same_names(self, like: PyTree) -> ParamMap:
         others = [name for name, x in self._weights.items() if not is_array(x)]

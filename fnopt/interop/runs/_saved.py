@@ -26,6 +26,9 @@ class SavedRun(abc.ABC):
     settings: dict[str, Any]
     """The overrides for `Run.resume` that the files tell, such as `max_grad_norm`."""
 
+    doubts_of_rates: tuple[str, ...] = ()
+    """Why a schedule that gives the saved rate may still be the wrong one."""
+
     def build_model(self) -> Any:
         """The model on the meta device, or why it cannot be built.
 
@@ -37,8 +40,8 @@ class SavedRun(abc.ABC):
         """The groups that the framework makes of a model's parameters, if it makes them."""
         return None
 
-    def uncounted(self) -> list[str]:
-        """The counters that `save` cannot move on exactly."""
+    def left_behind(self, _step: int, /) -> list[str]:
+        """What `save` cannot bring to a later step exactly."""
         own = (scheduler for schedulers in self.schedulers for scheduler in schedulers)
         return [f"{s.clock}, so it stays there" for s in own if isinstance(s.clock, str)]
 

@@ -81,6 +81,14 @@ class TrainerRun(SavedRun):
             # It is behind by the steps that a loss scaler skipped.
             clock = Clock(position(state) - self.step)
             self.schedulers = [[Scheduler(state, clock, self._schedule)]]
+            self._lambdas = state.get("lr_lambdas")
+            # Trainer's own optimizer has two groups, at one rate.
+            rates = state.get("base_lrs", [])
+            if self._lambdas and rates != [self._arguments.get("learning_rate")] * 2:
+                self.doubts_of_rates = (
+                    "whether the run brought its own scheduler, as it did its own optimizer "
+                    "(lr_scheduler_type is used, unless you pass lr=)",
+                )
         else:
             self.schedulers = [[]]
 
@@ -88,6 +96,9 @@ class TrainerRun(SavedRun):
         arguments = self._arguments
         if (name := arguments.get("lr_scheduler_type")) not in TRAINER:
             raise UntoldError(f"{name!r} is not known" if name else f"there is no {_ARGUMENTS}")
+        # Only a constant rate has a plain function, which leaves `None`. The rest leave a dict.
+        if self._lambdas[0] != (None if name == "constant" else {}):
+            raise UntoldError(f"its LambdaLR is not Trainer's {name!r}, and saves no function")
         # A share of all steps is `warmup_ratio` before transformers 5, and `warmup_steps` since.
         steps = arguments.get("warmup_steps") or 0
         share = steps or arguments.get("warmup_ratio") or 0
