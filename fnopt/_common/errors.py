@@ -43,7 +43,9 @@ def raise_all(problems: Sequence[str], kind: type[ValueError] = ValueError) -> N
 @contextlib.contextmanager
 def naming(subject: object) -> Iterator[None]:
     """Starts the message of any error of bad input with `subject`."""
-    subject = re.sub(r"(?<=:/)(/?)[^/\s:]+:\S+@", r"\1***@", str(subject))  # A URL's credentials.
+    # A URL may have credentials before its host, and in its query.
+    subject = re.sub(r"(?<=:/)(/?)([^/\s:]*:\S+|[^/\s]+)@", r"\1***@", str(subject))
+    subject = re.sub(r"(:/[^\s?]*\?)\S*=\S*", r"\1***", subject)
     try:
         yield
     except ValueError as error:

@@ -16,7 +16,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import tensorstore as ts
@@ -27,7 +27,7 @@ from fnopt._storage._location import RECORD, SCRATCH, Kind, check_size
 
 _OVERTAKEN = "Another writer saved or deleted there in the meantime."
 _REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
-_MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": (true|false)\}')
+_MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": \[.*\]\}')
 _DRAFT_FILE = re.compile(rf"[0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}")
 # Also the empty objects by which consoles and mounts stand in for folders.
 _DISPOSABLE = re.compile(rf"(.*/)?({_DRAFT_FILE.pattern}|\.DS_Store|)")
@@ -55,7 +55,7 @@ class BucketLocation:
     @classmethod
     def parsed(cls, url: str) -> "BucketLocation":
         scheme, _, rest = url.partition("://")
-        if re.match(r"[^/]*[:@]", rest):
+        if re.match(r"[^/]*[:@]|.*\?.*(Signature|Credential|Token)=", rest, re.IGNORECASE):
             raise ValueError(
                 "A bucket's URL takes no credentials and no port. Give those in the environment, "
                 "as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
@@ -86,9 +86,7 @@ class BucketLocation:
         return content
 
     def children(self) -> list[str]:
-        if not (keys := _Folder(self).listing()):
-            self.client.confirm_empty(f"{self.key}/")
-        return sorted({key.partition("/")[0] for key in keys} - {"", ".DS_Store"})
+        return sorted(_children(self.client.checked_keys(f"{self.key}/")) - {"", ".DS_Store"})
 
     def kvstore(self) -> dict[str, Any]:
         return self.client.spec | {"path": f"{self.key}/"}
@@ -123,9 +121,9 @@ class BucketLocation:
             record, generation = folder.record()
             if not (keys := set(folder.listing())):
                 return
-            condemned = not is_vacant(record) or _is_condemned(record)
+            condemned = _condemned(record) if is_vacant(record) else _children(keys)
             marked = folder.swap(_marker(secrets.token_hex(8), condemned), generation)
-        doomed = {key for key in keys - {RECORD} if condemned or _DISPOSABLE.fullmatch(key)}
+        doomed = keys - {RECORD} - _foreign(keys, condemned)
         # The views go first, so that no other program takes the rest for a whole.
         folder.remove(key for key in doomed if "/" not in key)
         folder.remove(key for key in doomed if "/" in key)
@@ -145,14 +143,16 @@ class BucketDraft:
         self._folder, self._may_have_committed = _Folder(target), False
         self.token, self.published = secrets.token_hex(8), False
         self._stamp = target.join(self.token).stamp
-        self._generation, self._replaces, self._probe = b"", False, ""  # `claim` sets them.
+        self._generation, self._probe = b"", ""  # `claim` sets these three.
+        self._replaces: set[str] | None = None
 
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:
         record = (files or {})[RECORD]
         listed = set(self._folder.listing())
         if self._probe not in listed:  # It is the draft's oldest object, so any deleter takes it.
             raise OSError(errno.ESTALE, _OVERTAKEN)
-        if not self._replaces and _has_content(listed):  # Again, as writing may have taken minutes.
+        # Again, as writing may have taken minutes.
+        if self._replaces is not None and _foreign(listed, self._replaces):
             raise self._kind.other_kind()
         self._commit(record)
         try:
@@ -190,7 +190,7 @@ class BucketDraft:
                 "The server does not honour conditional writes (If-Match and If-None-Match), "
                 "without which one save could destroy another. Upgrade it, or save to a disk.",
             )
-        if record is None or is_vacant(record):
+        if self._replaces is not None:
             marked = self._folder.swap(_marker(self.token, self._replaces), self._generation)
             if marked is None:
                 return False
@@ -209,19 +209,21 @@ class BucketDraft:
                 raise OSError(errno.ESTALE, _OVERTAKEN) from error
             raise
 
-    def _check_place(self, record: bytes | None) -> bool:
-        """Returns whether there is something to replace, and raises if it must stay."""
-        if _is_condemned(record):
-            return True
-        if (record is None or is_vacant(record)) and not _has_content(self._folder.listing()):
-            return False
-        if is_vacant(record):  # The content came after the marker, and from no writer of ours.
+    def _check_place(self, record: bytes | None) -> set[str] | None:
+        """Returns the children to replace, or `None` for all. Raises if any must stay."""
+        if record is not None and not is_vacant(record):
+            self._kind.check_replaceable(self._target, overwrite=self._overwrite)
+            return None
+        keys = self._folder.listing()
+        if not _foreign(keys, _condemned(record)):
+            return _condemned(record) & _children(keys)
+        if record is not None:  # The content came after the marker, and from no writer of ours.
             raise self._kind.other_kind()
         self._kind.check_replaceable(self._target, overwrite=self._overwrite)
-        if record is None and self._views.stand_alone(self._target):
+        if self._views.stand_alone(self._target):
             reason = f"A {self._kind.noun} of Orbax's cannot be replaced safely in a bucket."
             raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
-        return True
+        return _children(keys)
 
     def _honours_conditions(self) -> bool:
         """Makes two writes that the server must refuse, to an object that does not matter."""
@@ -256,8 +258,7 @@ class BucketDraft:
         """MinIO lets a swap succeed where the record is gone, and so perhaps the data too."""
         if (self._target / self._probe).read(2**10) is None:
             # If the record is no longer this draft's, it was its successor that took the probe.
-            marker = _marker(self.token, condemned=False)
-            self.published = self._folder.swap(marker, self._generation) is None
+            self.published = self._folder.swap(_marker(self.token), self._generation) is None
 
     def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
         """Returns their names. A late write may undo a rival's, so the rival's are redone."""
@@ -310,15 +311,21 @@ class _Folder:
         self.write((key, None) for key in keys)
 
 
-def _marker(token: str, condemned: bool) -> bytes:
-    """`condemned` gives up all that is in the folder, and not only the data of earlier drafts."""
-    return json.dumps({"vacant": token, "condemned": condemned}).encode()
+def _marker(token: str, condemned: Iterable[str] = ()) -> bytes:
+    """`condemned` gives up those of the folder's children, beside the data of earlier drafts."""
+    return json.dumps({"vacant": token, "condemned": sorted(condemned)}).encode()
 
 
-def _is_condemned(record: bytes | None) -> bool:
-    marker = _MARKER.fullmatch(record or b"")
-    return marker is not None and marker[1] == b"true"
+def _condemned(marker: bytes | None) -> set[str]:
+    return set(json.loads(marker)["condemned"]) if marker else set()
 
 
-def _has_content(keys: Iterable[str]) -> bool:
-    return any(key != RECORD and not _DISPOSABLE.fullmatch(key) for key in keys)
+def _children(keys: Iterable[str]) -> set[str]:
+    return {key.partition("/")[0] for key in keys}
+
+
+def _foreign(keys: Collection[str], condemned: set[str]) -> set[str]:
+    """The keys that no draft of this folder wrote, and that nobody has given up."""
+    nested = tuple(key.removesuffix(RECORD) for key in keys if key.endswith(f"/{RECORD}"))
+    kept = (key for key in keys if key != RECORD and key.partition("/")[0] not in condemned)
+    return {key for key in kept if key.startswith(nested) or not _DISPOSABLE.fullmatch(key)}

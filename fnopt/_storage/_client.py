@@ -25,6 +25,8 @@ _REFUSALS = {
     404: (errno.ENXIO, "There is no such bucket", "Check its name, or create it."),
     501: (errno.ENOTSUP, "The server lacks a feature", "It must support conditional writes."),
 }
+# A real store answers for a range with that range or an error, and names the object's generation.
+_NO_OBJECT_STORE = re.compile(r"Failed to parse|Malformed|for value of size|etag not found")
 _ABOUT_THE_BYTES = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|NOT_FOUND")
 
 
@@ -82,10 +84,16 @@ class Client:
         keys = self.store.list(ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)))
         return [key.decode().removeprefix(prefix) for key in self.answer(keys)]
 
-    def confirm_empty(self, prefix: str) -> None:
-        """Raises if `keys` found nothing only because Google refused, which TensorStore hides."""
-        if self.spec["driver"] != "gcs":
-            return
+    def checked_keys(self, prefix: str) -> set[str]:
+        """Like `keys`. But where Google refuses a page, TensorStore ends the listing in silence."""
+        keys = set(self.keys(prefix))
+        if self.spec["driver"] == "gcs":
+            keys.update(self.keys(prefix))  # It outlasts a brief refusal, as of an expired token.
+            if not keys:
+                self._confirm_access(prefix)
+        return keys
+
+    def _confirm_access(self, prefix: str) -> None:
         # Whoever may not list is not told that an object is absent either. And a bucket that
         # is absent is the one thing that Google tells a caller without credentials.
         self.read(f"{prefix}ping")
@@ -140,6 +148,8 @@ def _ends_soon(future: Any) -> bool:
 
 
 def _translated(text: str) -> DamageError | OSError:
+    if _NO_OBJECT_STORE.search(cause_of(text)):
+        return OSError(errno.EIO, "The answer is not that of an object store.")
     if text.startswith("OUT_OF_RANGE"):
         return DamageError("a data file is truncated.")
     if found := re.search(r"\[(?:http_response_code='|HTTP code )(\d+)", text):
@@ -147,8 +157,6 @@ def _translated(text: str) -> DamageError | OSError:
         return _refusal(int(found[1]), f"HTTP {found[1]} {name[1] if name else ''}".strip())
     if found := re.search(r"CURL error ([^:\[]+)", text):
         return OSError(errno.ECONNABORTED, f"The server cannot be reached: {found[1].strip()}.")
-    if "Failed to parse response" in text:
-        return OSError(errno.EIO, "The answer is not that of an object store.")
     cause = cause_of(text)
     return DamageError(cause) if _ABOUT_THE_BYTES.match(text) else OSError(errno.EIO, cause)
 

@@ -1,6 +1,7 @@
 """What is particular to buckets: URLs, errors, copies, several processes, and requests."""
 
 import errno
+import itertools
 import threading
 import traceback
 from pathlib import Path
@@ -76,6 +77,13 @@ def test_credentials_in_a_url_are_refused_and_not_shown(monkeypatch):
     printed = assert_all_fail(f"s3://key:{password}/1@bucket/run", ValueError, "no credentials")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://key:{password}@127.0.0.1:9")
     printed += assert_all_fail("s3://bucket/run", ValueError, "without credentials")
+    for url in (
+        "s3://{}@b/run",
+        "s3://:{}@b/run",
+        "s3://b/run?X-Amz-Signature={}",
+        "foo://b/?t={}",
+    ):
+        printed += assert_all_fail(url.format(password), ValueError, "URL")
     assert password not in printed
 
 
@@ -170,7 +178,8 @@ def test_what_a_dead_save_left_gives_no_right_to_other_objects(cloud, bucket):
     assert cloud.objects(url) == {"notes.txt": b"mine"}
 
 
-def test_a_run_passes_over_what_dead_saves_left_and_then_clears_it(cloud, url):
+def test_a_run_passes_over_what_dead_saves_left_and_then_clears_it(cloud, url, monkeypatch):
+    monkeypatch.setattr(cloud.gcs, "page", 1000)
     manager = checkpoint.Manager(url, keep=2)
     with (locate(url) / "2").stage(CHECKPOINT, overwrite=False):
         [probe] = set(cloud.keys(f"{url}/2")) - {"fnopt.json"}
@@ -193,6 +202,59 @@ def test_the_demo_looks_for_its_run_in_a_bucket(url, capsys, tmp_path, monkeypat
     assert main(["demo", "--dir", url]) == 2
     assert f"{url} holds a run on another text" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_retention_spares_checkpoints_within_a_numbered_folder(cloud, url):
+    with (locate(url) / "1").stage(CHECKPOINT, overwrite=False):
+        pass
+    for step in (1, 2):
+        save(f"{url}/{step}/model", step)
+    cloud.put(url, {"2/model/_METADATA": None, "2/model/commit_success.txt": None})
+    checkpoint.Manager(url).save(3, tree(3))
+    assert [read(f"{url}/{step}/model") for step in (1, 2)] == [1, 2]
+
+
+def test_a_deletion_that_was_cut_short_gives_up_nothing_newer(cloud, url):
+    save(url, 1)
+    cloud.hook = lambda r: r.refusal(403) if r.method == "DELETE" else cloud.forward(r)
+    with pytest.raises(PermissionError):
+        locate(url).delete()
+    cloud.reset()
+    cloud.put(url, {"mine.csv": b"mine"})
+    with pytest.raises(FileExistsError, match="is no checkpoint"):
+        save(url, 2)
+    locate(url).delete()
+    assert cloud.objects(url) == {"mine.csv": b"mine"}
+
+
+def test_a_page_that_google_refuses_once_hides_no_step(cloud):
+    def hook(request):
+        if "pageToken" not in request.target:
+            return cloud.forward(request)
+        cloud.hook = cloud.forward
+        return request.refusal(401)
+
+    manager = checkpoint.Manager(f"{cloud.new_bucket('gs')}/run")
+    for step in (1, 2):
+        manager.save(step, tree(step))
+    cloud.hook = hook
+    assert manager.latest_step() == 2
+
+
+def test_a_wrong_answer_is_no_damage(cloud, url):
+    def answering(answers):
+        cloud.hook = lambda r: ("process_0" in r.target and next(answers, 0)) or cloud.forward(r)
+
+    save(url, 1)
+    answering(iter([(204, {}, b"")]))
+    assert_same(checkpoint.load(url), tree(1))
+    answering(itertools.repeat((200, {}, b"<html>Sign in</html>")))
+    with pytest.raises(OSError, match="not that of an object store"):
+        checkpoint.load(url)
+    cloud.hook = lambda request: (200, {}, b"<html>" + servers.SECRET.encode())
+    with pytest.raises(OSError, match="Cannot save") as error:
+        save(url, 2)
+    assert servers.SECRET not in str(error.value)
 
 
 def test_data_without_a_commit_is_unfinished(cloud, url):

@@ -62,8 +62,8 @@ def _has_orbax_sign(folder: Location) -> bool:
 def _condition_of_data(folder: Location) -> _Condition:
     """Judges a folder that no file describes by its arrays, and those of the items in it."""
     items = contents(folder)
-    if any(_orbax_tree.TREE in names and _store.INDEX in names for names in items.values()):
-        return "other"
+    if any(_manifest.FILE in x or {_orbax_tree.TREE, _store.INDEX} <= {*x} for x in items.values()):
+        return "other"  # It holds checkpoints, and is none.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
     # On a disk, a merged index appears only with the files beside it. So those were lost.
     if not folder.is_remote and any("d" in x and _store.INDEX not in x for x in levels):

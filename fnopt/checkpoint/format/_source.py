@@ -63,10 +63,21 @@ class FnoptSource:
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits and checks it."""
-        cell = self.cells[name]
-        future = self._store.read(_cells.cell_key(name, box, cell), staleness_bound=self._opened)
-        dtype = self._arrays[name].dtype
-        return lambda: _cells.decode(self._folder.wait(future).value, dtype, cell, box)
+        cell, dtype = self.cells[name], self._arrays[name].dtype
+        key = _cells.cell_key(name, box, cell)
+        future = self._store.read(key, staleness_bound=self._opened)
+
+        def values() -> np.ndarray:
+            try:
+                return _cells.decode(self._folder.wait(future).value, dtype, cell, box)
+            except DamageError:
+                if not self.is_remote:
+                    raise
+            # The fault may have been on the way, and damage makes a run give up a step.
+            again = self._store.read(key, staleness_bound=self._opened)
+            return _cells.decode(self._folder.wait(again).value, dtype, cell, box)
+
+        return values
 
     def is_stale(self) -> bool:
         """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
