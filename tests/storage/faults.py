@@ -22,14 +22,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fnopt import checkpoint, interop
+from fnopt import AdamWState, adamw, checkpoint, interop
 from fnopt._storage import _disk
+from tests.interop import saved_runs
 
 FAULTS = {"kill": 0, "EIO": errno.EIO, "ENOSPC": errno.ENOSPC}
 
 
 def _tree(number):
-    return {"small": np.full(3, number), "large": np.full(2000, number)}
+    return {"small": np.full(3, number, "f4"), "large": np.full(2000, number, "f4")}
 
 
 def _save(path, number):
@@ -45,8 +46,23 @@ def _save_step(path, number):
     checkpoint.Manager(path, keep=1).save(number, _tree(number))
 
 
-def _write(format):
-    return lambda path, number: interop.write(path, _tree(number), format, overwrite=True)
+def _write(format, **options):
+    return lambda path, n: interop.write(path, _tree(n), format, overwrite=True, **options)
+
+
+def _write_run(path, number):
+    """The first call, which has no fault, also makes the run to start from."""
+    source, weights = path.parents[1] / "source", _tree(number)
+    if not source.exists():
+        groups = [[name] for name in weights]
+        saved = saved_runs.optimizer(weights, groups, lr=0.5, initial_lr=1.0)
+        saved_runs.trainer_run(source, saved, weights)
+    state = AdamWState(np.int32(10), np.int32([10, 10]), weights, weights, None)
+    _read_run(source).write(path, weights, adamw(), state, overwrite=True)
+
+
+def _read_run(path):
+    return interop.read_run(path, names=list(_tree(0)))
 
 
 # How to write a number, and how to read it.
@@ -55,6 +71,8 @@ WRITERS = {
     "save, without a swap": (_save_without_swap, checkpoint.load),
     "Manager.save": (_save_step, lambda path: checkpoint.Manager(path).load()),
     **{format: (_write(format), interop.read) for format in ("torch", "safetensors", "dcp")},
+    "safetensors in shards": (_write("safetensors", max_shard_size=100), interop.read),
+    "Run.write": (_write_run, lambda path: _read_run(path).weights),
 }
 
 
