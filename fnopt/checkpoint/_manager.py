@@ -305,11 +305,11 @@ class _NewStep(Destination):
         old = next(self._run.sound(present, lambda _: None), None)
         # Where nothing is, a rival's step that appears meanwhile is not this save's to replace.
         condition = format.condition(location.current()) if present and not old else None
-        is_spoiled, is_first = (
-            condition in ("finished", "unfinished"),
-            not old and condition != "finished",
-        )
+        is_spoiled = condition in ("finished", "unfinished")
+        is_first = not old and condition != "finished"
         kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
+        if is_spoiled and kind.views:  # Even one of Orbax's in a bucket has nothing left to lose.
+            kind = kind._replace(views=kind.views._replace(stand_alone=lambda _: False))
         with location.stage(kind, overwrite=self.overwrite or is_spoiled) as draft:
             self.record = self._run.record(
                 self._number, self._metrics, old, is_first, self._warnings.append

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import shutil
 import threading
 import traceback
 from pathlib import Path
@@ -321,6 +322,15 @@ def test_what_orbax_wrote_loads_converts_and_is_not_overwritten(cloud, url, orba
     locate(url).delete()
     assert cloud.keys(url) == []
     assert_same(checkpoint.load(f"{url}2"), state)
+
+
+def test_a_damaged_step_of_orbax_can_be_saved_again(cloud, url, orbax_trees, tmp_path):
+    step = shutil.copytree(orbax_trees[0] / "files", tmp_path / "step")
+    (step / "_METADATA").write_text('{"tree_metadata"')
+    cloud.upload(step, f"{url}/5")
+    manager = checkpoint.Manager(url)
+    manager.save(5, "new")
+    assert manager.resume("") == (5, "new")
 
 
 def test_convert_copies_there_and_back(url, tmp_path, capsys, monkeypatch):
