@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.12
 KERNEL := setup.py $(wildcard fnopt/optim/kernel/*)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -q
 
-.PHONY: demo test lint test-slow test-newest test-minio test-packaging test-sanitizers accelerators benchmark
+.PHONY: demo test lint test-slow test-parity test-newest test-minio test-packaging test-sanitizers accelerators benchmark
 
 demo: .venv/base
 	.venv/bin/fnopt demo
@@ -21,6 +21,9 @@ lint: .venv/dev
 
 test-slow: .venv/dev
 	.venv/bin/python $(PYTEST) tests/notebooks.py tests/interop/frameworks.py
+
+test-parity: .venv/dev
+	.venv/bin/python $(PYTEST) tests/optim/parity_sweep.py
 
 # The tests that need no PyTorch, with the newest of every dependency.
 test-newest: .venv-newest/test

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fnopt._common.errors import warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.transfers import to_host
@@ -12,7 +13,7 @@ from fnopt.interop.mapping import _links
 from fnopt.interop.mapping._links import Link, as_lazy
 from fnopt.interop.mapping._pairing import bare
 from fnopt.interop.mapping._weights import by_param, tensors_of
-from fnopt.optim.state_dict import RULES, Rule, rule_of, warn
+from fnopt.optim.state_dict import RULES, Rule, rule_of
 
 Values: TypeAlias = Mapping[str, Any]
 Links: TypeAlias = Mapping[Any, tuple[Link, ...]]

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from fnopt._common.errors import warn
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, matches, select
 from fnopt._common.tiling import Shape
 from fnopt.interop.mapping._links import Link, fits, in_order
-from fnopt.optim.state_dict import warn
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fnopt._common.errors import naming
+from fnopt._common.errors import naming, warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.interop.mapping._links import Link, as_lazy, from_torch, to_torch
-from fnopt.optim.state_dict import warn
 
 Key = TypeVar("Key")
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnopt._common.errors import decoding, naming
+from fnopt._common.errors import decoding, naming, warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
@@ -22,7 +22,6 @@ from fnopt.interop.runs._order import Names, names_of
 from fnopt.interop.runs._saved import SavedRun, StateDict
 from fnopt.interop.runs._schedulers import Scheduler, UntoldError, schedules_of
 from fnopt.optim import from_state_dict
-from fnopt.optim.state_dict import warn
 
 _DECOUPLED = "decoupled_weight_decay"
 _CLIPPING = "whether gradients were clipped (pass max_grad_norm=, which may be None)"

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from fnopt._common.errors import warn
 from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.tables import Table
 from fnopt.optim.backends import kernel_status
 from fnopt.optim.named import _param_groups
 from fnopt.optim.rules import Values
-from fnopt.optim.state_dict import Names, ParamGroup, Saved, StateDict, check_group, read, warn
+from fnopt.optim.state_dict import Names, ParamGroup, Saved, StateDict, check_group, read
 from fnopt.optim.step import FlatState, Metrics, Options, RuleStep, as_arrays, unboxed
 from fnopt.optim.transforms import (
     Optax,

@@ -18,5 +18,4 @@ from fnopt.optim.state_dict._read import (
     names_by_key,
     read,
     rule_of,
-    warn,
 )

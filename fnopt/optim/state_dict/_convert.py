@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
 from fnopt.optim.rules import SCHEDULED, Rule, State, Values, number
-from fnopt.optim.state_dict._read import ParamGroup, Saved, StateDict, warn
+from fnopt.optim.state_dict._read import ParamGroup, Saved, StateDict
 from fnopt.optim.step import (
     Exactly,
     Group,

@@ -2,13 +2,12 @@
 
 import itertools
 import re
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
+from fnopt._common.errors import warn
 from fnopt._common.names import listing
 from fnopt.optim.rules import RULES, Rule, Scalar, Values, checked, number
 from fnopt.optim.step import SHARED
@@ -204,14 +203,6 @@ def _check_order(groups: list[list[str]]) -> None:
                         "dict from each number to its name."
                     )
     return None
-
-
-def warn(message: str) -> None:
-    """Warns at the first line outside fnopt."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fnopt."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
 
 
 def check_group(group: object) -> ParamGroup:

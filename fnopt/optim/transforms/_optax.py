@@ -14,12 +14,13 @@ import optax
 from jax import Array
 from jax.interpreters import partial_eval
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, index, key_of, listing, map_named, name_difference
 from fnopt._common.tables import Table
 from fnopt._common.transfers import to_device_like
 from fnopt.optim.backends import no_update
 from fnopt.optim.rules import HYPERPARAMETERS, RULES, Values, number
-from fnopt.optim.state_dict import ParamGroup, Saved, StateDict, warn
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
 from fnopt.optim.step import (
     Exactly,
     Leaves,

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from jax import Array
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree
 from fnopt._common.tables import Table
 from fnopt.optim.rules import HYPERPARAMETERS, Values
-from fnopt.optim.state_dict import ParamGroup, Saved, StateDict, warn
+from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
 from fnopt.optim.step import OPTIONS, Leaves, Options
 
 

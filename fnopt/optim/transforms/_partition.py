@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.patterns import Pattern, select
 from fnopt._common.tables import Table
 from fnopt.optim.rules import Scalar, Values
-from fnopt.optim.state_dict import JOINT_NORM, ParamGroup, Saved, StateDict, warn
+from fnopt.optim.state_dict import JOINT_NORM, ParamGroup, Saved, StateDict
 from fnopt.optim.step import (
     Exactly,
     Leaves,

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 import optax
 from jax import Array
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten
 from fnopt.optim.rules import Values
-from fnopt.optim.state_dict import Names, StateDict, read, warn
+from fnopt.optim.state_dict import Names, StateDict, read
 from fnopt.optim.step import Metrics, Options
 from fnopt.optim.transforms._chain import Chained
 from fnopt.optim.transforms._optax import Optax, is_transformation
