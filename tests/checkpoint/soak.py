@@ -91,6 +91,7 @@ def _job(path, steps, caught, every=3):
 def _train(address, rank, path, steps, caught, every, news):
     # The output of a process whose peer is killed is long, and says only that.
     log = os.open(path.with_name(f"{rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
     os.dup2(log, 2)
     warnings.simplefilter("ignore")
     logging.disable()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
+from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, listing, map_named
 from fnopt._common.tables import Table
 from fnopt.optim import state_dict
@@ -102,7 +103,7 @@ class RuleOptimizer(Optimizer):
     def completed(self, group: ParamGroup, _params: Leaves) -> ParamGroup:
         rule = self.settings.rule
         if idle := group.keys() & HYPERPARAMETERS.keys() - MISTAKEN - rule.hyperparameters.keys():
-            state_dict.warn(f"{rule.name} has no {listing(idle)}, so that does nothing in a group.")
+            warn(f"{rule.name} has no {listing(idle)}, so that does nothing in a group.")
         return {"params": group["params"], **dict(self.settings.defaults), **group}
 
     def regrouped(self, groups: list[ParamGroup], params: Leaves) -> "RuleOptimizer":
