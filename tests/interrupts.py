@@ -41,6 +41,8 @@ class AtLine:
 @contextlib.contextmanager
 def sigint_after(seconds):
     """Sends this process a real SIGINT, and does not end before it has been raised."""
+    # A shell starts a background job with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
     try:
         timer.start()

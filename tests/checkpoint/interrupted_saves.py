@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 import time
+import timeit
 
 import jax
 import numpy as np
@@ -43,9 +44,8 @@ def _sweep(path, lines, signals, seed):
         numbered = _gather([] if jax.process_index() != victim else _distinct(counter))[victim]
         for line in numbered if lines is None else rng.sample(numbered, lines):
             outcomes["line", trial(way, victim, tracer(line))] += 1
-    start = time.perf_counter()
-    checkpoint.save(path, _tree(0), overwrite=True)
-    seconds = max(_gather(time.perf_counter() - start))
+    saving = timeit.repeat(lambda: checkpoint.save(path, _tree(0), overwrite=True), number=1)
+    seconds = max(_gather(min(saving)))
     for _ in range(signals):
         way, victim, delay = rng.choice(list(ways)), rng.randrange(2), rng.uniform(0, seconds)
         outcomes["signal", trial(way, victim, _Signal(delay))] += 1
@@ -68,6 +68,7 @@ def _trial(path, number, save, fault):
     # It starts only when the first has ended, and reads what that one left.
     checkpoint.save(path.with_name("marker"), number, overwrite=True)
     verdicts, found = _gather(verdict), _number_in(path)
+    assert verdict == "interrupted" or not isinstance(fault, _Signal)
     assert ("failed" in verdicts) == (found != number) or set(verdicts) == {"interrupted"}, verdicts
     _gather(None)
     checkpoint.save(path, following, overwrite=True)
