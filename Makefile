@@ -11,7 +11,7 @@ demo: .venv/base
 	.venv/bin/fnopt demo
 
 test: lint
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) -m "not slow"
 
 lint: .venv/dev
 	.venv/bin/ruff check
@@ -20,14 +20,14 @@ lint: .venv/dev
 	.venv/bin/lint-imports
 
 test-slow: .venv/dev
-	.venv/bin/python $(PYTEST) tests/notebooks.py tests/interop/frameworks.py
+	.venv/bin/python $(PYTEST) -m slow -o "python_files=test_*.py notebooks.py frameworks.py"
 
 test-parity: .venv/dev
 	.venv/bin/python $(PYTEST) tests/optim/parity_sweep.py
 
 # The tests that need no PyTorch, with the newest of every dependency.
 test-newest: .venv-newest/test
-	.venv-newest/bin/python $(PYTEST)
+	.venv-newest/bin/python $(PYTEST) -m "not slow"
 
 # The server and its clients get a network of their own, with only loopback.
 test-minio: .venv/dev .venv-minio/bin/minio

@@ -199,7 +199,7 @@ def background(folder, args):
     for number in range(args.repeats + 1):
         for name, (save, wait) in peers.items():
             taken, tree = timed(
-                lambda save, *a: (save(*a), step(a[1]))[1], save, number, tree, touch=2 * size
+                lambda save, *a: (save(*a), step(a[1]))[1], save, number, tree, touch=size
             )
             wait()
             os.sync()

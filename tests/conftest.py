@@ -57,3 +57,9 @@ def example_buckets(cloud):
     """The buckets that the manual names."""
     for scheme in ("s3", "gs"):
         cloud.new_bucket(scheme, "my-bucket")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Looking for doctests would import every helper and slow suite, and all that those need."""
+    is_test = any(map(collection_path.match, config.getini("python_files")))
+    return True if collection_path.suffix == ".py" and not is_test else None

@@ -6,7 +6,10 @@ import contextlib
 import errno
 import functools
 import math
+import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -88,12 +91,11 @@ class Save:
 
     def snapshot(self) -> None:
         """Takes the values of those chunks to the host, so that the tree is free to change."""
-        started = [(key, self._start_transfer(*key)) for key in self._chunks()]
+        started = {key: self._start_transfer(*key) for key in self._chunks()}
+        values = {key: wait() for key, wait in started.items()}
         # A transfer from an accelerator is a copy already. Anything else is a view.
-        self._copies = {
-            key: wait() if is_off_host(self._data[key[0]]) else np.array(wait())
-            for key, wait in started
-        }
+        views = [key for key in values if not is_off_host(self._data[key[0]])]
+        self._copies = values | dict(zip(views, _copied([values[k] for k in views]), strict=True))
         self._data = {}
 
     def write(self) -> None:
@@ -166,6 +168,15 @@ class Save:
 
     def _size(self, name: str, chunk: Chunk) -> int:
         return math.prod(chunk.sizes) * self._local.arrays[name].dtype.itemsize
+
+
+def _copied(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Copies on several cores, as most of the time goes to touching new memory."""
+    is_worth_it = sum(array.nbytes for array in arrays) > 2**20 * max(16, len(arrays))
+    if not is_worth_it or not threading.main_thread().is_alive():  # At exit, no thread starts.
+        return list(map(np.array, arrays))
+    with futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(np.array, arrays))
 
 
 def _orders(plan: GlobalPlan, cells: dict[str, Shape], processes: int) -> list[list[Order]]:

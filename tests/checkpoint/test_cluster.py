@@ -157,6 +157,7 @@ def test_the_manuals_loop_has_little_glue():
     assert all(line in glue for line in loop.splitlines() if "manager" in line or "notice" in line)
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     # In a process of its own, whose fork server has imported only what the job needs.
     code = f"from tests.checkpoint import soak; print(dict(soak.run({tmp_path!r}, 4, seed=1)))"

@@ -23,6 +23,7 @@ def demo(*args):
     return main(["demo", *map(str, args)])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys, monkeypatch):
     assert demo(text, "--steps", 12, "--dir", tmp_path / "unbroken") == 0
     unbroken = capsys.readouterr().out

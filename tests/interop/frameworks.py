@@ -29,7 +29,10 @@ from fnopt.interop.runs._schedulers import schedules_of  # noqa: E402
 from tests.interop import llama  # noqa: E402
 from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::(lightning|peft|transformers|accelerate|torch)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::(lightning|peft|transformers|accelerate|torch)"),
+]
 
 TOKENS = torch.from_numpy(np.random.default_rng(0).integers(4, size=(28, 8)).cumsum(-1))
 AUTO = (jax.sharding.AxisType.Auto,)

@@ -255,6 +255,7 @@ def test_pickles_past_the_limits(path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_mutated_files(path, format):
     interop.write(path, sample()["model"] if format == "safetensors" else sample(), format)
     fuzz.check_mutations(path, 200)

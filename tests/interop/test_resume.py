@@ -69,6 +69,7 @@ def job(tmp_path_factory):
     ("algorithm", "layout", "settings"),
     [("adamw", "linear", {}), ("adamw", "same", {"amsgrad": True}), ("adamax", "same", {})],
 )
+@pytest.mark.slow
 def test_torch_save_there_and_back(tmp_path, algorithm, layout, settings):
     dense = torch.nn.Linear if layout == "linear" else gpt2_torch.Conv1D
     model, optimizer, scheduler = runs.start(algorithm, dense, **settings)
@@ -95,6 +96,7 @@ def test_torch_save_there_and_back(tmp_path, algorithm, layout, settings):
     assert_close(losses, reference[20:])
 
 
+@pytest.mark.slow
 def test_fsdp_there_and_back(job, tmp_path):
     folder, reference = job
     for algorithm in runs.ALGORITHMS:

@@ -292,6 +292,7 @@ def test_reading_never_imports_torch_or_orbax(tmp_path):
 
 
 @pytest.mark.parametrize("format", SAVERS)
+@pytest.mark.slow
 def test_mutated_files(path, format):
     tree = {"w": torch.ones(3, 2).T.contiguous(), "u": torch.ones(2, dtype=torch.uint16)}
     if format != "safetensors":

@@ -51,6 +51,7 @@ def test_the_kernel_is_built():
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.slow
 def test_kernel_equals_xla_in_every_dtype(rule, instruction_set, x64):
     pairs = list(itertools.product(["bfloat16", "float16", "float32", "float64"], repeat=2))
     pairs += [("complex64",) * 2, ("complex128",) * 2]

@@ -190,6 +190,7 @@ def load_without_the_other_process(mesh):
             np.testing.assert_array_equal(shard.data, values["w"][shard.index])
 
 
+@pytest.mark.slow
 def test_two_real_processes(expected):
     for trained, synced, error in processes.run(on_two_processes, 2):
         for result in trained.values():
