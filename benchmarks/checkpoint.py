@@ -16,12 +16,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.replicas import held_mib
 from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint.plan._save import global_plan
 from tests import processes
-from tests.checkpoint.helpers import data_files, simulated_plans, spread
+from tests.checkpoint.helpers import simulated_plans
 
 
 def random_tree(shapes):
@@ -217,16 +218,6 @@ def replicas(folder, args):
         processes.run(held_mib, 2, folder, args.scale, devices=1)
     ):
         print(f"  process {rank}{held:8.0f}{written:8.0f}{held / written:8.2f}x")
-
-
-def held_mib(folder, scale):
-    """The peak until the call returns, which is the copy."""
-    tree = jax.block_until_ready([spread(np.ones(s, np.float32)) for s in large_shapes(scale)])
-    checkpoint.save(folder / "warm-up", 0)
-    peak, pending = peak_mib(checkpoint.save_async, folder / "replicas", tree)
-    pending.result()
-    files = data_files(folder / "replicas", jax.process_index())
-    return peak, sum(file.stat().st_size for file in files) / 2**20
 
 
 def main():
