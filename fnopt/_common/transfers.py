@@ -95,6 +95,8 @@ def to_host(value: Any) -> np.ndarray:
     if isinstance(value, Array):
         if not value.is_fully_replicated and not value.is_fully_addressable:
             value = jax.device_put(value, value.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
+            # On every device: a CPU's collectives can hang if the next starts before this ends.
+            value.block_until_ready()
         if value.is_fully_replicated:
             return start_to_host(value, whole(value.shape))()
         chunks = {from_slices(shard.index, value.shape) for shard in value.addressable_shards}
