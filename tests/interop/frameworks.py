@@ -1,6 +1,6 @@
 """Real runs of Trainer, PEFT and Lightning take 10 steps there, 10 here and 10 more there.
 
-Importing those is slow, so this file runs only by name: pytest tests/interop/frameworks.py
+Importing those is slow, so only `make test-slow` collects this file.
 """
 
 import argparse
