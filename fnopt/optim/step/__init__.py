@@ -1,6 +1,6 @@
 """One step of a rule: its settings, its state and its inputs, all matched by name."""
 
-from fnopt.optim.step._groups import Exactly, Group, Leaves, assign
+from fnopt.optim.step._groups import Exactly, Group, Leaves, assign, owners
 from fnopt.optim.step._inputs import (
     as_arrays,
     beside,

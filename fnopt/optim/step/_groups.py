@@ -1,6 +1,6 @@
 """Parameter groups, and which parameter belongs to which."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -71,9 +71,30 @@ def assign(groups: Sequence[Group], leaves: Leaves, *, whole: bool) -> dict[str,
 
     If `leaves` is the `whole` model, a pattern that matches nothing is an error.
     """
+    patterns = [group.patterns for group in groups]
+    found = owners(patterns, leaves, "groups", lambda i: str(groups[i]), whole=whole)
+    return {
+        name: found.get(name, len(groups))
+        for name in sorted(leaves)
+        if name not in found or not groups[found[name]].frozen
+    }
+
+
+def owners(
+    patterns: Sequence[Sequence[Pattern]],
+    leaves: Leaves,
+    noun: str,
+    label: Callable[[int], str],
+    *,
+    whole: bool,
+) -> dict[str, int]:
+    """Returns, for each matched parameter, the index of the one set of patterns that has it.
+
+    `noun` and `label` name the sets in the error for an overlap. `whole` is as in `assign`.
+    """
     found: dict[str, int] = {}
-    for i, group in enumerate(groups):
-        for pattern in group.patterns:
+    for i, own in enumerate(patterns):
+        for pattern in own:
             names = select(pattern, leaves)
             # optax probes `init` with a tree that has no leaves.
             if whole and leaves and not names and pattern != Exactly():
@@ -82,11 +103,6 @@ def assign(groups: Sequence[Group], leaves: Leaves, *, whole: bool) -> dict[str,
                 )
             for name in names:
                 if found.setdefault(name, i) != i:
-                    raise ValueError(
-                        f"Parameter {name!r} is in two groups: {groups[found[name]]} and {group}."
-                    )
-    return {
-        name: found.get(name, len(groups))
-        for name in sorted(leaves)
-        if name not in found or not groups[found[name]].frozen
-    }
+                    both = f"{label(found[name])} and {label(i)}"
+                    raise ValueError(f"Parameter {name!r} is in two {noun}: {both}.")
+    return found

@@ -10,7 +10,7 @@ from jax import Array
 
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, listing, map_named
-from fnopt._common.patterns import Pattern, select
+from fnopt._common.patterns import Pattern
 from fnopt._common.tables import Table
 from fnopt.optim.rules import Scalar, Values
 from fnopt.optim.state_dict import JOINT_NORM, ParamGroup, Saved, StateDict
@@ -25,6 +25,7 @@ from fnopt.optim.step import (
     label,
     match_active,
     no_step,
+    owners,
     scalar,
     unboxed,
 )
@@ -64,19 +65,7 @@ class Partition(Optimizer):
         return any(member.takes_extras for member in self.members)
 
     def _member_of(self, params: Leaves, *, whole: bool = True) -> dict[str, int]:
-        found: dict[str, int] = {}
-        for i, key in enumerate(self.keys):
-            for pattern in key:
-                names = select(pattern, params)
-                # optax probes `init` with a tree that has no leaves.
-                if whole and params and not names and pattern != Exactly():
-                    raise ValueError(
-                        f"The pattern {pattern!r} matches no parameter among {listing(params)}."
-                    )
-                for name in names:
-                    if found.setdefault(name, i) != i:
-                        both = " and ".join(label(self.keys[k]) for k in (found[name], i))
-                        raise ValueError(f"Parameter {name!r} is in two members: {both}.")
+        found = owners(self.keys, params, "members", lambda i: label(self.keys[i]), whole=whole)
         if len(self.members) > len(self.keys):
             return {name: found.get(name, len(self.keys)) for name in params}
         if self.order is None and (unmatched := params.keys() - found.keys()):
