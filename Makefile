@@ -2,6 +2,9 @@
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 
+# Installs leave bytecode to the first import, which then has to be free to keep it.
+unexport PYTHONDONTWRITEBYTECODE
+
 KERNEL := setup.py $(wildcard fnopt/optim/kernel/*)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -q
 
