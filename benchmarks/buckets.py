@@ -5,7 +5,6 @@ python -m benchmarks.buckets [SECTION ...] [--scheme gs] [--scale 0.1] [--repeat
 S3 is moto, or the MinIO program that FNOPT_TEST_MINIO names. GCS is the tests' stand-in.
 """
 
-import argparse
 import itertools
 import logging
 import os
@@ -19,6 +18,7 @@ import numpy as np
 import tensorstore as ts
 
 from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.options import parse_sections, parser_for
 from fnopt import checkpoint
 from fnopt._storage import locate
 from tests.storage import bucket_faults, servers
@@ -165,21 +165,15 @@ def _tabulate(title, outcomes):
 
 
 def main():
-    sections = {f.__name__: f for f in (requests, speed, memory, mount, faults, rivals)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser = parser_for(__doc__, repeats=3)
     parser.add_argument("--scheme", choices=("s3", "gs"), default="s3")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    sections, args = parse_sections(parser, requests, speed, memory, mount, faults, rivals)
     logging.disable()  # Faults are warned of, by the hundred.
     with servers.cloud() as cloud:
         cloud.gcs.page = 1000  # As on the real one.
-        for name in args.sections or sections:
+        for section in sections:
             cloud.reset()
-            sections[name](cloud, cloud.new_bucket(args.scheme), args)
+            section(cloud, cloud.new_bucket(args.scheme), args)
 
 
 if __name__ == "__main__":

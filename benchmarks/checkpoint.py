@@ -3,7 +3,6 @@
 python -m benchmarks.checkpoint [SECTION ...] [--scale 0.1] [--repeats 5] [--dir FOLDER]
 """
 
-import argparse
 import os
 import shutil
 import statistics
@@ -16,6 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.options import parse_sections, parser_for
 from benchmarks.replicas import held_mib
 from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
@@ -221,20 +221,13 @@ def replicas(folder, args):
 
 
 def main():
-    sections = {
-        f.__name__: f for f in (large, small, planning, memory, scaling, background, replicas)
-    }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median")
-    parser.add_argument("--dir", help="a folder on the disk to measure")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
-    for name in args.sections or sections:
+    parser = parser_for(__doc__, repeats=3, disk=True)
+    sections, args = parse_sections(
+        parser, large, small, planning, memory, scaling, background, replicas
+    )
+    for section in sections:
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
-            sections[name](Path(folder).resolve(), args)
+            section(Path(folder).resolve(), args)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 python -m benchmarks.faults [SECTION ...]
 """
 
-import argparse
 import collections
 import tempfile
 from pathlib import Path
 
+from benchmarks.options import parse_sections, parser_for
 from fnopt._common.tables import Table
 from tests.checkpoint import faults, interrupted_saves, soak
 from tests.storage import faults as file_calls
@@ -44,15 +44,10 @@ def flips(folder):
 
 
 def main():
-    sections = {f.__name__: f for f in (interrupts, calls, restarts, kills, flips)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
-    for name in args.sections or sections:
+    sections, _ = parse_sections(parser_for(__doc__), interrupts, calls, restarts, kills, flips)
+    for section in sections:
         with tempfile.TemporaryDirectory() as folder:
-            sections[name](Path(folder).resolve())
+            section(Path(folder).resolve())
 
 
 if __name__ == "__main__":

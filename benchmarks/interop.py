@@ -3,7 +3,6 @@
 python -m benchmarks.interop [--only read|convert] [--scale 0.1] [--repeats 5] [--dir FOLDER]
 """
 
-import argparse
 import contextlib
 import io
 import shutil
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.options import parser_for
 from benchmarks.shapes import describe, float32_bytes, large_shapes, small_shapes
 from fnopt import checkpoint, interop
 from fnopt.cli import main as fnopt_main
@@ -96,11 +96,8 @@ def conversion_memory(shapes, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = parser_for(__doc__, repeats=5, disk=True)
     parser.add_argument("--only", choices=("read", "convert"))
-    parser.add_argument("--scale", type=float, default=1.0, help="1 is about 1 GB")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--dir", help="a folder on the disk to use")
     args = parser.parse_args()
     for shapes in (large_shapes(args.scale), small_shapes(args.scale)):
         print(describe(shapes))

@@ -1,9 +1,10 @@
 """Resumes a large run into a stacked, fused and sharded model, and writes it back.
 
 python -m benchmarks.runs [--only time|bytes] [--scale 0.1] [--repeats 3] [--dir FOLDER]
+
+At scale 1, the state has about 2 GB.
 """
 
-import argparse
 import importlib
 import json
 import math
@@ -18,6 +19,7 @@ import numpy as np
 
 import fnopt
 from benchmarks.measuring import in_new_process, peak_mib
+from benchmarks.options import parser_for
 from fnopt import interop
 from tests import processes
 
@@ -139,11 +141,8 @@ def time_and_memory(folder, width, repeats):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = parser_for(__doc__, repeats=3, disk=True)
     parser.add_argument("--only", choices=("time", "bytes"))
-    parser.add_argument("--scale", type=float, default=1.0, help="1 is about 2 GB of state")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--dir", help="a folder on the disk to use")
     args = parser.parse_args()
     width = DEVICES * max(1, round(1040 * math.sqrt(args.scale) / DEVICES))
     layer = 4 * width**2 / 2**20

@@ -3,7 +3,6 @@
 python -m benchmarks.step [SECTION ...] [--rounds 15] [--model billion]
 """
 
-import argparse
 import math
 import statistics
 import time
@@ -23,6 +22,7 @@ from benchmarks.contenders import (
     train_state,
     transform,
 )
+from benchmarks.options import parse_sections, parser_for
 from fnopt._common.tables import Table
 
 MODELS = {
@@ -159,24 +159,20 @@ def compiling(model, _):
 
 
 def main():
-    sections = {
-        f.__name__: f for f in (adamw, adam, sgd, adamax, bfloat16, clipping, small, compiling)
-    }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="turns behind each median")
     parser.add_argument("--model", choices=MODELS, default="distilgpt2")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    sections, args = parse_sections(
+        parser, adamw, adam, sgd, adamax, bfloat16, clipping, small, compiling
+    )
     model = MODELS[args.model]
     size = sum(map(math.prod, model.values()))
     device = jax.devices()[0].device_kind
     print(
         f"{size / 1e6:,.0f}M parameters in {len(model)} leaves, {device}, JAX {jax.__version__}\n"
     )
-    for name in args.sections or sections:
-        sections[name](model, args.rounds)
+    for section in sections:
+        section(model, args.rounds)
 
 
 if __name__ == "__main__":
