@@ -32,6 +32,8 @@ class ArrayMetadata:
             `steps`, the names of those leaves.
         same_as: The name whose bytes it shares, if one array has two names.
         weak_type: Whether JAX held it as weakly typed, like `jnp.asarray(0.5)`.
+        encoding: `"adam8"` for a moment of an optimizer with `state_dtype="int8"`,
+            whose elements are codes and not values.
     """
 
     shape: Shape
@@ -43,6 +45,7 @@ class ArrayMetadata:
     elements: tuple[str, ...] | None = None
     same_as: str | None = None
     weak_type: bool = False
+    encoding: str | None = None
 
     def __setstate__(self, state: list[Any]) -> None:
         """A field that a pickle lacks takes its default."""
@@ -134,6 +137,8 @@ def summary(entry: Entry) -> str:
     """A few words on an entry, such as `float32[8, 4]`."""
     if isinstance(entry, ArrayMetadata):
         text = f"{entry.dtype}{list(entry.shape)}"
+        if entry.encoding:
+            return f"{text} of {entry.encoding} codes"
         return f"{text} of {entry.prng} keys" if entry.prng else text
     if isinstance(entry.value, int) and entry.value.bit_length() > 256:
         # Python refuses to print the longest integers.

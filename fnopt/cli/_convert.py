@@ -19,7 +19,7 @@ from fnopt._common.tiling import Chunk
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import arrays_of
 from fnopt.checkpoint.format import Source, copy, is_checkpoint
-from fnopt.checkpoint.plan import choose
+from fnopt.checkpoint.plan import choose, parted_codes
 from fnopt.cli._output import byte_progress, count
 from fnopt.cli._sources import SUFFIXES, is_foreign, open_path, sortable, tree_of
 from fnopt.interop.formats import Placeholder, map_leaves, open_tree, plain, select, write
@@ -59,7 +59,7 @@ def _copy(args: argparse.Namespace, source: Source, destination: Location) -> in
     if args.keys:
         names, problems = choose(args.keys, source.entries)
         with naming(f"Cannot read {args.source}"):
-            raise_all(problems)
+            raise_all(problems + parted_codes({name: source.entries[name] for name in names}))
     arrays = [a for n, a in arrays_of(source.entries).items() if n in names]
     sizes = [array.nbytes for array in arrays if array.same_as not in names]
     with (

@@ -10,7 +10,7 @@ import optax
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import AdamaxState, AdamWState
-from fnopt.optim.rules import compute_dtype
+from fnopt.optim.rules import compute_dtype, values_of
 from fnopt.optim.step import beside, counter
 
 
@@ -90,6 +90,8 @@ def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.Opt
     wanted = [name for adam in adams for name in flatten(adam.mu)]
     if difference := name_difference(expected=wanted, found=first):
         raise ValueError(f"The state does not have the moments of `like`: {difference}.")
+    for name in first:
+        first[name], second[name] = values_of((first[name], second[name]))
     step_of = dict(zip(sorted(first), to_host(state.steps).tolist(), strict=False))
 
     def fill(name: str, node: PyTree) -> PyTree:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import tree_util
 
 from fnopt._common.names import Key, PyTree, box_types, flatten, index, key_of, map_named
@@ -27,6 +28,35 @@ def abstract(array: Shaped) -> jax.ShapeDtypeStruct:
 def keys(tree: PyTree) -> dict[str, Key]:
     """The path of each leaf, by name."""
     return {name: key_of(path) for name, (path, _) in index(_split(tree)[0]).items()}
+
+
+def trainable(tree: PyTree) -> PyTree:
+    """The tree as an optimizer gets it: with `None` for each leaf that is no array of floats."""
+
+    def keep(leaf: PyTree) -> PyTree:
+        return leaf if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact) else None
+
+    return jax.tree.map(keep, _split(tree)[0])
+
+
+def owners(state: PyTree, params: Mapping[str, Shaped]) -> dict[str, tuple[str, int | None]]:
+    """For each leaf of an optimizer's state that belongs to a parameter, that one's name.
+
+    With it comes the number of axes that the leaf has in front of the parameter's, since L-BFGS
+    stacks several copies. That is `None` if the leaf has another shape, as Adafactor's do.
+    """
+    found: dict[str, tuple[str, int | None]] = {}
+    leaves = arrays(state)
+    for name, key in keys(state).items():
+        # A tree that mirrors the parameters has their paths at the end of its own.
+        suffixes = (".".join(key[start:]) for start in range(len(key) + 1))
+        for param in filter(params.__contains__, suffixes if name in leaves else ()):
+            stacked = leaves[name].ndim - params[param].ndim
+            if leaves[name].shape[stacked:] == params[param].shape:
+                found[name] = param, stacked
+                break
+            found.setdefault(name, (param, None))
+    return found
 
 
 def rebuilder(tree: PyTree) -> Callable[[Mapping[str, object]], PyTree]:

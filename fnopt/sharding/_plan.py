@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 from rich.filesize import decimal
 
@@ -31,7 +32,14 @@ class Unit(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     bytes_per_device: int
     state_bytes_per_device: int
-    """For two moments of float32 or wider, as `adamw` keeps. Momentum alone takes half."""
+    """What the plan's `tx` keeps for these arrays. Without one, two moments as `adamw` keeps."""
+
+
+class StateCost(NamedTuple):
+    """The bytes that an optimizer keeps for one parameter."""
+
+    per_element: int = 0  # In arrays that are sharded as its state is.
+    replicated: int = 0
 
 
 class Plan:
@@ -42,6 +50,8 @@ class Plan:
         units: The `Unit`s, outermost first.
     """
 
+    _costs: Mapping[str, StateCost] | None = None  # A pickle may lack it.
+
     def __init__(
         self,
         abstract: PyTree,
@@ -49,8 +59,9 @@ class Plan:
         mesh: Mesh,
         defaults: Overrides,
         overrides: Mapping[Key, Overrides],
+        costs: Mapping[str, StateCost] | None,
     ) -> None:
-        self.mesh = mesh
+        self.mesh, self._costs = mesh, costs
         self._abstract, self._defaults, self._overrides = abstract, defaults, overrides
         # Logical axis rules come from a context, which may have ended by the time of a `wrap`.
         self._annotations = annotations
@@ -73,7 +84,7 @@ class Plan:
             )
         self._placements = {name: p for placed in members.values() for name, p in placed.items()}
         self.units = tuple(
-            _unit(key, options[key], placed) for key, placed in members.items() if placed
+            _unit(key, options[key], placed, costs) for key, placed in members.items() if placed
         )
 
     @property
@@ -101,7 +112,8 @@ class Plan:
                     f"A unit can set {listing(self._defaults)}, not {listing(unknown)}."
                 )
             overrides[key] = {**overrides.get(key, {}), **own}
-        return Plan(self._abstract, self._annotations, self.mesh, self._defaults, overrides)
+        kept = self._abstract, self._annotations, self.mesh, self._defaults
+        return Plan(*kept, overrides, self._costs)
 
     def _match(self, arrays: Mapping[str, Shaped], *, whole: bool = True) -> dict[str, Placement]:
         """Returns the placements of `arrays`, if the plan was made for them."""
@@ -158,6 +170,7 @@ def plan(
     strategy: str = "full",
     axis: Axis = None,
     min_size: int = 4096,
+    tx: optax.GradientTransformation | None = None,
 ) -> Plan:
     """Plans how to shard a model, without touching its arrays.
 
@@ -177,6 +190,7 @@ def plan(
         axis: The mesh axis or axes to shard over. By default, those that the model
             does not use yet; for `"hybrid"`, the last of those.
         min_size: The number of elements below which an array is replicated.
+        tx: The optimizer whose state the plan counts. By default, AdamW in float32.
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be one jax.sharding.Mesh, but it is a {type(mesh).__name__}.")
@@ -188,7 +202,8 @@ def plan(
         )
     defaults = {"strategy": strategy, "axis": axis, "min_size": min_size}
     tree = _model.rebuilder(params)(abstract)
-    return Plan(tree, _model.annotations(params), mesh, defaults, {(): {}})._wrapped(policy)
+    costs = None if tx is None else _state_costs(tx, tree)
+    return Plan(tree, _model.annotations(params), mesh, defaults, {(): {}}, costs)._wrapped(policy)
 
 
 def require_plan(plan: Plan) -> Plan:
@@ -246,13 +261,32 @@ def _overrides(selector: Selector, given: object) -> Overrides:
     return dict(given)
 
 
-def _unit(key: Key, options: _specs.Options, placed: Mapping[str, Placement]) -> Unit:
+def _state_costs(tx: optax.GradientTransformation, tree: PyTree) -> dict[str, StateCost]:
+    """Leaves out what belongs to no parameter, such as a count."""
+    if not callable(getattr(tx, "init", None)):
+        raise TypeError(f"tx must be a transformation such as fnopt.adamw(), but it is {tx!r}.")
+    state, params = jax.eval_shape(tx.init, _model.trainable(tree)), _model.arrays(tree)
+    leaves, costs = _model.arrays(state), dict.fromkeys(params, StateCost())
+    for name, (param, stacked) in _model.owners(state, params).items():
+        size = math.prod(leaves[name].shape[:stacked]) * leaves[name].dtype.itemsize
+        each, whole = costs[param]
+        costs[param] = StateCost(*(each, whole + size) if stacked is None else (each + size, whole))
+    return costs
+
+
+def _unit(
+    key: Key,
+    options: _specs.Options,
+    placed: Mapping[str, Placement],
+    costs: Mapping[str, StateCost] | None,
+) -> Unit:
     param_bytes = state_bytes = 0
-    for p in placed.values():
+    for name, p in placed.items():
         param_bytes += math.prod(p.sharding.shard_shape(p.shape)) * p.dtype.itemsize
         if jnp.issubdtype(p.dtype, jnp.inexact):
+            cost = StateCost(2 * max(4, p.dtype.itemsize)) if costs is None else costs[name]
             elements = math.prod(p.state_sharding.shard_shape(p.shape))
-            state_bytes += 2 * elements * max(4, p.dtype.itemsize)
+            state_bytes += elements * cost.per_element + cost.replicated
     shapes = tuple(p.shape for p in placed.values())
     return Unit(
         ".".join(key),

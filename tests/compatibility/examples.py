@@ -70,6 +70,10 @@ def adam():
     return fnopt.adam(0.1, weight_decay=0.1, amsgrad=True)
 
 
+def eight_bit():
+    return fnopt.adamw(0.1, state_dtype="int8", rounding="stochastic")
+
+
 def sgd():
     return fnopt.sgd(0.1, groups=[fnopt.Group("a", "b", momentum=0.9, nesterov=True)])
 
@@ -114,7 +118,7 @@ def param_map():
     return fnopt.interop.ParamMap(WEIGHTS, MODEL, ignore=["mask"], **options)
 
 
-STATES = {make.__name__: make for make in (adamw, adamax, adam, sgd, muon, partition)}
+STATES = {make.__name__: make for make in (adamw, adamax, adam, eight_bit, sgd, muon, partition)}
 TRANSFORMS = STATES | {"chain": chain, "rebuilt": rebuilt}
 # `named` is from when its pickle named private classes.
 OBJECTS = {

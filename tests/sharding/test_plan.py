@@ -6,8 +6,10 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
+import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
 from tests.sharding.helpers import make_mesh, shaped, specs
@@ -46,6 +48,27 @@ def test_strategies(options, spec, param_bytes, state_bytes):
     assert specs(plan) == {"w": spec}
     assert (unit.names, unit.shapes) == (("w",), ((64, 64),))
     assert (unit.bytes_per_device, unit.state_bytes_per_device) == (param_bytes, state_bytes)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        fnopt.adamw(state_dtype="int8", rounding="stochastic"),
+        fnopt.adamw(amsgrad=True, groups=[fnopt.Group("embed.*", frozen=True)]),
+        fnopt.partition({"*.b": fnopt.sgd()}, rest=fnopt.muon(state_dtype="bfloat16")),
+        optax.adafactor(1e-3, min_dim_size_to_factor=32),
+        optax.scale_by_lbfgs(3),
+    ],
+    ids=["int8", "amsgrad", "partition", "adafactor", "lbfgs"],
+)
+def test_a_plan_counts_the_bytes_that_its_optimizer_takes(tx):
+    tree = model() | {"tokens": jax.ShapeDtypeStruct((), "int32")}
+    plan = sharding.plan(tree, make_mesh(x=8), tx=tx).wrap("layers.1", strategy="replicate")
+    state = flatten(sharding.init_optimizer(tx, model(), plan=plan))
+    for unit in plan.units:
+        own = [x for name, x in state.items() if name.endswith(unit.names)]
+        sizes = (math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in own)
+        assert unit.state_bytes_per_device == sum(sizes)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def _encode(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, ValueMetadata):
         kind = type(entry.value).__name__
         return {"type": kind, "value": _VALUES[kind][0](entry.value)}
-    optional = {"prng": entry.prng, "elements": entry.elements, "same_as": entry.same_as}
+    optional = {key: getattr(entry, key) for key in ("prng", "elements", "same_as", "encoding")}
     return {
         "type": "array",
         "shape": entry.shape,
@@ -182,6 +182,7 @@ def _decode(record: dict[str, Any]) -> Entry:
         elements=tuple(record["elements"]) if "elements" in record else None,
         same_as=record.get("same_as"),
         weak_type=record.get("weak_type") is True,
+        encoding=record.get("encoding"),
     )
 
 

@@ -4,6 +4,7 @@ from fnopt.checkpoint.plan._load import (
     Fill,
     LoadPlanner,
     choose,
+    parted_codes,
     plan_all,
     plan_into,
     renamed,

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fnopt._common import codes
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, index
 from fnopt._common.paths import is_empty, name_of, nest
 from fnopt._common.patterns import Pattern, select
-from fnopt.checkpoint.entries import ArrayMetadata, Entry, is_empty_entry
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
 from fnopt.checkpoint.plan._leaves import is_value
 from fnopt.checkpoint.plan._targets import AS_SAVED, Target, mismatch, natural_target, target_of
 
@@ -164,6 +165,7 @@ def plan_all(saved: Mapping[str, Saved], chosen: set[str]) -> dict[str, Fill]:
             if elements := _elements(item):
                 positions = _positions(elements, sorted(_followed(elements, chosen)), set(elements))
             fills[name] = Fill(item, natural_target(item.entry, positions), positions)
+    raise_all(parted_codes({fill.saved.name: fill.saved.entry for fill in fills.values()}))
     return fills
 
 
@@ -178,7 +180,7 @@ def plan_into(
     cast: bool,
 ) -> tuple[dict[str, Fill], list[str]]:
     """Plans a load into the leaves of a template. Returns the plan and all its problems."""
-    fills, problems, matched = {}, [], set()
+    fills, problems, matched, coded = {}, [], set(), codes.coded_names(leaves)
     for name, leaf in leaves.items():
         item, wanted = saved.get(name), vectors.get(name)
         # A parameter's count comes along with its moments.
@@ -194,9 +196,12 @@ def plan_into(
         else:
             matched.add(name)
             try:
+                _check_codes(item.entry, leaf, name in coded)
                 fills[name] = _fill(item, leaf, wanted, chosen, cast)
             except ValueError as error:
                 problems.append(f"{name!r}: {error}")
+    taken = {saved[name].name: saved[name].entry for name in matched}
+    problems += parted_codes(taken) or codes.parted(coded & matched, matched)
     if strict:
         unread = chosen.difference(matched, fills)
         extra = (
@@ -206,6 +211,24 @@ def plan_into(
         )
         problems += [f"Unexpected key in checkpoint: {name}." for name in extra]
     return fills, problems
+
+
+def parted_codes(taken: Mapping[str, Entry]) -> list[str]:
+    """The problems of taking just these entries, if that parts a parameter's two codes."""
+    arrays = arrays_of(taken).items()
+    return codes.parted((name for name, x in arrays if x.encoding == codes.ENCODING), taken)
+
+
+def _check_codes(entry: Entry, leaf: Any, wants_codes: bool) -> None:
+    """Refuses to cast to or from codes."""
+    has_codes = isinstance(entry, ArrayMetadata) and entry.encoding is not None
+    dtype = getattr(leaf, "dtype", type(leaf).__name__)
+    if (has_codes or wants_codes) and getattr(entry, "dtype", None) != dtype:
+        raise ValueError(
+            f"saved as {summary(entry)}, wanted as {dtype}{' codes' * wants_codes}. No cast turns "
+            "one into the other. Load it into the state of an optimizer with the saved "
+            "state_dtype, and pass that through `state_dict` and `load_state_dict`."
+        )
 
 
 def _fill(

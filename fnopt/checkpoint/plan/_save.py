@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnopt._common import paths
+from fnopt._common import codes, paths
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Chunks
@@ -88,10 +88,13 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
     """Flattens a tree and sorts its transformed leaves into arrays and Python values."""
     contents, problems = Contents({}, {}, {}), []
     flat, vectors = paths.flatten(tree), vector_names(tree)
+    coded = codes.coded_names({name: leaf for name, (_, leaf) in flat.items()})
     seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
     for name, (path, original) in flat.items():
         leaf = original if paths.is_empty(original) else transform(name, original)
-        if _leaves.is_value(leaf):
+        if name in coded and leaf is not None and getattr(leaf, "dtype", None) != original.dtype:
+            problems.append(f"{name!r} holds eight-bit codes, so the planner must keep its dtype.")
+        elif _leaves.is_value(leaf):
             contents.values[name] = ValueMetadata(_leaves.plain_value(leaf), path)
         elif obstacle := _obstacle(leaf):
             problems.append(f"{name!r} {obstacle}.")
@@ -110,8 +113,9 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
                 else None,
                 same_as=None if first == name else first,
                 weak_type=bool(getattr(data, "weak_type", False)),
+                encoding=codes.ENCODING if name in coded else None,
             )
-    raise_all(problems)
+    raise_all(problems or codes.parted(coded & contents.arrays.keys(), contents.arrays))
     return contents
 
 

@@ -55,7 +55,7 @@ def obstacle(platforms: tuple[str, ...], devices: int, kind: StepKind | None) ->
     if kind and kind.rule.name not in kernel_status().rules:
         return f"it has no loop for {kind.rule.name}"
     if kind and kind.emits_updates and kind.encoding.is_lossy:
-        return "`update` needs the bfloat16 moments from before their rounding; `step` does not"
+        return "`update` needs the moments from before their rounding; `step` does not"
     return None
 
 

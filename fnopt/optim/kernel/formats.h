@@ -1,8 +1,9 @@
-// The 16-bit floats, converted with integer operations that compilers can vectorize.
+// The 16-bit floats and the 8-bit moments, converted with integer operations that compilers can vectorize.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -14,6 +15,7 @@ namespace fnopt {
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Code : uint8_t {};  // Either of Adam's moments. Only the two together have a value.
 
 template <class To, class From>
 FNOPT_INLINE To BitCast(const From& from) {
@@ -65,6 +67,52 @@ FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
     return x;
   }
 }
+
+// The code of rules/_eight_bit.py, which explains it.
+namespace eight_bit {
+
+constexpr int32_t kOctave = 1 << 23, kOrigin = 61 * kOctave, kOffsetBits = 123 * kOctave;
+constexpr int32_t kFineFrom = 12, kFineOctaves = 54, kOctaves = 93, kNotFinite = -128;
+constexpr int32_t kInfinity = 0x7f800000, kMagnitude = 0x7fffffff;
+constexpr float kOffset = 1.0f / 16;
+
+// By value, since GCC turns std::clamp's references into branches.
+FNOPT_INLINE int32_t Clamp(int32_t x, int32_t low, int32_t high) {
+  x = x < low ? low : x;
+  return x > high ? high : x;
+}
+
+FNOPT_INLINE int32_t BitsOf(int32_t v_code) {
+  return kOrigin + ((4 * v_code - 3 * Clamp(v_code - kFineFrom, 0, 4 * kFineOctaves)) << 21);
+}
+
+FNOPT_INLINE int32_t Unit(int32_t v_bits) { return ((v_bits >> 1) + (127 << 22)) & kInfinity; }
+
+FNOPT_INLINE void Decode(int32_t m_code, int32_t v_code, float& m, float& v) {
+  const int32_t v_bits = BitsOf(v_code);
+  const float size = (BitCast<float>((std::abs(m_code) << 19) + kOffsetBits) - kOffset) *
+                     BitCast<float>(Unit(v_bits));
+  m = m_code == kNotFinite ? NAN : m_code < 0 ? -size : size;
+  v = m_code == kNotFinite ? NAN : v_code == 0 ? 0 : BitCast<float>(v_bits);
+}
+
+FNOPT_INLINE void Encode(float m, float v, int32_t noise, int32_t& m_code, int32_t& v_code) {
+  const int32_t m_bits = BitCast<int32_t>(m) & kMagnitude, v_bits = BitCast<int32_t>(v) & kMagnitude;
+  const int32_t octaves = Clamp(v_bits - kOrigin, kOctave, kOctaves * kOctave);
+  const int32_t fine = Clamp(octaves - kFineFrom * kOctave, 0, kFineOctaves * kOctave);
+  v_code = v == 0 ? 0 : (octaves + 3 * fine + (noise << 7) + 64) >> 23;
+
+  const float size = std::abs(m) * BitCast<float>(254 * kOctave - Unit(BitsOf(v_code))) + kOffset;
+  m_code = (BitCast<int32_t>(size) - kOffsetBits + ((noise & 255) << 11) + 1024) >> 19;
+  m_code = m_code > 127 ? 127 : m_code;
+  m_code = m < 0 ? -m_code : m_code;
+
+  const bool finite = (m_bits > v_bits ? m_bits : v_bits) < kInfinity;
+  m_code = finite ? m_code : kNotFinite;
+  v_code = finite ? v_code : 255;
+}
+
+}  // namespace eight_bit
 
 // Reads one number, or two of 16 bits as one little-endian word. A shift and a mask widen a vector
 // of such words, where a vector of 16-bit numbers needs shuffles, which are slow in AVX2.

@@ -43,7 +43,14 @@ StepLoop PickStepLoop(bool stochastic, bool moves_param) {
   constexpr bool kWide = std::is_same_v<M, T>;
   constexpr bool kNarrow = std::is_same_v<M, BFloat16> && std::is_same_v<T, float>;
   constexpr bool kReadable = std::is_same_v<G, P> || std::is_same_v<G, T>;
-  if constexpr (kReadable && (kWide || (kNarrow && Rule::kMoments > 0))) {
+  if constexpr (std::is_same_v<M, Code>) {
+    constexpr bool kRounds = std::is_same_v<P, float> || std::is_same_v<P, BFloat16>;
+    if constexpr (kReadable && kRounds && kHasCodes<Rule>) {
+      if (stochastic && moves_param) {
+        return Isa::template Run<Step<Rule, P, G, M, true, true>, const Leaf&>;
+      }
+    }
+  } else if constexpr (kReadable && (kWide || (kNarrow && Rule::kMoments > 0))) {
     if (!moves_param) {
       if constexpr (kWide && Rule::kMoments > 0) {
         return Isa::template Run<Step<Rule, P, G, M, false, false>, const Leaf&>;
@@ -85,7 +92,7 @@ struct StepJob {
 
 // `buffers` holds n gradients, n parameters, and then each moment in turn: n buffers, or one
 // that packs all n. The results alias the operands, which are therefore written in place.
-// A gradient has its parameter's type or the widened one, and a moment that or BFloat16.
+// A gradient has its parameter's type or the widened one, and a moment that, BFloat16 or Code.
 // Leaf i has the noise key and the row of the table at `rows[i]`. A row holds the gradient's
 // factor, the rule's coefficients, and whether the leaf is active.
 template <class Isa>
@@ -110,8 +117,11 @@ ffi::Future StepCall(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi
                                                               stochastic, moves_param);
       };
       const auto with_grad = [&](auto g) {
-        const bool narrow = moments > 0 && moment(0, i).element_type() == ffi::BF16;
-        return narrow ? find(g, BFloat16{}) : find(g, T{});
+        switch (moments > 0 ? moment(0, i).element_type() : ffi::DataType::INVALID) {
+          case ffi::S8: return find(g, Code{});
+          case ffi::BF16: return find(g, BFloat16{});
+          default: return find(g, T{});
+        }
       };
       return grad.element_type() == param.element_type() ? with_grad(p) : with_grad(T{});
     });

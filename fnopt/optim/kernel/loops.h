@@ -74,11 +74,21 @@ struct Step {
 
   static FNOPT_INLINE void Update(P& param, T grad, M& x, M& y, M& z, const Coefficients& c,
                                   uint32_t noise) {
-    T moments[] = {Widen(x), Widen(y), Widen(z)};
-    const T moved = Rule::Apply(c, Widen(param), grad, moments);
-    if constexpr (kMoments > 0) x = Narrow<M, kStochastic>(moments[0], noise & 0xffff);
-    if constexpr (kMoments > 1) y = Narrow<M, kStochastic>(moments[1], noise & 0xffff);
-    if constexpr (kMoments > 2) z = Narrow<M, kStochastic>(moments[2], noise & 0xffff);
+    T moved;
+    if constexpr (std::is_same_v<M, Code>) {
+      T moments[kMostMoments] = {};
+      int32_t m_code = static_cast<int8_t>(x), v_code = static_cast<uint8_t>(y);
+      eight_bit::Decode(m_code, v_code, moments[0], moments[1]);
+      moved = Rule::Apply(c, Widen(param), grad, moments);
+      eight_bit::Encode(moments[0], moments[1], noise & 0xffff, m_code, v_code);
+      x = static_cast<Code>(m_code), y = static_cast<Code>(v_code);
+    } else {
+      T moments[] = {Widen(x), Widen(y), Widen(z)};
+      moved = Rule::Apply(c, Widen(param), grad, moments);
+      if constexpr (kMoments > 0) x = Narrow<M, kStochastic>(moments[0], noise & 0xffff);
+      if constexpr (kMoments > 1) y = Narrow<M, kStochastic>(moments[1], noise & 0xffff);
+      if constexpr (kMoments > 2) z = Narrow<M, kStochastic>(moments[2], noise & 0xffff);
+    }
     if constexpr (kMovesParam) param = Narrow<P, kStochastic>(moved, noise >> 16);
   }
 };

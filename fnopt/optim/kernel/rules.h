@@ -62,6 +62,10 @@ struct Adam : AdamW<kAMSGrad> {
   }
 };
 
+// Whether a rule's moments can be stored as two `Code`s.
+template <class Rule>
+constexpr bool kHasCodes = std::is_base_of_v<AdamW<false>, Rule>;
+
 struct Adamax {
   static constexpr size_t kMoments = 2;
   using Coefficients = AdamCoefficients;

@@ -2,7 +2,14 @@
 
 from fnopt.optim.rules._adam import Adam, AdamState, AdamW, AdamWState
 from fnopt.optim.rules._adamax import Adamax, AdamaxState
-from fnopt.optim.rules._encoding import Encoding, change, compute_dtype, noise_keys, noise_like
+from fnopt.optim.rules._encoding import (
+    Encoding,
+    change,
+    compute_dtype,
+    noise_keys,
+    noise_like,
+    values_of,
+)
 from fnopt.optim.rules._hyperparameters import (
     SCHEDULED,
     Scalar,

@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from fnopt._common import codes
+from fnopt.optim.rules import _eight_bit
 from fnopt.optim.rules._rule import Moments
 
 
@@ -34,14 +36,27 @@ class Encoding(NamedTuple):
             raise ValueError(f"rounding must be 'nearest' or 'stochastic', but it is {rounding!r}.")
         with contextlib.suppress(TypeError):
             name = None if state_dtype is None else jnp.dtype(state_dtype).name
-            if name in (None, "bfloat16", "float32"):
+            if name == "int8" and rounding == "nearest":
+                raise ValueError(
+                    "state_dtype='int8' needs rounding='stochastic'. Rounded to the nearest code, "
+                    "a moment that changes by a thousandth a step would never move."
+                )
+            if name in (None, "float32", "bfloat16", "int8"):
                 return cls(name, rounding == "stochastic")
         raise ValueError(
-            f"state_dtype must be 'bfloat16', 'float32' or None, but it is {state_dtype!r}."
+            f"state_dtype must be 'float32', 'bfloat16', 'int8' or None, but it is {state_dtype!r}."
         )
 
-    def dtype(self, name: str, param: np.dtype) -> np.dtype:
-        """The dtype in which a parameter's moments are stored. Raises if it cannot be trained."""
+    def check_slots(self, rule: str, slots: tuple[str, ...]) -> None:
+        """Raises if a parameter with these moments cannot be stored this way."""
+        if self.state_dtype == "int8" and slots != tuple(codes.DTYPES):
+            raise ValueError(
+                f"state_dtype='int8' is for adamw and adam without amsgrad, but this {rule} keeps "
+                f"{', '.join(slots) or 'no moments'}. Use state_dtype='bfloat16'."
+            )
+
+    def check_param(self, name: str, param: np.dtype) -> None:
+        """Raises if a parameter of this dtype cannot be trained."""
         if param.name not in (
             "bfloat16",
             "float16",
@@ -61,17 +76,32 @@ class Encoding(NamedTuple):
                 f"state_dtype={self.state_dtype!r} is for real parameters of 16 or 32 bits, "
                 f"but {name!r} is {param}."
             )
+
+    def dtype(self, param: np.dtype, slot: str) -> np.dtype:
+        """The dtype in which a parameter's moment is stored."""
+        if self.state_dtype == "int8":
+            return codes.DTYPES[slot]
         return jnp.dtype(self.state_dtype or compute_dtype(param))
+
+    def value_dtype(self, param: np.dtype) -> np.dtype:
+        """The dtype of a parameter's moments in a state dict."""
+        return compute_dtype(param) if self.state_dtype == "int8" else self.dtype(param, "")
+
+    def stored(self, values: Moments) -> Moments:
+        """The inverse of `values_of`, for moments in `value_dtype`."""
+        return _eight_bit.encode(*values) if self.state_dtype == "int8" else values
 
     @property
     def is_lossy(self) -> bool:
-        return self.state_dtype == "bfloat16"
+        return self.state_dtype in ("bfloat16", "int8")
 
     def decode(self, stored: Moments) -> Moments:
-        return tuple(moment.astype(compute_dtype(moment.dtype)) for moment in stored)
+        return tuple(moment.astype(compute_dtype(moment.dtype)) for moment in values_of(stored))
 
     def encode(self, moments: Moments, noise: Array | None) -> Moments:
         if self.is_lossy and noise is not None:
+            if self.state_dtype == "int8":
+                return _eight_bit.encode(*moments, noise & 0xFFFF)
             moments = tuple(round_randomly(moment, noise & 0xFFFF) for moment in moments)
         return tuple(moment.astype(self.state_dtype or moment.dtype) for moment in moments)
 
@@ -84,6 +114,12 @@ class Encoding(NamedTuple):
         if update_dtype == jnp.bfloat16:
             return bfloat16_difference(old, new, mix(noise))
         return change(old, new)
+
+
+def values_of(stored: Moments) -> Moments:
+    """A parameter's moments as floats: themselves, unless they are eight-bit codes."""
+    is_coded = [moment.dtype for moment in stored] == [*codes.DTYPES.values()]
+    return _eight_bit.decode(*stored) if is_coded else stored
 
 
 def change(old: Array, new: Array) -> Array:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fnopt._common import codes
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
-from fnopt.optim.rules import SCHEDULED, Rule, State, Values, number
+from fnopt.optim.rules import SCHEDULED, Moments, Rule, State, Values, number, values_of
 from fnopt.optim.state_dict._read import ParamGroup, Saved, StateDict
 from fnopt.optim.step import (
     Exactly,
@@ -45,7 +46,10 @@ def dump(settings: Settings, state: State, params: PyTree) -> StateDict:
 def _entries(state: State) -> dict[str, Values]:
     """The "state" part of a state dict."""
     steps, moments = to_host(state.steps).tolist(), moments_by_name(state).items()
-    return {name: {"step": steps[row], **slots} for row, (name, slots) in enumerate(moments)}
+    return {
+        name: {"step": steps[row], **dict(zip(own, values_of(tuple(own.values())), strict=True))}
+        for row, (name, own) in enumerate(moments)
+    }
 
 
 def _described(settings: Settings, group: Values, count: int) -> ParamGroup:
@@ -59,15 +63,24 @@ def _described(settings: Settings, group: Values, count: int) -> ParamGroup:
 def restore(structure: Structure, saved: Saved, params: PyTree) -> State:
     """Returns the state with the saved moments and counts. The other parameters are at step 0."""
 
-    def moment(name: str, slot: str, param: Array, dtype: np.dtype) -> Array | None:
+    def moments(name: str, slots: tuple[str, ...], param: Array) -> Moments | None:
         if name not in saved.entries:
             return None
+        dtype = structure.encoding.value_dtype(jnp.result_type(param))
+        return structure.encoding.stored(tuple(moment(name, s, param, dtype) for s in slots))
+
+    def moment(name: str, slot: str, param: Array, dtype: np.dtype) -> Array:
         if (value := saved.entries[name].get(slot)) is None:
             option = structure.rule.slot_option
             raise ValueError(
                 f"The state of {name!r} has no {slot!r}: it was saved without {option}."
             )
         value = value if isinstance(getattr(value, "dtype", None), np.dtype) else to_host(value)
+        if value.dtype in codes.DTYPES.values():
+            raise ValueError(
+                f"The saved {slot} of {name!r} is {value.dtype}, so it holds an eight-bit "
+                "optimizer's codes. A state dict must hold values, as `tx.state_dict` gives them."
+            )
         if value.shape != jnp.shape(param) or (value.dtype.kind == "c") != (dtype.kind == "c"):
             hint = " names= may be out of order." if saved.by_position else ""
             raise ValueError(
@@ -84,7 +97,7 @@ def restore(structure: Structure, saved: Saved, params: PyTree) -> State:
             "Give from_state_dict the number of steps taken as count=, or set 'count' in each "
             "saved param group."
         )
-    state = structure.init(params, moment)
+    state = structure.init(params, moments)
     if frozen := saved.entries.keys() - mirrored(state).keys():
         warn(f"The saved state of {listing(frozen)} is dropped: not trained here.")
     # An entry that has no count of its own is at least past its first step.

@@ -15,6 +15,7 @@ from fnopt._common.tables import Table
 from fnopt.optim.rules import (
     SCHEDULED,
     Encoding,
+    Moments,
     Rule,
     Scalar,
     State,
@@ -57,43 +58,48 @@ class Structure(NamedTuple):
         )
         return sorted({*group_of.values(), *lists})
 
-    def moment_dtype(self, name: str, param: object) -> jnp.dtype:
-        return self.encoding.dtype(name, dtype_of(name, param))
+    def moment_dtypes(self, group: int, name: str, param: object) -> dict[str, jnp.dtype]:
+        """How a parameter's moments are stored, by slot. Raises if it cannot be trained."""
+        self.encoding.check_param(name, dtype := dtype_of(name, param))
+        return {slot: self.encoding.dtype(dtype, slot) for slot in self.slots(group)}
 
     def trained(self, params: Leaves) -> dict[str, int]:
         """The group of each parameter that is not frozen, having checked that it can train."""
         group_of = assign(self.groups, params, whole=True)
-        dtypes = {self.moment_dtype(name, params[name]) for name in group_of}
-        dtypes |= {jnp.result_type(params[name]) for name in group_of}
+        dtypes = {name: dtype_of(name, params[name]) for name in group_of}
         for name, group in group_of.items():
+            self.encoding.check_param(name, dtypes[name])
             self.rule.check_param(self.variants[group], name, params[name])
-        if self.encoding.stochastic and group_of and jnp.dtype(jnp.bfloat16) not in dtypes:
+        rounds = self.encoding.is_lossy or jnp.bfloat16 in dtypes.values()
+        if self.encoding.stochastic and group_of and not rounds:
             raise ValueError(
                 "rounding='stochastic' has nothing to round: no trained parameter is bfloat16, "
-                "and neither is state_dtype."
+                "and state_dtype is neither 'bfloat16' nor 'int8'."
             )
         return group_of
 
     def init(
         self,
         params: PyTree,
-        saved: Callable[[str, str, Array, jnp.dtype], Array | None] = lambda *_: None,
+        saved: Callable[[str, tuple[str, ...], Array], Moments | None] = lambda *_: None,
     ) -> State:
         """Returns the state at step 0, placed as the parameters are.
 
-        `saved(name, slot, param, dtype)` may give a moment in place of zeros.
+        `saved(name, slots, param)` may give a parameter's moments in place of zeros.
         """
-        group_of = self.trained(flatten(params))
+        group_of, moments = self.trained(leaves := flatten(params)), {}
+        for name, group in group_of.items():
+            dtypes = self.moment_dtypes(group, name, param := leaves[name])
+            with beside(param):
+                zeros = (jnp.zeros_like(param, dtype) for dtype in dtypes.values())
+                given = saved(name, tuple(dtypes), param)
+                moments[name] = dict(zip(dtypes, given or zeros, strict=True))
 
         def tree(slot: str) -> PyTree:
-            def moment(name: str, param: Array) -> Array | None:
-                slots = self.slots(group_of[name]) if name in group_of else None
-                if slots is None or slot not in slots:
-                    # Unlike None, this tells a state dict that the parameter is trained.
-                    return optax.EmptyState() if slots == () else None
-                with beside(param):
-                    given = saved(name, slot, param, dtype := self.moment_dtype(name, param))
-                    return jnp.zeros_like(param, dtype) if given is None else given
+            def moment(name: str, _: Array) -> Array | None:
+                # Unlike None, this tells a state dict that the parameter is trained.
+                empty = moments.get(name) == {}
+                return optax.EmptyState() if empty else moments.get(name, {}).get(slot)
 
             used = any(slot in self.rule.slots_of(variant) for variant in self.variants)
             return map_named(moment, params) if used or slot == self.rule.slots[0] else None
@@ -172,6 +178,8 @@ class Settings:
                     f"hyperparams cannot switch {rule.slot_option} on, since the state has no "
                     f"place for it. Give {rule.name} a {rule.slot_option} other than 0."
                 )
+        for variant in variants:
+            self.encoding.check_slots(rule.name, rule.slots_of(variant))
         return Structure(
             self.rule,
             tuple(Group(*group.patterns, frozen=group.frozen) for group in self.groups),

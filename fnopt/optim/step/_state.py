@@ -43,17 +43,18 @@ class FlatState(NamedTuple):
             raise ValueError(f"The state was made for other parameters or groups: {difference}.")
         found = {name: found.get(name, {}) for name in group_of}
         for name, group in group_of.items():
-            shape, dtype = jnp.shape(params[name]), structure.moment_dtype(name, params[name])
-            if difference := name_difference(expected=structure.slots(group), found=found[name]):
+            shape = jnp.shape(params[name])
+            dtypes = structure.moment_dtypes(group, name, params[name])
+            if difference := name_difference(expected=dtypes, found=found[name]):
                 other = structure.rule.slot_option
                 raise ValueError(
                     f"The state of {name!r} was made with another {other}: {difference}."
                 )
             for slot, moment in found[name].items():
-                if (moment.shape, moment.dtype) != (shape, dtype):
+                if (moment.shape, moment.dtype) != (shape, dtypes[slot]):
                     raise ValueError(
                         f"{slot} of {name!r} is {moment.dtype}{list(moment.shape)}, but this "
-                        f"parameter and state_dtype call for {dtype}{list(shape)}. "
+                        f"parameter and state_dtype call for {dtypes[slot]}{list(shape)}. "
                         "To convert a state, pass it through state_dict and load_state_dict."
                     )
         return cls(state.count, state.steps, {(n,): tuple(found[n].values()) for n in group_of})

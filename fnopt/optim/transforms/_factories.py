@@ -56,7 +56,8 @@ def adamw(
         groups: `Group`s of parameters with settings of their own.
         fused: `None` takes the CPU kernel wherever it applies, `False` never
             does, and `True` raises where it cannot.
-        state_dtype: `"bfloat16"` stores the moments in 16 bits.
+        state_dtype: `"bfloat16"` stores each moment in 16 bits, and `"int8"` in 8. That needs
+            `rounding="stochastic"`, and does not go with `amsgrad`.
         rounding: `"stochastic"` rounds bfloat16 weights and moments without bias.
         max_grad_norm: Clip the gradients' joint 2-norm, as `clip_grad_norm_` does.
 

@@ -10,7 +10,13 @@ namespace {
 template <class T>
 struct Buffer {
   Buffer(size_t offset, size_t size) : all(new T[offset + size]), data(all.get() + offset) {
-    std::fill_n(all.get(), offset + size, Narrow<T, false>(decltype(Widen(T{})){1}, 0));
+    for (size_t i = 0; i < offset + size; ++i) {
+      if constexpr (std::is_same_v<T, Code>) {
+        all[i] = static_cast<Code>(i * (2 * offset + 1));
+      } else {
+        all[i] = Narrow<T, false>(decltype(Widen(T{})){1}, 0);
+      }
+    }
   }
   std::unique_ptr<T[]> all;
   T* data;
@@ -37,7 +43,12 @@ int Faults() {
 
 template <class Isa, class Rule>
 int FaultsOfRule() {
-  return Faults<Isa, Rule, double, double, double, false>() +
+  int with_codes = 0;
+  if constexpr (kHasCodes<Rule>) {
+    with_codes = Faults<Isa, Rule, float, float, Code, true>() +
+                 Faults<Isa, Rule, BFloat16, BFloat16, Code, true>();
+  }
+  return with_codes + Faults<Isa, Rule, double, double, double, false>() +
          Faults<Isa, Rule, float, float, float, false>() +
          Faults<Isa, Rule, float, float, BFloat16, true>() +
          Faults<Isa, Rule, Float16, Float16, float, false>() +
