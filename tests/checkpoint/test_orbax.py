@@ -25,17 +25,36 @@ def tree():
     }
 
 
+def restore_standard(path, *target):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path, *target)
+
+
+def restore_pytree(path, target=None):
+    args = target and ocp.checkpoint_utils.construct_restore_args(target)
+    return ocp.PyTreeCheckpointer().restore(path, target, restore_args=args)
+
+
+READERS = [ocp.v1.load, restore_standard, restore_pytree]
+
+
+def kinds_of_array(tree):
+    return {type(leaf) for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")}
+
+
 def test_orbax_restores_ours(path, tree, small_cells):
     tree |= {"tied": tree["layers"][0]["w"], "empty": np.zeros((0, 2)), "note": "hello", "no": {}}
     for name in ("bool", "int4", "float8_e4m3fn", "float8_e8m0fnu", "float16", "complex64"):
         tree[name] = np.array([1, 2, 4]).astype(name)
     checkpoint.save(path, tree)
     assert ocp.v1.is_orbax_checkpoint(path)
-    assert_same(ocp.v1.load(path), tree)
-    assert_same(ocp.PyTreeCheckpointer().restore(path), tree)
+    for read in READERS:
+        assert_same(loaded := read(path), tree)
+        assert kinds_of_array(loaded) == {np.ndarray}
 
 
-def test_orbax_reshards_ours(path, tree):
+@pytest.mark.parametrize("read", READERS)
+def test_orbax_reshards_ours(path, tree, read):
     checkpoint.save(path, tree)
     wanted = sharding((8,), "x")
     like = {
@@ -45,9 +64,55 @@ def test_orbax_reshards_ours(path, tree):
             tree["layers"][1],
         ],
     }
-    loaded = ocp.v1.load(path, like)
+    loaded = read(path, like)
     assert loaded["layers"][0]["w"].sharding == wanted
     assert_same(loaded, tree)
+
+
+def test_a_target_alone_gives_the_pytree_checkpointer_only_its_structure(path, tree):
+    checkpoint.save(path, tree)
+    tree["layers"] = tuple(tree["layers"])
+    assert_same(loaded := ocp.PyTreeCheckpointer().restore(path, tree), tree)
+    assert kinds_of_array(loaded) == {np.ndarray}
+
+
+def test_only_the_standard_checkpointer_refuses_a_string_in_its_target(path):
+    checkpoint.save(path, {"note": "hello"})
+    for read in (ocp.v1.load, restore_pytree):
+        assert read(path, {"note": ""}) == {"note": "hello"}
+    with pytest.raises(ValueError, match="Unsupported type"):
+        restore_standard(path, {"note": ""})
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_orbax_gives_keys_as_their_data(path, read):
+    checkpoint.save(path, tree := {"key": jax.random.key(1)})
+    for loaded in (read(path), read(path, tree)):
+        assert_same(loaded, {"key": jax.random.key_data(tree["key"])})
+
+
+@pytest.mark.parametrize("target", [None, {"w": np.zeros(2)}])
+def test_orbax_managers_list_our_steps_but_cannot_restore_them(path, target):
+    checkpoint.Manager(path).save(1, tree := {"w": np.ones(2)})
+    with ocp.CheckpointManager(path) as manager:
+        assert manager.all_steps() == [1]
+        with pytest.raises(ValueError, match="(?i)composite"):
+            manager.restore(1, args=target and ocp.args.StandardRestore(target))
+    with ocp.v1.training.Checkpointer(path) as checkpointer:
+        assert checkpointer.latest.step == 1
+        with pytest.raises(ValueError, match="no named checkpointables"):
+            checkpointer.load(1, target)
+    with pytest.raises(ValueError, match="no named checkpointables"):
+        ocp.v1.load_checkpointables(path / "1", target and {"state": target})
+    for read in READERS:
+        assert_same(read(path / "1", target), tree)
+
+
+def test_an_nnx_state_is_a_pure_dict_to_orbax(path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    saved, like = (nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    checkpoint.save(path, saved)
+    assert_same(ocp.v1.load(path, nnx.to_pure_dict(like)), nnx.to_pure_dict(saved))
 
 
 def test_orbax_checks_our_checksums(path, tree):
