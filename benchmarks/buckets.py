@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import tensorstore as ts
 
-from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.measuring import in_new_process, peak_mib, print_round_trips, round_trips, timed
 from benchmarks.options import parse_sections, parser_for
 from fnopt import checkpoint
 from fnopt._storage import locate
@@ -82,25 +82,21 @@ def _store(url):
 
 
 def _race(bucket, scale, repeats):
-    peers = {"fnopt": (checkpoint.save, checkpoint.load), "raw": (raw_save, raw_load)}
-    tree, seconds = large(scale), {name: [] for name in peers}
-    for repeat, (name, (save, load)) in itertools.product(range(repeats), peers.items()):
-        url = f"{bucket}/{name}{repeat}"
-        saving, _ = timed(save, url, tree)
-        loading, loaded = timed(load, url, tree)
-        assert all(np.array_equal(loaded[key], tree[key]) for key in tree), name
-        locate(url).delete()
-        seconds[name].append((saving, loading))
-    return {name: np.median(pairs, axis=0) for name, pairs in seconds.items()}
+    tree = large(scale)
+    peers = {
+        "fnopt": (lambda url: checkpoint.save(url, tree), checkpoint.load),
+        "raw": (lambda url: raw_save(url, tree), lambda url: raw_load(url, tree)),
+    }
+    return round_trips(
+        peers, tree, repeats, lambda name: f"{bucket}/{name}", lambda url: locate(url).delete()
+    )
 
 
 def speed(cloud, bucket, args):
     slow_down(cloud)
     medians = in_new_process(_race, bucket, args.scale, args.repeats)
     print(f"{200 * args.scale:.0f} MB: seconds to save and to load, and as multiples of raw's")
-    for name, pair in medians.items():
-        ratio = pair / medians["raw"]
-        print(f"  {name:10}{pair[0]:8.2f}{pair[1]:8.2f}{ratio[0]:8.2f}x{ratio[1]:8.2f}x")
+    print_round_trips(medians, "raw")
 
 
 def _peak(url, scale, is_save):

@@ -12,17 +12,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from benchmarks.measuring import in_new_process, peak_mib, timed
+from benchmarks.measuring import in_new_process, peak_mib, print_round_trips, round_trips, timed
 from benchmarks.options import parse_sections, parser_for
-from benchmarks.replicas import held_mib
-from benchmarks.shapes import describe, large_shapes, single_shape, small_shapes
+from benchmarks.shapes import describe, float32_bytes, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint.plan._save import global_plan
-from tests import processes
-from tests.checkpoint.helpers import simulated_plans
 
 
 def random_tree(shapes):
@@ -42,6 +38,8 @@ def fnopt_peer(tree):
 
 
 def orbax_peer(tree):
+    import orbax.checkpoint as ocp
+
     like = abstract(tree)
     return lambda path: ocp.v1.save(path, tree), lambda path: ocp.v1.load(path, like)
 
@@ -87,28 +85,21 @@ PEERS = {"fnopt": fnopt_peer, "Orbax": orbax_peer, "DCP": dcp_peer, "raw file": 
 
 
 def race(tree, names, folder, repeats):
-    """Each peer's median seconds to save and to load. They take turns, and the cache is warm."""
+    """The loads find a warm cache."""
+
+    def delete(path):
+        shutil.rmtree(path)
+        os.sync()
+
     peers = {name: PEERS[name](tree) for name in names}
-    seconds = {name: [] for name in names}
     touch = min(2 * sum(x.nbytes for x in tree.values()), 10**10)
-    for _ in range(repeats):
-        for name, (save, load) in peers.items():
-            saving, _ = timed(save, folder / "race", touch=touch)
-            loading, loaded = timed(load, folder / "race", touch=touch)
-            assert all(np.array_equal(loaded[key], tree[key]) for key in tree), name
-            del loaded
-            shutil.rmtree(folder / "race")
-            os.sync()
-            seconds[name].append((saving, loading))
-    return {name: np.median(pairs, axis=0) for name, pairs in seconds.items()}
+    return round_trips(peers, tree, repeats, folder.joinpath, delete, touch)
 
 
 def compare(shapes, folder, args):
     medians = race(random_tree(shapes), PEERS, folder, args.repeats)
     print(f"{describe(shapes)}: seconds to save and to load, and as multiples of fnopt's")
-    for name, pair in medians.items():
-        ratio = pair / medians["fnopt"]
-        print(f"  {name:10}{pair[0]:8.2f}{pair[1]:8.2f}{ratio[0]:8.2f}x{ratio[1]:8.2f}x")
+    print_round_trips(medians, "fnopt")
 
 
 def large(folder, args):
@@ -151,6 +142,8 @@ def planning(_, args):
     import torch
     import torch.distributed.checkpoint as dcp
 
+    from tests.checkpoint.helpers import simulated_plans
+
     ranks, properties = 1024, dcp.metadata.TensorProperties(torch.float32)
     shapes = {f"array{i}": (4 * ranks, 64 + i) for i in range(max(1, round(1000 * args.scale)))}
 
@@ -179,25 +172,37 @@ def planning(_, args):
     print(f"  {'fnopt':10}{fast:8.2f}\n  {'DCP':10}{slow:8.2f}{slow / fast:8.1f}x")
 
 
-def background(folder, args):
-    """What a loop loses: the call and the next donated step, less a step that follows no save."""
-    tree = random_tree(large_shapes(args.scale))
-    step = jax.jit(lambda tree: jax.tree.map(lambda x: 0.99 * x, tree), donate_argnums=0)
-    size = sum(x.nbytes for x in tree.values())
-    ours, theirs = (
-        checkpoint.Manager(folder / "a", keep=1),
-        ocp.CheckpointManager(folder / "b", options=ocp.CheckpointManagerOptions(max_to_keep=1)),
+def fnopt_saver(folder):
+    manager = checkpoint.Manager(folder / "fnopt", keep=1)
+    return manager.save_async, manager.wait
+
+
+def orbax_saver(folder):
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=1)
+    manager = ocp.CheckpointManager(folder / "orbax", options=options)
+    return (
+        lambda step, tree: manager.save(step, args=ocp.args.StandardSave(tree)),
+        manager.wait_until_finished,
     )
-    peers = {
-        "fnopt": (ours.save_async, ours.wait),
-        "Orbax": (
-            lambda n, x: theirs.save(n, args=ocp.args.StandardSave(x)),
-            theirs.wait_until_finished,
-        ),
-        "no save": (lambda *_: None, lambda: None),
-    }
+
+
+# Each gives a function that starts to save a step, and one that waits for it.
+SAVERS = {"fnopt": fnopt_saver, "Orbax": orbax_saver}
+
+
+def stalls(savers, shapes, repeats):
+    """What a loop loses: the call and the next donated step, less a step that follows no save.
+
+    Returns the seconds that each saver loses, and those of that plain step. Steps count from 1.
+    """
+    tree = random_tree(shapes)
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: 0.99 * x, tree), donate_argnums=0)
+    size = float32_bytes(shapes)
+    peers = savers | {"no save": (lambda *_: None, lambda: None)}
     seconds = {name: [] for name in peers}
-    for number in range(args.repeats + 1):
+    for number in range(1, repeats + 2):
         for name, (save, wait) in peers.items():
             taken, tree = timed(
                 lambda save, *a: (save(*a), step(a[1]))[1], save, number, tree, touch=size
@@ -206,13 +211,22 @@ def background(folder, args):
             os.sync()
             seconds[name].append(taken)
     plain = statistics.median(seconds.pop("no save")[1:])
-    lost = {name: statistics.median(own[1:]) - plain for name, own in seconds.items()}
-    print(f"Seconds lost to a background save of {size / 1e6:,.0f} MB. A step takes {plain:.2f}.")
+    return {name: statistics.median(own[1:]) - plain for name, own in seconds.items()}, plain
+
+
+def background(folder, args):
+    shapes = large_shapes(args.scale)
+    savers = {name: saver(folder) for name, saver in SAVERS.items()}
+    lost, plain = stalls(savers, shapes, args.repeats)
+    print(f"Seconds lost to a background save of {describe(shapes)}. A step takes {plain:.2f}.")
     for name, own in lost.items():
         print(f"  {name:10}{own:8.2f}{own / lost['fnopt']:8.2f}x")
 
 
 def replicas(folder, args):
+    from benchmarks.replicas import held_mib
+    from tests import processes
+
     print("MiB that a background save of a replicated state holds, and that its process writes")
     for rank, (held, written) in enumerate(
         processes.run(held_mib, 2, folder, args.scale, devices=1)

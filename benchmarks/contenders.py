@@ -10,7 +10,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import fnopt
 
@@ -23,14 +22,16 @@ def random_tree(shapes, dtype="float32"):
     }
 
 
-def through_step(tx):
-    return lambda grads, carry: tx.step(grads, *carry)
+def through_step(tx, **options):
+    return lambda grads, carry: tx.step(grads, *carry, **options)
 
 
-def through_update(tx):
+def through_update(tx, **options):
+    import optax
+
     def step(grads, carry):
         params, state = carry
-        updates, state = tx.update(grads, state, params)
+        updates, state = tx.update(grads, state, params, **options)
         return optax.apply_updates(params, updates), state
 
     return step
@@ -69,15 +70,24 @@ def named(grads):
     return run
 
 
+def why_no_pytorch():
+    """Why PyTorch cannot run on JAX's device, or None if it can."""
+    if importlib.util.find_spec("torch") is None:
+        return "torch is not installed"
+    import torch
+
+    platform = jax.default_backend()
+    if platform == "cpu" or (platform == "gpu" and torch.cuda.is_available()):
+        return None
+    return f"torch {torch.__version__} cannot use the {platform.upper()}"
+
+
 def pytorch(name, grads, *, clip=False, **options):
     """Returns None where PyTorch cannot run on JAX's device."""
-    if importlib.util.find_spec("torch") is None:
+    if why_no_pytorch():
         return None
     import torch
 
-    on_cpu = jax.default_backend() == "cpu"
-    if not on_cpu and not torch.cuda.is_available():
-        return None
     params = [torch.from_dlpack(grad).clone() for grad in grads.values()]
     for param in params:
         param.grad = param.clone()
@@ -88,17 +98,24 @@ def pytorch(name, grads, *, clip=False, **options):
             if clip:
                 torch.nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
-        if not on_cpu:
+        if params[0].is_cuda:
             torch.cuda.synchronize()
 
     return run
 
 
+def copy(shapes):
+    """Reads and writes as many bytes as a float32 step does, which is 28 per parameter."""
+    size = sum(map(math.prod, shapes.values()))
+    # XLA would drop a copy that changes nothing.
+    return donated(lambda _, x: x + 1, None, jnp.ones((7, size // 2)))
+
+
 def bare(shapes):
     """Moves a float32 step's 28 bytes per parameter: in C on a CPU, and as a copy elsewhere."""
-    size = sum(map(math.prod, shapes.values()))
     if jax.default_backend() != "cpu":
-        return donated(lambda _, x: x + 1, None, jnp.ones((7, size // 2)))
+        return copy(shapes)
+    size = sum(map(math.prod, shapes.values()))
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("bare.c"), Path(folder, "bare.so")
         flags = "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"

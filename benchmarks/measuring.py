@@ -1,8 +1,9 @@
-"""Time and peak memory of one call."""
+"""Time and peak memory of one call, and the times of contenders that take turns."""
 
 import gc
 import multiprocessing
 import re
+import statistics
 import time
 from pathlib import Path
 
@@ -21,6 +22,47 @@ def timed(function, *args, touch=0):
     start = time.perf_counter()
     result = jax.block_until_ready(function(*args))
     return time.perf_counter() - start, result
+
+
+def take_turns(contenders, rounds, steps=5):
+    """Returns each contender's seconds per step in each round. `run(steps)` waits for its steps."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run(2)  # Compiles, and lets the threads of the one before fall asleep.
+            start = time.perf_counter()
+            run(steps)
+            times[name].append((time.perf_counter() - start) / steps)
+    return times
+
+
+def speedup(own, peers):
+    """The median over the rounds, so that each ratio is of two times that are seconds apart."""
+    return statistics.median(b / a for a, b in zip(own, peers, strict=True))
+
+
+def round_trips(peers, tree, repeats, place, delete, touch=0):
+    """Each peer's median seconds to save `tree` at `place(name)`, and to load it. They take turns.
+
+    A peer is a `save(path)` and a `load(path)`. `delete(path)` clears up after each turn.
+    """
+    seconds = {name: [] for name in peers}
+    for repeat in range(repeats):
+        for name, (save, load) in peers.items():
+            path = place(f"{name}{repeat}")
+            saving, _ = timed(save, path, touch=touch)
+            loading, loaded = timed(load, path, touch=touch)
+            assert all(np.array_equal(loaded[key], tree[key]) for key in tree), name
+            del loaded
+            delete(path)
+            seconds[name].append((saving, loading))
+    return {name: np.median(pairs, axis=0) for name, pairs in seconds.items()}
+
+
+def print_round_trips(medians, baseline):
+    for name, pair in medians.items():
+        ratio = pair / medians[baseline]
+        print(f"  {name:10}{pair[0]:8.2f}{pair[1]:8.2f}{ratio[0]:8.2f}x{ratio[1]:8.2f}x")
 
 
 def peak_mib(function, *args):

@@ -22,6 +22,7 @@ from benchmarks.contenders import (
     train_state,
     transform,
 )
+from benchmarks.measuring import speedup, take_turns
 from benchmarks.options import parse_sections, parser_for
 from fnopt._common.tables import Table
 
@@ -30,29 +31,18 @@ MODELS = {
     "billion": shapes.BILLION,
     "tiny": shapes.transformer_layers(1, 8),
 }
-STEPS_PER_TURN = 5
 
 
 def race(caption, ours, peers, rounds):
-    """Prints each contender's median time, and the median of its speed over each peer's.
-
-    They take turns, so a ratio is of two times that are seconds apart.
-    """
+    """Prints each contender's median time, and its speed over each peer's."""
     peers = {name: run for name, run in peers.items() if run is not None}
-    contenders = ours | peers
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            run(2)  # Compiles, and lets the threads of the one before fall asleep.
-            start = time.perf_counter()
-            run(STEPS_PER_TURN)
-            times[name].append((time.perf_counter() - start) / STEPS_PER_TURN)
-
-    def speedup(name, peer):
-        return statistics.median(b / a for a, b in zip(times[name], times[peer], strict=True))
-
+    times = take_turns(ours | peers, rounds)
     rows = [
-        (name, f"{1e3 * statistics.median(own):.1f}", *(f"{speedup(name, p):.2f}" for p in peers))
+        (
+            name,
+            f"{1e3 * statistics.median(own):.1f}",
+            *(f"{speedup(own, times[peer]):.2f}" for peer in peers),
+        )
         for name, own in times.items()
     ]
     print(Table(caption, ("", "ms", *(f"x {peer}" for peer in peers)), rows).text(), end="\n\n")
@@ -103,15 +93,16 @@ def adamax(model, rounds):
 
 def bfloat16(model, rounds):
     wide, narrow = random_tree(model), random_tree(model, "bfloat16")
-    tx = fnopt.adamw(state_dtype="bfloat16", rounding="stochastic")
+    size, ours = sum(x.size for x in narrow.values()), {}
+    for dtype in ("bfloat16", "int8"):
+        tx = fnopt.adamw(state_dtype=dtype, rounding="stochastic")
+        held = sum(x.nbytes for x in jax.tree.leaves((narrow, narrow, tx.init(narrow))))
+        ours[f"{dtype} moments ({held / size:.1f})"] = transform(through_step, tx, narrow)
     peers = {
         "PyTorch fused float32": pytorch("AdamW", wide, fused=True),
         "PyTorch fused bfloat16": pytorch("AdamW", narrow, fused=True),
     }
-    held = sum(x.nbytes for x in jax.tree.leaves((narrow, narrow, tx.init(narrow))))
-    size = sum(x.size for x in narrow.values())
-    caption = f"bfloat16, rounded stochastically. It holds {held / size:.1f} bytes per parameter"
-    race(caption, {"tx.step": transform(through_step, tx, narrow)}, peers, rounds)
+    race("bfloat16 weights, rounded stochastically (bytes held per parameter)", ours, peers, rounds)
 
 
 def clipping(model, rounds):
