@@ -72,20 +72,21 @@ def param_map(weights, params, layout):
     )
 
 
+def loss(model, params, tokens):
+    logits = model.apply({"params": params}, tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
 def train(model, tx, params, state, batches):
     """Returns the params, the state and the loss before each step."""
 
-    def loss_of(params, tokens):
-        logits = model.apply({"params": params}, tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
     @jax.jit(donate_argnums=(0, 1))
     def step(params, state, tokens):
-        loss, grads = jax.value_and_grad(loss_of)(params, tokens)
-        return *tx.step(grads, params, state), loss
+        value, grads = jax.value_and_grad(loss, 1)(model, params, tokens)
+        return *tx.step(grads, params, state), value
 
     losses = []
     for tokens in batches:
-        params, state, loss = step(params, state, tokens)
-        losses.append(float(loss))
+        params, state, value = step(params, state, tokens)
+        losses.append(float(value))
     return params, state, losses

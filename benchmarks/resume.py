@@ -1,46 +1,27 @@
 """Fine-tunes DistilGPT2 in PyTorch, then continues the run both there and in fnopt.
 
-    python -m benchmarks.resume
-
-It needs torch, matplotlib, huggingface_hub and tokenizers 1.0. The weights are Hugging Face's
-distilbert/distilgpt2. The text is the Python Software Foundation's language reference, as
-it ships in `pydoc_data`.
+python -m benchmarks.resume
 """
 
 import argparse
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import optax
 import torch
-from huggingface_hub import hf_hub_download
 from matplotlib.figure import Figure
-from tokenizers import Tokenizer
 
 import fnopt
-from benchmarks import gpt2_jax, gpt2_torch
+from benchmarks import distilgpt2, gpt2_jax, gpt2_torch
+from benchmarks.distilgpt2 import LR, SIZES
 from fnopt import interop
-
-MODEL = "distilbert/distilgpt2"
-SIZES = {"vocabulary": 50257, "context": 1024, "width": 768, "heads": 12, "layers": 6}
-LR = 1e-4
-
-
-def text_batches(steps):
-    """Two passages of 64 tokens, and one more to predict, for each step."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    tokens = np.array(tokenizer.encode(" ".join(" ".join(topics.values()).split())).ids, np.int32)
-    starts = np.random.default_rng(0).integers(len(tokens) - 65, size=(steps, 2, 1))
-    return tokens[starts + np.arange(65)]
 
 
 def run_pytorch(batches, saved_at, path):
     """Trains on every batch, and saves a checkpoint on the way."""
     model = gpt2_torch.GPT2(**SIZES)
-    published = interop.read(hf_hub_download(MODEL, "model.safetensors"))
-    published["lm_head.weight"] = published["transformer.wte.weight"]
+    published = distilgpt2.weights()
     model.load_state_dict({name: torch.from_numpy(published[name]) for name in model.state_dict()})
     optimizer = torch.optim.AdamW(gpt2_torch.groups(model), lr=LR)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
@@ -88,7 +69,7 @@ def main():
     parser.add_argument("--plot", type=Path, default=Path("docs/images/resume.png"))
     args = parser.parse_args()
 
-    batches = text_batches(args.before + args.after)
+    batches = distilgpt2.batches(distilgpt2.tokens(), args.before + args.after)
     with tempfile.TemporaryDirectory() as folder:
         run = batches, args.before, Path(folder, "run.pt")
         reference = run_pytorch(*run)
