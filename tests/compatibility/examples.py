@@ -10,6 +10,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import serialization
 
 import fnopt
@@ -138,7 +139,19 @@ def files():
         yield f"{name}_state.msgpack", serialization.to_bytes(state)
 
 
+def save_run(directory):
+    """Step 2 has every state. Step 3 was left behind when the run went back to save that."""
+    manager = fnopt.checkpoint.Manager(directory)
+    manager.save(1, {}, metrics={"loss": 0.25, "accuracy": float("nan")})
+    manager.save(3, {})
+    states = {name: trained(make())[1] for name, make in STATES.items()}
+    with pytest.warns(UserWarning, match="rewind"):
+        manager.save(2, states, metrics={"loss": 0.5})
+
+
 def store_new():
+    if not (STORED / "run").exists():
+        save_run(STORED / "run")
     for name, content in files():
         if not (STORED / name).exists():
             (STORED / name).write_bytes(content)

@@ -3,6 +3,7 @@
 import importlib
 import pickle
 import pickletools
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from flax import serialization
 
-from fnopt import _legacy
+from fnopt import _legacy, checkpoint
 from tests.compatibility import examples
 from tests.compatibility.examples import STORED, trained, tree
 from tests.optim.helpers import assert_close, assert_same_bits
@@ -35,6 +36,22 @@ def test_a_state(name):
     for old in (stored(f"{name}_state"), serialization.from_bytes(tx.init(params), packed)):
         assert_close(old, state)
         assert_close(tx.step(tree(30), params, old), tx.step(tree(30), params, state))
+
+
+def test_a_run(tmp_path):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    manager = checkpoint.Manager(run, keep_best=1, metric="loss")
+    assert (manager.steps(), manager.best_step()) == ([1, 2, 3], 1)
+    np.testing.assert_equal(manager.metrics(1), {"loss": 0.25, "accuracy": np.nan})
+    like = {name: make().init(tree(0)) for name, make in examples.STATES.items()}
+    with pytest.raises(ValueError, match="rewind"):
+        manager.resume({})
+    manager.rewind(2)
+    step, states = manager.resume(like)
+    assert step == 2
+    for name, make in examples.STATES.items():
+        assert_close(states[name], trained(make())[1])
+    assert checkpoint.metadata(run / "2")["eight_bit.exp_avg.a"].encoding == "adam8"
 
 
 def test_a_train_state():
