@@ -21,6 +21,7 @@ from benchmarks.shapes import transformer_layers
 from fnopt._common.tables import Table
 
 STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
+INT8 = {"state_dtype": "int8", "rounding": "stochastic"}
 # The optimizer, its parameters' dtype, and the bytes per parameter of a single pass.
 CASES = {
     "optax": (optax.adamw(1e-3), "float32", None),
@@ -31,9 +32,13 @@ CASES = {
     "amsgrad": (fnopt.adamw(amsgrad=True), "float32", 36),
     "bf16-moments": (fnopt.adamw(state_dtype="bfloat16"), "float32", 20),
     "stochastic": (fnopt.adamw(**STOCHASTIC), "bfloat16", 14),
+    "int8": (fnopt.adamw(**INT8), "bfloat16", 10),
     "loss-scale": (fnopt.adamw(), "float32", 28),
     "clip": (fnopt.adamw(max_grad_norm=1.0), "float32", 32),
+    "offload": (fnopt.adamw(), "float32", None),
+    "offload-int8": (fnopt.adamw(**INT8), "bfloat16", None),
 }
+OFFLOADED = {"offload": 8, "offload-int8": 2}  # The bytes of a parameter's moments.
 _COLLECTIVE = re.compile(
     r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?"
 )
@@ -49,6 +54,7 @@ class Report(NamedTuple):
     scratch_bytes: int
     collectives: int
     compile_seconds: float
+    host_bytes: tuple[int, int, int]  # Of the arguments, of the results, and those that they share.
 
 
 def why_no_tpu():
@@ -75,7 +81,7 @@ def measure(case, shapes, devices):
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     plan = fnopt.sharding.plan(params, jax.sharding.Mesh(devices, "x"), min_size=0)
     params = jax.tree.map(lambda x, s: x.update(sharding=s), params, plan.shardings)
-    state = fnopt.sharding.init_optimizer(tx, params)
+    state = fnopt.sharding.init_optimizer(tx, params, offload=case in OFFLOADED)
     scalar = jax.ShapeDtypeStruct((), "float32", sharding=jax.NamedSharding(plan.mesh, jax.P()))
     options = {"grad_scale": scalar, "found_inf": scalar} if case == "loss-scale" else {}
 
@@ -90,8 +96,13 @@ def measure(case, shapes, devices):
     seconds = time.perf_counter() - start
     kernels, moved, collectives = read_program(compiled.as_text())
     per_device = sum(map(math.prod, shapes.values())) / len(devices)
-    scratch = compiled.memory_analysis().temp_size_in_bytes
-    return Report(kernels, moved / per_device, scratch, collectives, seconds)
+    memory = compiled.memory_analysis()
+    host = tuple(
+        getattr(memory, f"host_{x}_size_in_bytes") for x in ("argument", "output", "alias")
+    )
+    return Report(
+        kernels, moved / per_device, memory.temp_size_in_bytes, collectives, seconds, host
+    )
 
 
 def read_program(text):
@@ -125,16 +136,26 @@ def size_of(types, on_chip=False):
     )
 
 
-def misses(target, case, report, baseline, shapes):
+def misses(target, case, report, baseline, shapes, devices):
     """The promises that this program breaks."""
     largest = max(map(math.prod, shapes.values()))
-    promises = {
-        "a single pass": report.bytes_per_parameter <= CASES[case][2] + 0.1,
-        "no needless collective": report.collectives <= (case == "clip"),
-        "no parameter-sized scratch": target == "tpu" or report.scratch_bytes < largest,
-        "few kernels": case != "adamw"
-        or report.kernels <= baseline.kernels * (1.2 if target == "tpu" else 1 / 8),
-    }
+    promises = {"no needless collective": report.collectives <= (case == "clip")}
+    if case in OFFLOADED:
+        share = OFFLOADED[case] / len(devices)
+        moments = share * sum(map(math.prod, shapes.values()))
+        promises |= {
+            "the moments come from the host and go back in place": set(report.host_bytes)
+            == {moments},
+            "scratch of twice the largest leaf's moments": report.scratch_bytes
+            <= 2 * share * largest,
+        }
+    else:
+        promises |= {
+            "a single pass": report.bytes_per_parameter <= CASES[case][2] + 0.1,
+            "no parameter-sized scratch": target == "tpu" or report.scratch_bytes < largest,
+            "few kernels": case != "adamw"
+            or report.kernels <= baseline.kernels * (1.2 if target == "tpu" else 1 / 8),
+        }
     return [f"{target}, {case}: {promise}" for promise, kept in promises.items() if not kept]
 
 
@@ -162,6 +183,7 @@ def main():
                     r.kernels,
                     f"{r.bytes_per_parameter:.2f}",
                     f"{r.scratch_bytes:,}",
+                    f"{r.host_bytes[0]:,}",
                     r.collectives,
                     f"{r.compile_seconds:.1f}",
                 )
@@ -172,13 +194,14 @@ def main():
                 "kernels",
                 "bytes/parameter",
                 "scratch bytes",
+                "host bytes",
                 "collectives",
                 "compile s",
             )
             caption = f"{target} x {len(devices)}, {len(shapes)} leaves, JAX {jax.__version__}"
             print(Table(caption, header, rows).text(), end="\n\n", flush=True)
             for case in args.cases:
-                broken += misses(target, case, reports[case], reports["optax"], shapes)
+                broken += misses(target, case, reports[case], reports["optax"], shapes, devices)
     if broken:
         raise SystemExit("Missed: " + "; ".join(broken))
 

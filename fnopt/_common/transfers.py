@@ -12,7 +12,10 @@ from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.typing import DTypeLike
 
 from fnopt._common.lazy import LazyArray
+from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Shape, from_slices, slices, whole
+
+OFFLOADED = "pinned_host"  # The memory kind of an accelerator's array that lies on its host.
 
 
 def from_chunks(
@@ -36,6 +39,9 @@ def from_chunks(
         own = [values, *(values.copy() if d.platform == "cpu" else values for d in devices[1:])]
         places = [make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices]
         shards += jax.device_put(own, places, may_alias=True)
+    if shards and shards[0].sharding == sharding:
+        # Assembled without a mesh, an offloaded array would not have its memory in its type.
+        return shards[0]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
 
@@ -49,6 +55,7 @@ def to_device(value: Any, sharding: Sharding | None, dtype: DTypeLike | None = N
             data = to_device(jax.random.key_data(value), sharding)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
         if sharding.is_fully_addressable or not value.is_fully_addressable:
+            value = fetched(value)
             moved = jax.device_put(value if dtype is None else value.astype(dtype), sharding)
             # While it reshards, JAX reuses a buffer that fits, whatever may_alias says.
             return jax.device_put(moved, may_alias=False)
@@ -130,6 +137,29 @@ def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
 
 
 def is_off_host(array: Any) -> bool:
-    """Whether `array` belongs to an accelerator, so that its host values are a copy."""
+    """Whether `array` lies in an accelerator's own memory, so that its host values are a copy."""
     devices: Any = array.sharding.device_set if isinstance(array, Array) else ()
-    return bool(devices) and next(iter(devices)).platform != "cpu"
+    return bool(devices) and next(iter(devices)).platform != "cpu" and not is_offloaded(array)
+
+
+def is_offloaded(leaf: object) -> bool:
+    """Whether an array, which may be traced or abstract, lies in `pinned_host` memory."""
+    if isinstance(leaf, jax.core.Tracer):
+        return jax.typeof(leaf).memory_space == jax.memory.Space.Host
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == OFFLOADED
+
+
+def fetched(tree: PyTree) -> PyTree:
+    """`tree` with its offloaded arrays in the memory of their devices, where they can be used."""
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x, tree
+    )
+
+
+def returned(tree: PyTree, *, like: PyTree) -> PyTree:
+    """Undoes `fetched(like)`: offloads each array whose counterpart in `like` is offloaded."""
+    return jax.tree.map(
+        lambda x, old: jax.device_put(x, jax.memory.Space.Host) if is_offloaded(old) else x,
+        tree,
+        like,
+    )

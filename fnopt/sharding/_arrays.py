@@ -3,17 +3,15 @@
 import json
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from fnopt._common.names import PyTree, flatten, listing, map_named, unflatten
+from fnopt._common.names import PyTree, listing
 from fnopt._common.transfers import to_device, to_host
 from fnopt.sharding import _model
 from fnopt.sharding._model import Shaped
@@ -113,50 +111,6 @@ def fill(
     made = _compute_in_shards(build, {}, plan)
     moved = {name: to_device(x, placements[name].sharding) for name, x in sorted(existing.items())}
     return _model.rebuilder(tree)(made | moved)
-
-
-def init_optimizer(
-    tx: optax.GradientTransformation, params: PyTree, *, plan: Plan | None = None
-) -> PyTree:
-    """Returns `tx.init(params)` for any optax transformation, made in shards.
-
-    What mirrors a parameter is sharded as that parameter is, or as `plan` has it for
-    the optimizer's state. All else, such as a count, is replicated on the same mesh.
-    For abstract `params` the state is abstract too, and fits `checkpoint.load` as `like`.
-    """
-    arrays = _model.arrays(params)
-    if plan is not None:
-        placements = require_plan(plan)._match(arrays, whole=False)
-        mirrors = {name: placement.state_sharding for name, placement in placements.items()}
-        mesh: Any = plan.mesh
-    else:
-        shardings = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
-        mirrors = {name: s for name, s in shardings.items() if isinstance(s, NamedSharding)}
-        if not mirrors:
-            raise ValueError("No parameter is on a mesh. Pass the result of fully_shard, or plan=.")
-        mesh = next(iter(mirrors.values())).mesh
-
-    state = jax.eval_shape(tx.init, params)
-    keys = _model.keys(state)
-
-    def sharding(name: str, leaf: Shaped) -> NamedSharding:
-        # A tree that mirrors the parameters has their paths at the end of its own.
-        for start in range(len(keys[name]) + 1):
-            suffix = ".".join(keys[name][start:])
-            if suffix not in mirrors:
-                continue
-            # L-BFGS stacks several copies of each parameter.
-            stacked = leaf.ndim - arrays[suffix].ndim
-            if leaf.shape[stacked:] == arrays[suffix].shape:
-                return mirrors[suffix].update(spec=jax.P(*[None] * stacked, *mirrors[suffix].spec))
-        return NamedSharding(mesh, jax.P())
-
-    targets = {name: sharding(name, leaf) for name, leaf in flatten(state).items()}
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values()):
-        return map_named(lambda name, x: x.update(sharding=targets[name]), state)
-    return unflatten(
-        jax.jit(lambda p: flatten(tx.init(p)), out_shardings=targets)(params), like=state
-    )
 
 
 def sharded_program(

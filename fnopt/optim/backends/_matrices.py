@@ -6,7 +6,7 @@ owner. That takes one exchange there and one back, and no device repeats another
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 
@@ -28,8 +28,8 @@ def step_matrices(
     rule: MatrixRule,
     groups: Sequence[int],
     table: Scalars,
-    scalars: Sequence[tuple[Scalars, Array | None]],
-    leaves: Sequence[Leaf],
+    scalars: Mapping[int, tuple[Scalars, Array | None]],
+    leaves: Mapping[int, Leaf],
 ) -> list[tuple[Array, Moments]]:
     """Does what `step_leaf` does for each leaf, with its row of `groups`, `table` and `scalars`."""
     variants = [kind.variants[group] for group in groups]
@@ -52,18 +52,18 @@ def step_matrices(
         for i, x in zip(batch, _transformed(rule, variant, c, matrices), strict=True):
             direction = scale * x.astype(compute_dtype(own[i][1].dtype))
             results[i] = step_leaf(kind, *scalars[i], *own[i], direction)
-    return [results[i] for i in range(len(leaves))]
+    return [results[i] for i in leaves]
 
 
 def _batches(
-    rule: MatrixRule, variants: Sequence[Hashable], leaves: Sequence[Leaf]
+    rule: MatrixRule, variants: Sequence[Hashable], leaves: Mapping[int, Leaf]
 ) -> Iterator[tuple[list[int], int]]:
     """The leaves of each stack, and about how many of its elements a device owns."""
     alike = defaultdict(list)
-    for i, (_, _, (moment, *_)) in enumerate(leaves):
+    for i, (_, _, (moment, *_)) in leaves.items():
         alike[variants[i], moment.shape, jax.typeof(moment).sharding].append(i)
     for (variant, shape, sharding), members in alike.items():
-        devices, size = _owners(sharding.mesh), max(1, math.prod(shape))
+        devices, size = owner_count(sharding.mesh), max(1, math.prod(shape))
         inputs, outputs = rule.sides(variant, len(shape))
         # A leaf that is a stack already may be sharded along that, and so goes alone.
         plain = len(inputs + outputs) == len(shape)
@@ -73,8 +73,8 @@ def _batches(
             yield batch, size * -(-len(batch) // devices) if plain else size // devices
 
 
-def _owners(mesh: AbstractMesh) -> int:
-    """Inside `shard_map`, a device keeps to what it has."""
+def owner_count(mesh: AbstractMesh) -> int:
+    """How many devices share the matrices. Inside `shard_map`, each keeps to what it has."""
     return 1 if mesh.empty or mesh.manual_axes else mesh.size
 
 
@@ -112,7 +112,7 @@ def _transformed(
         return result.reshape(x.shape).transpose(np.argsort(order))
 
     c = jax.tree.map(lambda column: column.repeat(each).reshape(-1, 1, 1), c)
-    if _owners(sharding.mesh) == 1:
+    if owner_count(sharding.mesh) == 1:
         stack = transform(c, stack)
     else:
         stack = _on_owners(transform, sharding.mesh, c, stack, was_stack=bool(stacked))

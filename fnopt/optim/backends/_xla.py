@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from fnopt.optim.backends._leaf import Leaf, Pack, Results, Scalars, StepKind, on_mesh_of, step_leaf
 from fnopt.optim.backends._matrices import step_matrices
+from fnopt.optim.backends._offload import Stepped, in_waves
 from fnopt.optim.rules import MatrixRule, Moments, compute_dtype
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
@@ -32,32 +33,36 @@ def step(
     # The keys travel as two exact halves, so that a leaf's scalars all have one dtype.
     halves = (keys >> 16, keys & 0xFFFF) if kind.encoding.stochastic else ()
     columns = [*jax.tree.leaves(table), *(half.astype(table.active.dtype) for half in halves)]
-    readers = [lambda k, i: columns[k][i]]
-    size = len(leaves)
-    if platform in ("cuda", "rocm") and any(isinstance(column, Array) for column in columns):
-        readers, size = _isolated(columns), _BUCKET_SIZE
-    scalars = []
-    for start, read in zip(range(0, len(leaves), size), readers, strict=True):
-        scalars += _scalars(kind, table, groups[start : start + size], functools.cache(read))
-    if isinstance(kind.rule, MatrixRule):
-        stepped = iter(step_matrices(kind, kind.rule, groups, table, scalars, leaves))
-    else:
-        stepped = (step_leaf(kind, *own, *leaf) for own, leaf in zip(scalars, leaves, strict=True))
+    isolates = platform in ("cuda", "rocm") and any(isinstance(column, Array) for column in columns)
+    reader = _isolated(columns) if isolates else lambda rows: lambda k, i: columns[k][rows[i]]
+
+    def step_wave(wave: Mapping[int, Leaf]) -> Stepped:
+        rows, size = list(wave), _BUCKET_SIZE if isolates else len(wave)
+        scalars = []
+        for bucket in (rows[i : i + size] for i in range(0, len(rows), size)):
+            read = functools.cache(reader(bucket))
+            scalars += _scalars(kind, table, [groups[i] for i in bucket], read)
+        by_row = dict(zip(rows, scalars, strict=True))
+        if isinstance(kind.rule, MatrixRule):
+            return step_matrices(kind, kind.rule, groups, table, by_row, wave)
+        return [step_leaf(kind, *by_row[i], *leaf) for i, leaf in wave.items()]
+
+    stepped = iter(in_waves(kind.rule, step_wave, leaves))
     return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
 
 
-def _isolated(columns: list[Array]) -> list[Reader]:
+def _isolated(columns: list[Array]) -> Callable[[list[int]], Reader]:
     """Gives each bucket its rows of the traced columns, as an operand that no other shares."""
     traced = [k for k, column in enumerate(columns) if isinstance(column, Array)]
     # XLA gives every bare slice a kernel, but merges slices that feed some arithmetic.
     # So the table is negated before it is cut, and each part is negated back.
     negated = lax.optimization_barrier(-jnp.stack([columns[k] for k in traced], axis=1))
 
-    def reader(start: int) -> Reader:
-        own = lax.optimization_barrier(-negated[start : start + _BUCKET_SIZE])
-        return lambda k, i: own[i, traced.index(k)] if k in traced else columns[k][start + i]
+    def reader(rows: list[int]) -> Reader:
+        own = lax.optimization_barrier(-negated[rows[0] : rows[-1] + 1])
+        return lambda k, i: own[i, traced.index(k)] if k in traced else columns[k][rows[i]]
 
-    return [reader(start) for start in range(0, len(negated), _BUCKET_SIZE)]
+    return reader
 
 
 def _scalars(

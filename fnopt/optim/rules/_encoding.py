@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from fnopt._common import codes
+from fnopt._common.transfers import fetched, returned
 from fnopt.optim.rules import _eight_bit
 from fnopt.optim.rules._rule import Moments
 
@@ -89,7 +90,9 @@ class Encoding(NamedTuple):
 
     def stored(self, values: Moments) -> Moments:
         """The inverse of `values_of`, for moments in `value_dtype`."""
-        return _eight_bit.encode(*values) if self.state_dtype == "int8" else values
+        if self.state_dtype != "int8":
+            return values
+        return returned(_eight_bit.encode(*fetched(values)), like=values)
 
     @property
     def is_lossy(self) -> bool:
@@ -119,7 +122,7 @@ class Encoding(NamedTuple):
 def values_of(stored: Moments) -> Moments:
     """A parameter's moments as floats: themselves, unless they are eight-bit codes."""
     is_coded = [moment.dtype for moment in stored] == [*codes.DTYPES.values()]
-    return _eight_bit.decode(*stored) if is_coded else stored
+    return returned(_eight_bit.decode(*fetched(stored)), like=stored) if is_coded else stored
 
 
 def change(old: Array, new: Array) -> Array:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from fnopt._common import names
 from fnopt._common.names import PyTree, flatten, index, listing, name_difference, name_of
+from fnopt._common.transfers import is_offloaded, to_device
 from fnopt.optim.step._groups import Leaves
 
 _ABSENT = object()
@@ -129,13 +130,30 @@ def beside(leaf: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def zeros_for(param: Array, dtype: np.dtype) -> Array:
+    """A new moment, in the shards and the memory of `param`."""
+    if is_offloaded(param) and _has_place(param):
+        # `zeros_like` would fail on a mesh of one device, and without one forget the memory.
+        return to_device(np.broadcast_to(np.zeros((), dtype), param.shape), param.sharding)
+    return jnp.zeros_like(param, dtype)
+
+
 def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
     """Zeros, replicated where `params` are. Anywhere else, the second step would trace again."""
     for leaf in (leaves := jax.tree.leaves(params)):
-        if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-            sharding = leaf.sharding
+        if _has_place(leaf):
+            sharding = (
+                leaf.sharding.with_memory_kind("device") if is_offloaded(leaf) else leaf.sharding
+            )
             if isinstance(sharding, jax.NamedSharding):
                 sharding = jax.NamedSharding(sharding.mesh, jax.P())
             return jnp.zeros(shape, jnp.int32, device=sharding)
     with beside(leaves[0] if leaves else None):
         return jnp.zeros(shape, jnp.int32)
+
+
+def _has_place(leaf: object) -> bool:
+    """Whether a leaf is committed to its devices, or stands for an array in their host's memory."""
+    if isinstance(leaf, Array):
+        return not isinstance(leaf, jax.core.Tracer) and leaf.committed
+    return is_offloaded(leaf)

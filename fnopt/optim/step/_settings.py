@@ -25,7 +25,7 @@ from fnopt.optim.rules import (
     number,
 )
 from fnopt.optim.step._groups import Exactly, Group, Leaves, assign
-from fnopt.optim.step._inputs import beside, counter, dtype_of
+from fnopt.optim.step._inputs import beside, counter, dtype_of, zeros_for
 
 # The settings that affect results, and that no group can override.
 SHARED = ("state_dtype", "rounding", "max_grad_norm")
@@ -91,7 +91,7 @@ class Structure(NamedTuple):
         for name, group in group_of.items():
             dtypes = self.moment_dtypes(group, name, param := leaves[name])
             with beside(param):
-                zeros = (jnp.zeros_like(param, dtype) for dtype in dtypes.values())
+                zeros = (zeros_for(param, dtype) for dtype in dtypes.values())
                 given = saved(name, tuple(dtypes), param)
                 moments[name] = dict(zip(dtypes, given or zeros, strict=True))
 

@@ -1,6 +1,7 @@
 """`optax.chain`, which keeps the one-pass step of a rule at its end."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,14 @@ from fnopt._common.tables import Table
 from fnopt.optim.rules import Values
 from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
 from fnopt.optim.step import Leaves, Options
-from fnopt.optim.transforms._optax import Optax, filled, finished, holds_rule, takes_keywords
+from fnopt.optim.transforms._optax import (
+    Optax,
+    filled,
+    finished,
+    holds_rule,
+    takes_keywords,
+    updated,
+)
 from fnopt.optim.transforms._optimizer import Optimizer, Stepper, check_tuple
 
 Members = tuple[optax.GradientTransformation, ...]
@@ -83,8 +91,8 @@ class Chained(Optimizer):
             # optax.chain would hand no keyword to a MultiSteps, which is not of this class.
             extra = optax.GradientTransformationExtraArgs
             wrapped = (extra(m.init, m.update) if takes_keywords(m) else m for m in members)
-            updates, new = optax.chain(*wrapped).update(updates, state, params, **keywords)
-            return updates, options.unless_skipped(new, state)
+            update = partial(optax.chain(*wrapped).update, **keywords)
+            return updated(update, updates, state, params, options)
 
         def harmless(name: str, grad: Array) -> Array:
             """An unused gradient is in no check, so it must not spoil the others through a norm."""

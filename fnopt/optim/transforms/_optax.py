@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jax.interpreters import partial_eval
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, index, key_of, listing, map_named, name_difference
 from fnopt._common.tables import Table
-from fnopt._common.transfers import to_device_like
+from fnopt._common.transfers import fetched, is_offloaded, returned, to_device_like
 from fnopt.optim.backends import no_update
 from fnopt.optim.rules import HYPERPARAMETERS, RULES, Values, number
 from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
@@ -53,9 +54,28 @@ def has_learning_rate(factory: Callable) -> bool:
     return "learning_rate" in inspect.signature(factory).parameters
 
 
+def _rules_and_leaves(state: PyTree) -> list:
+    """The states of fnopt's rules within an optax state, and all its other leaves."""
+    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
+
+
 def holds_rule(state: PyTree) -> bool:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
-    return any(isinstance(node, _STATE_TYPES) for node in nodes)
+    return any(isinstance(node, _STATE_TYPES) for node in _rules_and_leaves(state))
+
+
+def updated(
+    update: Callable, grads: PyTree, state: PyTree, params: PyTree, options: Options
+) -> tuple[PyTree, PyTree]:
+    """Calls optax's `update`. The state stays in its memory, and as it is if the step is skipped.
+
+    A rule fetches its own offloaded moments, a few at a time. optax cannot, and neither can
+    the choice between two states, so for those the whole state comes to the device.
+    """
+    touched = _rules_and_leaves(state) if options.found_inf is None else jax.tree.leaves(state)
+    old = fetched(state) if any(map(is_offloaded, touched)) else state
+    updates, new = update(grads, old, params)
+    new = options.unless_skipped(new, old)
+    return updates, new if old is state else returned(new, like=state)
 
 
 def finished(updates: PyTree, params: PyTree, used: Leaves, options: Options) -> PyTree:
@@ -85,8 +105,11 @@ def filled(what: str, like: PyTree, saved: Values, *, whole: bool) -> PyTree:
         is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
         return jnp.copy(value) if is_key else to_device_like(value, old)
 
-    # An optax state may hold one array twice, or the parameters, and could not be donated then.
-    return map_named(leaf, jax.tree.map(jnp.array, like))
+    def own(old: Array) -> Array:
+        """An optax state may hold one array twice, or the parameters, and could not be donated."""
+        return to_device_like(old, old) if is_offloaded(old) else jnp.array(old)
+
+    return map_named(leaf, jax.tree.map(own, like))
 
 
 @jax.tree_util.register_dataclass
@@ -214,8 +237,9 @@ class Optax(Optimizer):
             return options.unscaled(grad).astype(dtype)
 
         keywords = {**options.extras, **own} if takes_keywords(tx) else {}
-        updates, new = tx.update(map_named(gradient, params), state, params, **keywords)
-        return finished(updates, params, flags, options), options.unless_skipped(new, state)
+        update = partial(tx.update, **keywords)
+        updates, new = updated(update, map_named(gradient, params), state, params, options)
+        return finished(updates, params, flags, options), new
 
     def tables(self) -> list[Table]:
         values = ["a function" if callable(x) else x for x in self.keywords.values()]

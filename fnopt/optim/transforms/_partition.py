@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.patterns import Pattern
 from fnopt._common.tables import Table
+from fnopt._common.transfers import is_offloaded
 from fnopt.optim.rules import Scalar, Values
 from fnopt.optim.state_dict import JOINT_NORM, ParamGroup, Saved, StateDict
 from fnopt.optim.step import (
@@ -42,6 +43,10 @@ def one_each(what: str, values: object, members: int) -> list:
             f"None to leave it alone. It is {values!r}."
         )
     return values
+
+
+def _is_fetched_by_xla(leaf: object) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and is_offloaded(leaf)
 
 
 @jax.tree_util.register_dataclass
@@ -153,10 +158,14 @@ class Partition(Optimizer):
             options = replace(options, grad_scale=jnp.asarray(scale, factor.dtype) / factor)
             norms = jax.tree.map(lambda norm: norm * factor, norms)
         results: dict[str, Array] = {}
-        states = []
+        states: list[PyTree] = []
         for i, (own_grads, own, own_options) in enumerate(self._inputs(grads, params, options)):
             own_options = replace(own_options, norm=None if norms is None else norms[i])
-            own, own_state = self.members[i].step(own_grads, own, state[i], own_options)
+            own_state = state[i]
+            if any(map(_is_fetched_by_xla, jax.tree.leaves(own_state))):
+                # One member at a time, or each would have a wave of moments on the device.
+                own_state, states = lax.optimization_barrier((own_state, states))
+            own, own_state = self.members[i].step(own_grads, own, own_state, own_options)
             results |= flatten(own)
             states.append(own_state)
 
