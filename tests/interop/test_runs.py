@@ -79,6 +79,51 @@ def test_writing_over_the_runs_own_checkpoint(tmp_path):
         other.resume()
 
 
+def test_an_output_dir_is_never_replaced(tmp_path):
+    run = interop.read_run(folder := trainer_run(tmp_path / "out" / "checkpoint-10"), names=GROUPS)
+    resumed = run.resume()
+    # As `Trainer.save_model` and `save_state` leave it, with and without checkpoints.
+    for out in (tmp_path / "out", tmp_path / "final"):
+        shutil.copytree(folder, out, ignore=lambda *_: ["optimizer.pt"], dirs_exist_ok=True)
+    trainer_run(trainer_run(tmp_path / "reused") / "checkpoint-20")
+    before = set(tmp_path.rglob("*"))
+    for name, overwrite in itertools.product(("out", "final", "reused"), (False, True)):
+        with pytest.raises(FileExistsError, match="is no Trainer checkpoint"):
+            run.write(tmp_path / name, *resumed, overwrite=overwrite)
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_finished_run_has_no_schedule_left(tmp_path):
+    folder = trainer_run(tmp_path, optimizer(lr=0.0, initial_lr=1.0))
+    (folder / "trainer_state.json").write_text('{"global_step": 10, "max_steps": 10}')
+    run = interop.read_run(folder, names=GROUPS)
+    with pytest.warns(UserWarning, match=r"schedule ended at step 10 \(pass lr="):
+        run.resume()
+    assert rates(*run.resume(lr=0.1)[1:], 15) == [0.1]
+
+
+def test_wrong_calls_say_what_to_pass(tmp_path):
+    folder, back = trainer_run(tmp_path / "checkpoint-10"), tmp_path / "back"
+    with pytest.raises(FileNotFoundError, match="-9: It does not exist.*has 'checkpoint-10'"):
+        interop.read_run(tmp_path / "checkpoint-9")
+    run, other = (interop.read_run(folder, names=GROUPS) for _ in range(2))
+    like = tensors({"h.weight": (2, 4, 8), "h.bias": (2, 4)})
+    mapping = interop.ParamMap(run.weights, like, stack={"h.{i}.*": "h.*"})
+    params, tx, state = run.resume(like, mapping=mapping)
+    for call, cause in [
+        (lambda: run.resume(like), "pass mapping=interop.ParamMap.*Try adding stack="),
+        (lambda: other.write(back, params, tx, state), "pass mapping=interop.ParamMap"),
+        (lambda: run.resume(mapping), r"call `resume\(like, mapping=mapping\)`"),
+        (lambda: run.resume(like, mapping={"h.*": "*"}), "must be a ParamMap"),
+        (lambda: run.write(back, params, state, tx), "`tx` must be an fnopt optimizer"),
+        (lambda: run.resume(learning_rate=0.1), "learning_rate"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            call()
+    run.write(back, params, tx, state)  # A `resume` that failed has left the mapping alone.
+    assert_same(interop.read(back), WEIGHTS)
+
+
 def test_what_the_map_ignores_goes_back_as_it_was(tmp_path):
     run = interop.read_run(trainer_run(tmp_path / "there"), names=GROUPS)
     like = {"kernel": jax.ShapeDtypeStruct((2, 8, 4), "f4")}

@@ -1,5 +1,6 @@
 """Tells which framework wrote a checkpoint, and says what it holds."""
 
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +25,11 @@ class NoRunError(ValueError):
 
 def open_run(path: Path) -> SavedRun:
     """Opens a run without reading its tensors."""
-    if (path / _trainer.STATE).is_file() and not _checkpoints_in(path):
+    if not path.exists():
+        beside = [repr(other.name) for other in _trainer.checkpoints_in(path.parent)]
+        others = f" Its folder has {', '.join(beside[-5:])}." if beside else ""
+        raise FileNotFoundError(errno.ENOENT, f"It does not exist.{others}")
+    if (path / _trainer.STATE).is_file() and not _trainer.checkpoints_in(path):
         return _trainer.TrainerRun(path)
     if not path.is_dir():
         saved = open_tree(path)
@@ -34,7 +39,7 @@ def open_run(path: Path) -> SavedRun:
             "It is no checkpoint of Lightning. For Trainer, name the folder. For a loop of your "
             "own, use `interop.read` and `fnopt.from_state_dict`."
         )
-    if found := _checkpoints_in(path):
+    if found := _trainer.checkpoints_in(path):
         raise NoRunError(f"It holds checkpoints. Name one, such as {found[-1].name!r}.")
     if (path / "latest").is_file():
         raise ValueError(
@@ -97,7 +102,3 @@ def summary(run: SavedRun) -> Iterator[str]:
 def _shown(value: object) -> str:
     value = np.asarray(value).tolist() if is_array(value) else value
     return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _checkpoints_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))

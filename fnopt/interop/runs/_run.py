@@ -25,6 +25,10 @@ from fnopt.optim import from_state_dict
 
 _DECOUPLED = "decoupled_weight_decay"
 _CLIPPING = "whether gradients were clipped (pass max_grad_norm=, which may be None)"
+_NEEDS_MAPPING = (
+    "The parameters differ from `run.weights`, so pass mapping=interop.ParamMap(run.weights, "
+    "params, ...). Without any rules, it says"
+)
 
 
 def read_run(path: PathLike, *, names: Names | None = None, model: Any = None) -> "Run":
@@ -94,12 +98,14 @@ class Run:
                 Also `decoupled_weight_decay=`, where an older PyTorch did not record it.
         """
         self._check_unchanged()
+        if isinstance(like, ParamMap):
+            raise TypeError("The parameters come first: call `resume(like, mapping=mapping)`.")
         if like is None:
             if mapping is not None:
                 raise TypeError("`mapping` needs `like`, the parameters that it was made for.")
             arrays = {name: x for name, x in self._weights.items() if is_array(x)}
             like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-        self._mapping, mapping = mapping, mapping or self._same_names(like)
+        paired = self._paired(like, mapping)
         settings = {**self._saved.settings, **overrides}
         decoupled, optimizers = settings.pop(_DECOUPLED, None), self._optimizers()
         untold = [] if "max_grad_norm" in settings else [_CLIPPING]
@@ -111,12 +117,14 @@ class Run:
             _mark_decay(saved, decoupled, given)
             for group in saved["param_groups"]:
                 group["count"] = self.step
-        state_dicts = list(map(mapping.optimizer_from_torch, optimizers))
+        state_dicts = list(map(paired.optimizer_from_torch, optimizers))
         if untold:
             warn(f"The files do not tell {'; nor '.join(dict.fromkeys(untold))}.")
-        params = mapping.params_from_torch(self._weights, like)
+        params = paired.params_from_torch(self._weights, like)
         one_or_all: Any = state_dicts if len(state_dicts) > 1 else state_dicts[0]
-        return params, *from_state_dict(one_or_all, params, **settings)
+        tx, state = from_state_dict(one_or_all, params, **settings)
+        self._mapping = mapping
+        return params, tx, state
 
     def write(
         self,
@@ -147,7 +155,7 @@ class Run:
         def publish(tree: tuple[dict[str, Any], StateDict]) -> None:
             self._check_unchanged()
             leaves, state_dict = tree
-            paired = mapping or self._mapping or self._same_names(leaves)
+            paired = self._paired(leaves, mapping or self._mapping)
             new = {**self._weights, **paired.params_to_torch(leaves)}
             ties = self._saved.ties()
             weights = {name: new[ties.get(name, name)] for name in self._saved.weights}
@@ -158,6 +166,11 @@ class Run:
                 self._saved.save(draft.path, step, weights, optimizers)
                 draft.publish()
 
+        if not hasattr(tx, "state_dict"):
+            raise TypeError(
+                f"`tx` must be an fnopt optimizer, but is of type {type(tx).__name__}. If optax "
+                "wraps the one that `resume` gave, pass that one, and its part of the state."
+            )
         with naming(f"Cannot write {path}"):
             location, state_dict = on_disk(path), tx.state_dict(state, params)
             step = max(group["count"] for group in state_dict["param_groups"])
@@ -166,10 +179,11 @@ class Run:
             if on_disk(self._saved.source).path in location.path.parents:
                 raise ValueError("It lies within the run's own checkpoint.")
             on_first_process(publish, (flatten(params), state_dict))
-            if step > self.step and (doubts := self._saved.left_behind(step)):
-                warn(f"{path} is written, but {'; and '.join(doubts)}.")
+            doubts = self._saved.left_behind(step) if step > self.step else []
             if location == on_disk(self._saved.source):
                 self._open(open_run(self._saved.source))
+            if doubts:
+                warn(f"{path} is written, but {'; and '.join(doubts)}.")
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, [*summary(self._saved), f"Order: from {self._order}"]))
@@ -183,9 +197,15 @@ class Run:
                 for group, rate in zip(optimizer["param_groups"], rates, strict=True):
                     group["lr"] = float(rate(step))
 
-    def _same_names(self, like: PyTree) -> ParamMap:
+    def _paired(self, like: PyTree, mapping: ParamMap | None) -> ParamMap:
+        """`mapping`, or else the one between equal names."""
+        if isinstance(mapping, ParamMap):
+            return mapping
+        if mapping is not None:
+            raise TypeError(f"`mapping` must be a ParamMap, but is a {type(mapping).__name__}.")
         others = [name for name, x in self._weights.items() if not is_array(x)]
-        return ParamMap(self._weights, like, ignore=others)
+        with naming(_NEEDS_MAPPING):
+            return ParamMap(self._weights, like, ignore=others)
 
     def _optimizers(self) -> list[StateDict]:
         """The state dicts with their names, and with each count and rate read."""

@@ -48,8 +48,19 @@ _PEFT_TASKS = {
 }
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Those of an `output_dir`, with the latest last."""
+    return sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """An `output_dir` has a state too, after `Trainer.save_state`, and must never be replaced."""
+    is_whole = all((folder / name).is_file() for name in (STATE, _OPTIMIZER))
+    return is_whole and not checkpoints_in(folder)
+
+
 class TrainerRun(SavedRun):
-    kind = Kind("Trainer checkpoint", True, lambda taken: (taken.path / STATE).is_file())
+    kind = Kind("Trainer checkpoint", True, lambda taken: _is_checkpoint(taken.path))
 
     def __init__(self, folder: Path) -> None:
         for pattern, layout in _OTHER_LAYOUTS.items():
@@ -88,6 +99,13 @@ class TrainerRun(SavedRun):
                 self.doubts_of_rates = (
                     "whether the run brought its own scheduler, as it did its own optimizer "
                     "(lr_scheduler_type is used, unless you pass lr=)",
+                )
+            formula = TRAINER.get(self._arguments.get("lr_scheduler_type", ""))
+            has_end = self._lambdas and formula and "total" in parameters(formula)
+            if has_end and self.step >= self._total:
+                self.doubts_of_rates += (
+                    f"how the rate goes on, since its schedule ended at step {self._total:,} "
+                    "(pass lr=, or read an earlier checkpoint)",
                 )
         else:
             self.schedulers = [[]]
