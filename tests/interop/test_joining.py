@@ -177,7 +177,11 @@ def without(name):
         (WEIGHTS | tensors({"model.layers.3.k.weight": (1, 3)}), {}, "cannot be joined"),
         (WEIGHTS, {"layouts": {"*": "same"}}, "would fit with layouts=.*'linear'"),
         (WEIGHTS, {"stack": {"layers.*": "layers.*"}}, "needs an index"),
-        (WEIGHTS, {"stack": {"blocks.{i}.*": "*"}}, "matches none"),
+        (WEIGHTS, {"stack": {"model.layers.{i}.*": "*"}}, "after rename=.*'layers.0.qkv.weight'.$"),
+        (WEIGHTS, {"layouts": {"layers.*": "linear"}}, "matches none of PyTorch's own names"),
+        (WEIGHTS, {"rename": {"model.layers.{i}.*": "h.{i}.*"}}, "Only stack= takes an index"),
+        (WEIGHTS, {"layouts": {"lm_head.weight": "linear"}}, "head that is tied.* needs no rule"),
+        (WEIGHTS, {"rename": {"model.": ""}}, "covers a whole name"),
         (WEIGHTS, {"stack": {"layers.{i}.*": ("layers.*", 3)}}, r"axes \[3\].*not among its 3"),
         (WEIGHTS, {"split": {"*.q.weight": ["*.a"]}}, "another fuse or split"),
         (WEIGHTS, {"fuse": {"*.qkv.weight": "*.q.weight"}}, "needs a list of its parts"),
@@ -189,6 +193,24 @@ def without(name):
 def test_what_does_not_fit_is_named(weights, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         ParamMap(weights, PARAMS, **OPTIONS | options)
+
+
+def test_unmatched_layers_are_shown_once_with_what_the_rules_made_of_them():
+    with pytest.raises(ValueError, match="unmatched") as error:
+        ParamMap(WEIGHTS, {"params": PARAMS}, **OPTIONS)
+    more = "-> 'layers.qkv.weight', and 11 more like it"
+    assert str(error.value).splitlines() == [
+        "Some names are unmatched. The rules lead to '*', where JAX has 'params.*'.",
+        "Unmatched in PyTorch:",
+        *(f"  'model.layers.0.{p}.weight' ({SIZES[p]}, 3) {more}" for p in "kqv"),
+        "Unmatched in JAX:",
+        "  'params.layers.qkv.kernel' (12, 3, 8)",
+    ]
+    with pytest.raises(ValueError, match="ties its head to 'wte.weight'.* drop 'head.kernel'"):
+        ParamMap(
+            tensors({"wte.weight": (4, 2)}),
+            tensors({"wte.embedding": (4, 2), "head.kernel": (2, 4)}),
+        )
 
 
 def test_a_gap_among_experts_and_a_part_without_a_parameter():

@@ -73,7 +73,7 @@ def test_layouts(layout, weight, kernel):
         ((3, 2), {"layouts": {"*": "same"}}, "does not fit"),
         ((2, 3), {"layouts": {"*": "linear"}}, "does not fit"),
         ((3, 2), {"layouts": {"*": "T"}}, "'T' does not suit"),
-        ((3, 2), {"layouts": {"wieght": "linear"}}, "'wieght' match none"),
+        ((3, 2), {"layouts": {"wieght": "linear"}}, "'wieght' matches none"),
         ((3, 2), {"rename": {"encoder.*": "*"}}, "matches none"),
     ],
 )
@@ -107,7 +107,7 @@ def test_rules_apply_in_turn_and_inner_wrappers_are_dropped():
 
 def test_unmatched_names_are_reported():
     weights, params = WEIGHTS | {"module.mask": ramp(2)}, PARAMS | {"head": jnp.ones(2)}
-    with pytest.raises(ValueError, match="in PyTorch: 'module.mask'. Unmatched in JAX: 'head'"):
+    with pytest.raises(ValueError, match="PyTorch:\n  'module.mask'.*\n.* JAX:\n  'head'"):
         ParamMap(weights, params, layouts=LAYOUTS)
     mapping = ParamMap(weights, params, layouts=LAYOUTS, ignore=["mask", "head"])
     assert (mapping.unmatched_torch, mapping.unmatched_jax) == (("module.mask",), ("head",))

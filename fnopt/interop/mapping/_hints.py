@@ -12,12 +12,17 @@ from fnopt.interop.mapping._pairing import FLAX_WEIGHTS
 _MOST_SIBLINGS = 12
 
 
-def suggestions(
+def advice(
     tensors: Sequence[tuple[str, Shape]],
     params: Mapping[str, Shape],
     embeddings: Mapping[str, Shape],
-) -> list[str]:
-    """Takes the unmatched on both sides, and the tensors that did become an `embedding`."""
+    *,
+    stacked: bool,
+) -> Iterator[str]:
+    """Takes the unmatched on both sides, and the tensors that did become an `embedding`.
+
+    `stacked` says that some of those names come from `stack`, which no `rename` can follow.
+    """
     ours: dict[str, int] = Counter()
     for name, shape in tensors:  # Those that are already joined share a name.
         ours[name] += math.prod(shape)
@@ -25,7 +30,10 @@ def suggestions(
     options: dict[str, dict[str, object]] = {"rename": {}, "stack": {}}
     if prefixes := _prefixes(ours, theirs):
         old, new = prefixes
-        options["rename"][f"{old}*"] = f"{new}*"
+        if stacked:
+            yield f"The rules lead to '{old}*', where JAX has '{new}*'."
+        else:
+            options["rename"][f"{old}*"] = f"{new}*"
         ours = {new + n[len(old) :] if n.startswith(old) else n: x for n, x in ours.items()}
 
     # From here on, names and sizes are those that the suggestions so far would give.
@@ -49,9 +57,13 @@ def suggestions(
         for twin, same in embeddings.items()
         if shape == same and "head" in name
     }
-    found = [f"{option}={rules!r}" for option, rules in options.items() if rules]
-    unsure = options["fuse"] or options["split"]
-    return [*found, "and check the order of the parts"] if unsure else found
+    if found := [f"{option}={rules!r}" for option, rules in options.items() if rules]:
+        unsure = ", and check the order of the parts" if options["fuse"] or options["split"] else ""
+        yield f"Try adding {', '.join(found)}{unsure}."
+    for name, shape in () if tensors else params.items():
+        for twin, same in embeddings.items():
+            if sorted(shape) == sorted(same) and "head" in name:
+                yield f"If PyTorch ties its head to {twin!r}, do so in JAX, and drop {name!r}."
 
 
 def _as_torch(name: str) -> str:

@@ -14,6 +14,7 @@ from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, matches, select
 from fnopt._common.tiling import Shape
 from fnopt.interop.mapping._links import Link, fits, in_order
+from fnopt.interop.mapping._wording import nearest
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]
@@ -26,6 +27,13 @@ _WRAPPERS = re.compile(
     r"^((module|_orig_mod)\.)+|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
 )
 _INDEX = r"\{\w*\}"
+_NAMES_SEEN = {
+    "rename": "the names as its earlier rules leave them",
+    "layouts": "PyTorch's own names, before rename=",
+    "fuse": "the names after rename=",
+    "split": "the names after rename=",
+    "stack": "the names after rename=, fuse= and split=",
+}
 FLAX_WEIGHTS = ("kernel", "embedding", "scale")
 
 
@@ -138,8 +146,8 @@ def _stacked(pieces: list[Piece], rules: Stack) -> list[Piece]:
         axes = (axes,) if isinstance(axes, int) else tuple(axes)
         if not number or len(axes) != number or re.search(_INDEX, str(new)):
             raise ValueError(
-                f"In stack=, {old!r} needs an index such as {{i}}, which its new name lacks. If "
-                "axes are given, as in ('layers.*', 1), each index needs one."
+                f"In stack=, {old!r} needs an index, and its new name must have none, as in "
+                "{'layers.{i}.*': 'layers.*'}. With (name, axes), each index needs an axis."
             )
         found: dict[str, set[int]] = {}
         for i, hit in _hits("stack", old, [new], names):
@@ -199,7 +207,21 @@ def _hits(
     )
     if hits := [(key, hit) for key, name in names.items() if (hit := regex.fullmatch(name))]:
         return hits
-    raise ValueError(f"In {option}=, {old!r} matches none of {listing(names.values())}.")
+    raise _no_match(option, old, names.values())
+
+
+def _no_match(option: str, pattern: Pattern, names: Collection[str]) -> ValueError:
+    text, hint = str(pattern), ""
+    if option != "stack" and re.search(_INDEX, text):
+        hint = " Only stack= takes an index such as {i}. Write * here."
+    elif re.search(r"[\\(^$]", text) or any(text in name for name in names):
+        hint = " A pattern covers a whole name, with * for any text. It is not a regex."
+    elif "lm_head" in text:
+        hint = " A head that is tied to the embedding needs no rule."
+    return ValueError(
+        f"In {option}=, {pattern!r} matches none of {_NAMES_SEEN[option]}. "
+        f"The nearest are {nearest(text, names)}.{hint}"
+    )
 
 
 def _spelled(pattern: str, hit: re.Match[str]) -> str:
@@ -214,8 +236,9 @@ def _layout_function(layouts: Layouts, tensors: Mapping[str, Any]) -> Callable[[
         return layouts
     if not isinstance(layouts, Mapping):
         raise TypeError(f"layouts= takes a dict or a function, but it is {layouts!r:.200}.")
-    if idle := [pattern for pattern in layouts if not select(pattern, tensors)]:
-        raise ValueError(f"In layouts=, {listing(idle)} match none of {listing(tensors)}.")
+    for pattern in layouts:
+        if not select(pattern, tensors):
+            raise _no_match("layouts", pattern, tensors)
     return lambda *named: next((x for p, x in layouts.items() if matches(p, *named)), None)
 
 
@@ -241,6 +264,7 @@ def _plain_link(
         raise ValueError(
             f"The layout {layout!r} does not suit {tensor!r}, which has {len(shape)} axes. "
             f"A layout is {listing(named)} or an order of the axes."
+            + (" A vector needs none, so narrow the pattern." if len(shape) == 1 else "")
         )
     return Link(name, axes, shape, shapes[name])
 

@@ -11,9 +11,10 @@ from fnopt._common.patterns import matches
 from fnopt._common.tiling import Chunk, Shape
 from fnopt.interop.formats import flattened
 from fnopt.interop.mapping import _optimizer, _pairing, _weights
-from fnopt.interop.mapping._hints import suggestions
+from fnopt.interop.mapping._hints import advice
 from fnopt.interop.mapping._links import Link
 from fnopt.interop.mapping._pairing import Layouts, Parts, Piece, Rename, Stack, bare
+from fnopt.interop.mapping._wording import rows
 from fnopt.optim.state_dict import Names, names_by_key
 
 
@@ -47,8 +48,8 @@ class ParamMap:
         unmatched_jax: The parameters that have no tensor.
 
     Raises:
-        ValueError: With every name that is unmatched and not ignored, or on a missing
-            or unfitting layout.
+        ValueError: If a name is unmatched and not ignored, or a layout is missing or
+            does not fit.
 
     Example:
         >>> weights = {"module.fc.weight": np.ones((3, 2)), "module.mask": np.ones(3)}
@@ -94,7 +95,7 @@ class ParamMap:
         self._names = [name for name in weights if bare(name) in self._links]
         self.unmatched_torch = tuple(name for name in weights if bare(name) not in self._links)
         self.unmatched_jax = tuple(name for name in leaves if name not in matched)
-        self._check_unmatched(ignore, pieces, tensors, shapes)
+        self._check_unmatched(ignore, pieces, tensors, shapes, has_layouts=bool(layouts))
 
     def params_from_torch(self, weights: Mapping[str, Any], like: PyTree) -> PyTree:
         """Returns `like` with the values of `weights`, in its own dtypes and shardings.
@@ -186,6 +187,8 @@ class ParamMap:
         pieces: list[Piece],
         tensors: Mapping[str, Any],
         shapes: Mapping[str, Shape],
+        *,
+        has_layouts: bool,
     ) -> None:
         patterns = [ignore] if isinstance(ignore, str) else list(ignore)
         ours, theirs = (
@@ -194,24 +197,30 @@ class ParamMap:
         )
         if not ours and not theirs:
             return
-        sides = {"PyTorch": ours, "JAX": theirs}
-        problems = [f"Unmatched in {side}: {listing(x, len(x))}." for side, x in sides.items() if x]
-        left = set(map(bare, ours))
-        hints = suggestions(
-            [(p.name, np.shape(tensors[p.tensor])) for p in pieces if p.tensor in left],
-            {bare(name): shapes[name] for name in theirs},
-            {
-                n: x.torch_shape
-                for n, (x, *_) in self._links.items()
-                if x.name.endswith("embedding")
-            },
-        )
-        advice = "Pass rename=, fuse=, split=, stack=, tied= or ignore=."
-        if hints:
-            advice = f"Try adding {', '.join(hints)}."
-        if any(name.endswith("kernel") for name in theirs):
-            advice += " Each kernel also needs its layout in layouts=."
-        raise ValueError(" ".join(["Some names are unmatched.", advice, *problems]))
+        left = {bare(name): name for name in ours}
+        loose = [piece for piece in pieces if piece.tensor in left]
+        hints = [
+            *advice(
+                [(piece.name, np.shape(tensors[piece.tensor])) for piece in loose],
+                {bare(name): shapes[name] for name in theirs},
+                {
+                    name: x.torch_shape
+                    for name, (x, *_) in self._links.items()
+                    if x.name.endswith("embedding")
+                },
+                stacked=any(piece.indices for piece in loose),
+            )
+        ] or ["Pass rename=, fuse=, split=, stack=, tied= or ignore=."]
+        if ours and not has_layouts and any(name.endswith("kernel") for name in theirs):
+            hints.append("Each kernel also needs its layout in layouts=.")
+        lines = [" ".join(["Some names are unmatched.", *hints])]
+        if ours:
+            now = {left[p.tensor]: f" -> {p.name!r}" for p in loose if p.name != p.tensor}
+            found = {name: np.shape(tensors[bare(name)]) for name in ours}
+            lines += ["Unmatched in PyTorch:", *rows(found, now)]
+        if theirs:
+            lines += ["Unmatched in JAX:", *rows({name: shapes[name] for name in theirs}, {})]
+        raise ValueError("\n".join(lines))
 
     def _check_params(self, params: PyTree) -> None:
         expected = {x.name for own in self._links.values() for x in own}
