@@ -356,3 +356,31 @@ def test_names_that_were_free_still_are():
         lambda _: (), lambda g, s, _, *, metrics: (optax.tree.scale(metrics["loss"], g), s)
     )
     assert train(fnopt.chain(scale, fnopt.sgd(1.0)), 0.0, [1.0], metrics={"loss": 2.0})[0] == -2
+
+
+def test_optax_members_load_a_state_dict_into_the_host_memory_of_the_default_device():
+    rest = fnopt.chain(optax.trace(0.5), fnopt.adamw())
+    tx, params = (
+        fnopt.partition({"a": optax.adam(0.1)}, rest=rest),
+        dict.fromkeys("ab", jnp.ones(2)),
+    )
+    _, state = tx.step(params, params, tx.init(params))
+    host = params["a"].sharding.with_memory_kind("pinned_host")
+    like = dict.fromkeys(params, jax.ShapeDtypeStruct((2,), params["a"].dtype, sharding=host))
+    loaded = tx.load_state_dict(tx.state_dict(state, params), like)
+    for x in jax.tree.leaves(loaded):
+        assert (x.sharding.memory_kind == "pinned_host") == (x.dtype != jnp.int32)
+    assert_same_bits(tx.step(params, params, loaded), tx.step(params, params, state))
+
+
+def test_a_state_dict_never_casts_the_codes_inside_an_optax_member():
+    params = {"a": jnp.ones(2, jnp.float32)}
+    wide, narrow = (
+        fnopt.partition({"a": optax.MultiSteps(rule, 2)})
+        for rule in (fnopt.adamw(), fnopt.adamw(state_dtype="int8", rounding="stochastic"))
+    )
+    for old, new in (wide, narrow), (narrow, wide):
+        saved = old.state_dict(state := old.init(params), params)
+        assert_same_bits(old.load_state_dict(saved, params), state)
+        with pytest.raises(ValueError, match=r"exp_avg_sq\.a' cannot be converted"):
+            new.load_state_dict(saved, params)

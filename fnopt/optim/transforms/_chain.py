@@ -19,6 +19,7 @@ from fnopt.optim.transforms._optax import (
     filled,
     finished,
     holds_rule,
+    initial,
     takes_keywords,
     updated,
 )
@@ -133,7 +134,7 @@ class Chained(Optimizer):
         return saved
 
     def restore(self, saved: Saved, params: PyTree) -> tuple:
-        like = {self._depth: tuple(member.init(params) for member in self.before + self.after)}
+        like = {self._depth: tuple(initial(m.init, params) for m in self.before + self.after)}
         leaves = {
             name: leaf
             for group in saved.groups

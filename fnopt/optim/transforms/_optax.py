@@ -15,10 +15,18 @@ import optax
 from jax import Array
 from jax.interpreters import partial_eval
 
+from fnopt._common import codes
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten, index, key_of, listing, map_named, name_difference
 from fnopt._common.tables import Table
-from fnopt._common.transfers import fetched, is_offloaded, returned, to_device_like
+from fnopt._common.transfers import (
+    OFFLOADED,
+    fetched,
+    is_offloaded,
+    returned,
+    to_device_like,
+    to_host,
+)
 from fnopt.optim.backends import no_update
 from fnopt.optim.rules import HYPERPARAMETERS, RULES, Values, number
 from fnopt.optim.state_dict import ParamGroup, Saved, StateDict
@@ -91,10 +99,40 @@ def finished(updates: PyTree, params: PyTree, used: Leaves, options: Options) ->
     return options.unless_skipped(optax.apply_updates(params, updates), params)
 
 
+def initial(init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """`init(params)`, with the state of each offloaded parameter in the host's memory."""
+    away = {name for name, x in flatten(params).items() if is_offloaded(x)}
+    if not away:
+        return init(params)
+
+    def resident(name: str, x: Any) -> Any:
+        """optax calls `zeros_like`, which can fail for an array in the host's memory."""
+        if name not in away or isinstance(x, Array):
+            return fetched(x)
+        sharding = x.sharding.with_memory_kind("device")
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    def placed(name: str, x: Array) -> Array:
+        is_moment = places[name][0] in away and x.dtype != jnp.int32
+        return jax.device_put(x, x.sharding.with_memory_kind(OFFLOADED)) if is_moment else x
+
+    state = init(map_named(resident, params))
+    places = _places(state, params)
+    return map_named(placed, state)
+
+
 def filled(what: str, like: PyTree, saved: Values, *, whole: bool) -> PyTree:
     """Returns the state `like` with copies of the leaves in `saved`, which may have to fill it."""
     if whole and (difference := name_difference(expected=flatten(like), found=saved)):
         raise ValueError(f"The saved state is not that of {what}: {difference}.")
+    saved = {name: to_host(x) if hasattr(x, "detach") else x for name, x in saved.items()}
+    wanted = {name for name in codes.coded_names(flatten(like)) if saved.get(name) is not None}
+    if recoded := wanted ^ codes.coded_names(saved):
+        raise ValueError(
+            f"Inside {what}, {listing(recoded)} cannot be converted to or from eight-bit codes. "
+            "Load with the saved state_dtype. Then pass the inner optimizer's state through its "
+            "own state_dict and load_state_dict."
+        )
 
     def leaf(name: str, old: Array) -> Array:
         if (value := saved.get(name)) is None:
@@ -261,7 +299,7 @@ class Optax(Optimizer):
         return {"state": owned, "param_groups": [group | {"state": owned.pop(None)}]}
 
     def restore(self, saved: Saved, params: PyTree) -> PyTree:
-        like, groups = self.init(params), [group for group in saved.groups if group["params"]]
+        like, groups = initial(self.init, params), [g for g in saved.groups if g["params"]]
         if any(group.get("rule") != "optax" for group in groups):
             raise ValueError(f"This is not a state dict of {self.title}, nor of any from optax.")
         if len(groups) > 1 and not saved.is_carried:
