@@ -44,12 +44,20 @@ def init_optimizer(
         mirrors = {name: s for name, s in shardings.items() if isinstance(s, NamedSharding)}
         if mirrors:
             replicated = NamedSharding(next(iter(mirrors.values())).mesh, jax.P())
+        elif any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
+            raise ValueError(
+                "Traced parameters do not show where they lie. Call init_optimizer outside jit, "
+                "or pass plan=. For an abstract state, pass it abstract parameters."
+            )
         elif offload and len(devices := _devices_of(arrays)) == 1:
             # Only on a mesh is the memory of an abstract array part of its type, for a step to see.
             alone = NamedSharding(Mesh(devices, "device"), jax.P())
             replicated = alone if is_abstract else make_single_device_sharding(*devices)
         else:
-            raise ValueError("No parameter is on a mesh. Pass the result of fully_shard, or plan=.")
+            raise ValueError(
+                "No parameter is on a mesh. Pass the result of fully_shard, or plan=. "
+                "On one device and without offload, call tx.init."
+            )
 
     state = jax.eval_shape(tx.init, params)
     leaves, moments = flatten(state), set()

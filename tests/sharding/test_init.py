@@ -149,3 +149,5 @@ def test_an_eager_init_follows_the_parameters(axis_type):
     assert state.count.sharding.mesh == params["w"].sharding.mesh
     with pytest.raises(ValueError, match="No parameter is on a mesh"):
         sharding.init_optimizer(fnopt.adamw(), tree)
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(lambda p: sharding.init_optimizer(fnopt.adamw(), p, offload=True))(tree)

@@ -125,8 +125,8 @@ class Muon(MatrixRule[Coefficients]):
         if variant.axes is None and len(shape) > 2:
             raise ValueError(
                 f"{name!r} has shape {shape}, so muon cannot tell which axes are its matrix. Set "
-                "axes=(inputs, outputs) in a Group: (0, (1, 2)) for the heads of an attention "
-                "kernel, or (1, 2) for a stack of layers."
+                "axes=(inputs, outputs) in a Group: (0, (1, 2)) for attention's query, key and "
+                "value kernels, ((0, 1), 2) for its output kernel, or (1, 2) for a stack of layers."
             )
         sides = [x if isinstance(x, tuple) else (x,) for x in variant.axes or _FLAX_KERNEL]
         distinct = {x % len(shape) for x in sides[0] + sides[1] if -len(shape) <= x < len(shape)}

@@ -104,5 +104,8 @@ def owners(
             for name in names:
                 if found.setdefault(name, i) != i:
                     both = f"{label(found[name])} and {label(i)}"
-                    raise ValueError(f"Parameter {name!r} is in two {noun}: {both}.")
+                    raise ValueError(
+                        f"Parameter {name!r} is in two {noun}: {both}. Their order does not "
+                        "decide, so narrow one pattern, or use a predicate f(name, leaf)."
+                    )
     return found

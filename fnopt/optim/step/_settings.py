@@ -74,7 +74,7 @@ class Structure(NamedTuple):
         if self.encoding.stochastic and group_of and not rounds:
             raise ValueError(
                 "rounding='stochastic' has nothing to round: no trained parameter is bfloat16, "
-                "and state_dtype is neither 'bfloat16' nor 'int8'."
+                "and state_dtype is neither 'bfloat16' nor 'int8'. Pass rounding='nearest'."
             )
         return group_of
 
