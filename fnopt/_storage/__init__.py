@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _URL = re.compile(r"[a-z][a-z0-9]+:/|[A-Z][A-Z0-9]+://")  # `Path` drops the second slash.
-_MANGLED = re.compile(r"(.*/)?(gs|s3):(?=/[^/])")
+_MANGLED = re.compile(r"(.*\W)?(gs|s3):(?=(/+))")
 
 
 def locate(path: PathLike) -> Location:
@@ -34,6 +34,8 @@ def locate(path: PathLike) -> Location:
         return BucketLocation.parsed(text)
     # Made absolute, such a path names a local folder `gs:`, which serves only if it exists.
     if (mangled := _MANGLED.match(text)) and not (mangled[1] and Path(mangled[0]).is_dir()):
+        if mangled[3] != "/":
+            raise ValueError(f"It has text before {mangled[2]}://, so it is no URL. Remove that.")
         raise ValueError(
             f"It is a URL that lost a slash of {mangled[2]}://, as happens in `pathlib` and "
             "`os.path.abspath`. Pass it as a string or an `epath.Path`."

@@ -118,7 +118,7 @@ class Client:
         self._outlast(future)
         if (error := future.exception()) is not None:
             # Not chained, as TensorStore quotes the server, which may quote the credentials.
-            raise _translated(str(error))
+            raise _translated(str(error), self.spec.get("endpoint"))
         return future.result()
 
     def _outlast(self, future: Any) -> None:
@@ -147,7 +147,7 @@ def _ends_soon(future: Any) -> bool:
     return True
 
 
-def _translated(text: str) -> DamageError | OSError:
+def _translated(text: str, endpoint: str | None) -> DamageError | OSError:
     if _NO_OBJECT_STORE.search(cause_of(text)):
         return OSError(errno.EIO, "The answer is not that of an object store.")
     if text.startswith("OUT_OF_RANGE"):
@@ -156,7 +156,9 @@ def _translated(text: str) -> DamageError | OSError:
         name = re.search(r"<Code>([A-Za-z]+)</Code>", text)
         return _refusal(int(found[1]), f"HTTP {found[1]} {name[1] if name else ''}".strip())
     if found := re.search(r"CURL error ([^:\[]+)", text):
-        return OSError(errno.ECONNABORTED, f"The server cannot be reached: {found[1].strip()}.")
+        where = f" at {endpoint}" if endpoint else ""
+        reason = f"The server cannot be reached{where}: {found[1].strip()}."
+        return OSError(errno.ECONNABORTED, reason)
     cause = cause_of(text)
     return DamageError(cause) if _ABOUT_THE_BYTES.match(text) else OSError(errno.EIO, cause)
 

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import errno
+import inspect
 import math
 import operator
+import reprlib
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
@@ -133,7 +135,13 @@ class Manager:
             return [self._load(latest.number, like, options)] if latest else []
 
         if step is not None:
-            return self._load(_number(step), like, options)
+            number = _number(step)
+            try:
+                return self._load(number, like, options)
+            except FileNotFoundError:
+                if self._run.inspect(number):
+                    raise
+                raise self._run.absent(number) from None
         if not (found := self._run.steadily(look)):
             raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._run.location}.")
         return found[0]
@@ -145,8 +153,8 @@ class Manager:
         manager then takes it for damaged. The options are those of `checkpoint.load`.
 
         Raises:
-            ValueError: If `like` does not fit, if every step is damaged, or if the run went
-                back to a lower step without `rewind`.
+            ValueError: If `like` does not fit, if every step is damaged, if the run went back
+                to a lower step without `rewind`, or if the folder is itself a checkpoint.
             OSError: If the steps cannot be read.
         """
         return SAVER.exchange.call("resume", lambda call: self._resume(call, like, options))
@@ -211,6 +219,7 @@ class Manager:
             raise
 
     def _resume(self, call: Call, like: PyTree, options: dict[str, Any]) -> tuple[int | None, Any]:
+        _check_resume_options(options)
         self._join()
         ceiling = math.inf
         while chosen := self._choose(call, ceiling):
@@ -248,6 +257,11 @@ class Manager:
             step = self._run.steadily(
                 lambda numbers: self._run.latest(numbers, warnings.append, ceiling)
             )
+            if not step and warnings and format.is_checkpoint(self._run.location):
+                raise ValueError(
+                    f"Cannot resume {self._run.location}: It is one checkpoint, and not a run. "
+                    "Give the Manager the folder above the steps. To go back to a step, `rewind`."
+                )
             return step and (step.number, step.identity, self._run.left_behind_by(step)), warnings
 
         chosen, warnings = call.on_first(choose)
@@ -281,7 +295,7 @@ class Manager:
 
     def _existing(self, number: int) -> Step:
         if (step := self._run.inspect(number)) is None:
-            raise FileNotFoundError(errno.ENOENT, f"{self._run.location} has no step {number}.")
+            raise self._run.absent(number)
         return step
 
     def _path(self, number: int) -> str:
@@ -322,9 +336,22 @@ class _NewStep(Destination):
 
 
 def _number(step: SupportsIndex) -> int:
-    if (number := operator.index(step)) < 0:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"`step` must be an integer; got {reprlib.repr(step)}.") from None
+    if number < 0:
         raise ValueError(f"A step cannot be negative; got {number}.")
     return number
+
+
+def _check_resume_options(options: dict[str, Any]) -> None:
+    """A new run loads nothing, so a misspelt option would fail only its first restart."""
+    if "step" in options:
+        raise TypeError("`resume` takes no `step`. To go back to one, call `rewind(step)` first.")
+    known = inspect.signature(load).parameters.keys() - {"path", "like"}
+    if unknown := options.keys() - known:
+        raise TypeError(f"`resume` has no option {listing(unknown)}. It has {listing(known)}.")
 
 
 def _checked(metrics: Any) -> dict[str, float]:

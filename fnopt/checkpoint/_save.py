@@ -28,7 +28,7 @@ def save(
     In a job of several processes, each must call this with the same path.
 
     Args:
-        path: A new or empty folder, on a local or mounted file system.
+        path: A new or empty folder, or its gs:// or s3:// URL.
         tree: Any pytree of arrays, PRNG keys, numbers, strings and bytes.
         overwrite: Whether to replace a checkpoint at `path`, with all else in its
             folder. A folder that is no checkpoint is never replaced.

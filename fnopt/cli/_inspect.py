@@ -1,4 +1,4 @@
-"""`fnopt inspect`: lists what a checkpoint holds."""
+"""`fnopt inspect`: lists what a checkpoint holds, or the steps of a run."""
 
 import argparse
 import io
@@ -16,7 +16,8 @@ from rich.tree import Tree
 from fnopt._common.tables import printable
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, summary
 from fnopt.cli._output import count
-from fnopt.cli._sources import open_path
+from fnopt.cli._sources import open_path, run_at
+from fnopt.cli._steps import print_steps
 from fnopt.interop.runs import describe
 
 # Entries with what remains of their paths.
@@ -25,6 +26,9 @@ _Branch = list[tuple[tuple[Any, ...], Entry]]
 
 def run(args: argparse.Namespace) -> int:
     """Prints the entries as a tree and then a PyTorch run's progress, or the entries as JSON."""
+    if steps := run_at(args.path):
+        print_steps(args.path, steps, as_json=args.json)
+        return 0
     with open_path(args.path) as source:
         entries = source.entries
     if args.json:

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections import Counter
@@ -46,10 +47,16 @@ def make_parser() -> argparse.ArgumentParser:
         help="keep checkpoints in this folder, or gs:// or s3:// URL (default: under fnopt-demo/)",
     )
 
-    text = "Show the names, shapes, dtypes and sizes in a checkpoint, without reading its data."
-    command = commands.add_parser("inspect", help="list a checkpoint", description=text)
-    command.add_argument("path", help=any_checkpoint)
-    command.add_argument("--json", action="store_true", help="print JSON, with a record per name")
+    command = commands.add_parser(
+        "inspect",
+        help="list a checkpoint, or the steps of a run",
+        description="Show the names, shapes, dtypes and sizes in a checkpoint, or the steps and "
+        "metrics of a run. It reads no array data.",
+    )
+    command.add_argument("path", help=f"{any_checkpoint}, or a run's folder")
+    command.add_argument(
+        "--json", action="store_true", help="print JSON, with a record per name or step"
+    )
 
     command = commands.add_parser(
         "verify",
@@ -57,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Read all of a checkpoint and compare it with its checksums.",
         epilog="Exit code: 0 if intact, 1 if damaged, 2 if it cannot be checked.",
     )
-    command.add_argument("path", help="a checkpoint's folder, or its gs:// or s3:// URL")
+    command.add_argument("path", help="the folder or URL of a checkpoint, or of a run")
 
     command = commands.add_parser(
         "diff",
@@ -108,7 +115,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (ValueError, OSError) as error:
-        print("fnopt:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        lines = re.sub(r"^\[Errno \d+\] ", "", str(error)).split("\n")
+        print("fnopt:", "\n".join(map(printable, lines)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

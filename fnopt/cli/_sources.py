@@ -13,7 +13,8 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, whole
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
-from fnopt.checkpoint.format import Read, Source, is_checkpoint, read, reading
+from fnopt.checkpoint.format import Read, Source, condition, is_checkpoint, read, reading
+from fnopt.checkpoint.run import Run
 from fnopt.interop.formats import entry_points, is_array, located, open_tree, plain
 
 SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
@@ -53,6 +54,18 @@ def _looks_foreign(place: Location) -> bool:
         return False
     suffixes = (*SUFFIXES, ".ckpt", ".distcp")
     return any(name.lower().endswith(suffixes) for name in (place.name, *place.children()))
+
+
+def run_at(path: str) -> Run | None:
+    """The run at `path`, if that is a folder of steps and no checkpoint of any format."""
+    with naming(f"Cannot read {path}"):
+        run = Run(locate(path))
+        if is_checkpoint(run.location):
+            return None
+    if not run.location.is_remote and is_foreign(path):
+        return None
+    has_steps = any(condition(run.folder(n).current()) != "other" for n in run.numbers())
+    return run if has_steps else None
 
 
 def sortable(tree: Any) -> Any:

@@ -354,6 +354,19 @@ def test_a_steps_own_folder_is_no_new_run(path):
     filled(path, 1)
     with pytest.warns(UserWarning, match="takes the folder above"):
         assert Manager(path / "1").latest_step() is None
+    with pytest.raises(ValueError, match="one checkpoint, and not a run"):
+        Manager(path / "1").resume(tree(0))
+
+
+def test_a_wrong_step_leads_to_the_right_ones(path):
+    manager = filled(path, 9, 10)
+    for call in (manager.rewind, manager.metrics, lambda step: manager.load(step=step)):
+        with pytest.raises(FileNotFoundError, match="no step 8. The nearest steps: 9, 10"):
+            call(8)
+    with pytest.raises(ValueError, match="`like` is a single leaf"):
+        manager.load(9)
+    with pytest.raises(ValueError, match=f"It is a run.*such as {path / '10'}"):
+        checkpoint.load(path)
 
 
 def test_a_manager_pickles(path):
@@ -379,6 +392,9 @@ def test_steps_under_other_names_are_pointed_out(path, name):
         (lambda path: Manager(path, keep_best=1), "`metric` must name"),
         (lambda path: Manager(path, mode="best"), "'min' or 'max'"),
         (lambda path: Manager(path).best_step(), "Pass `metric=`"),
+        (lambda path: Manager(path).save({"w": 1}, 1), "`step` must be an integer"),
+        (lambda path: Manager(path).resume(1, step=1), "call `rewind"),
+        (lambda path: Manager(path).resume(1, partial=True), "no option 'partial'"),
         (lambda path: Manager(path).save(-1, 1), "negative"),
         (lambda path: Manager(path).save(1, 1, metrics=0.5), "must be a dict"),
         (lambda path: Manager(path).save(1, 1, metrics={"a": np.ones(2)}), "but 'a' is"),

@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -72,6 +73,34 @@ def test_verify(fnopt, tmp_path):
     assert fnopt("verify", "a")[0] == 1
 
 
+def test_a_run_is_listed_and_verified_step_by_step(fnopt, tmp_path):
+    manager, run = checkpoint.Manager("run", keep=None), tmp_path / "run"
+    for step, loss in [(8, 0.5), (10, float("nan")), (11, 1)]:
+        manager.save(step, W, metrics={"loss": loss})
+    assert fnopt("verify", "run/")[0] == 0
+    with pytest.warns(UserWarning, match="saved below"):
+        manager.save(9, W)
+    (run / "11" / "fnopt.json").unlink()
+    (run / "12" / "ocdbt.process_0").mkdir(parents=True)
+    (run / "2024").mkdir()
+    assert fnopt("inspect", "run")[1].splitlines() == [
+        "run",
+        "   8  saved  loss=0.5",
+        "   9  saved",
+        "  10  left behind: step 9 was saved after it  loss=nan",
+        f"  11  damaged: Cannot read {run / '11'}: fnopt.json is missing.",
+        "  12  unfinished",
+        "4 steps",
+    ]
+    records = json.loads(fnopt("inspect", "run", "--json")[1], parse_constant=pytest.fail)
+    assert records["8"] == {"state": "saved", "metrics": {"loss": 0.5}}
+    flip(data_files(run / "8")[0], 0)
+    code, out, _ = fnopt("verify", "run")
+    verdicts = re.findall(r"^run/(\d+) is (\w+)", out, re.M)
+    assert code == 1
+    assert verdicts == [("8", "damaged"), ("9", "intact"), ("10", "intact"), ("11", "damaged")]
+
+
 def test_verify_does_not_vouch_for_plain_orbax(fnopt, tmp_path):
     ocp.v1.save(tmp_path / "a", {"w": W})
     assert "no checksums" in fnopt("verify", "a")[1]
@@ -128,4 +157,4 @@ def test_bad_paths(fnopt, argv, path):
     checkpoint.save("a", W)
     code, out, err = fnopt(*argv, path)
     assert (code, out, err.count("\n")) == (2, "", 1)
-    assert f"Cannot read {path}: " in err
+    assert err.startswith(f"fnopt: Cannot read {path}: ")

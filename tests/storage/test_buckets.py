@@ -63,6 +63,9 @@ def test_an_epath_and_spare_slashes(bucket):
         ("s3://b/run", "Invalid S3 bucket name"),
         (Path("gs://bucket/run"), "lost a slash of gs://"),
         (Path("s3://bucket/run").absolute(), "lost a slash of s3://"),
+        (" s3://bucket/run", "text before s3://"),
+        ("out/gs://bucket/run", "text before gs://"),
+        (Path('"s3://bucket/run"'), "lost a slash of s3://"),
         ("foo://bucket/run", "needs gs://, s3:// or a local path"),
         ("S3://bucket/run", "needs gs://, s3:// or a local path"),
     ],
@@ -114,7 +117,8 @@ def test_data_that_cannot_be_reached_is_not_damaged(cloud, url, status):
 def test_a_dead_endpoint(scheme, monkeypatch):
     for name, value in servers.environment("http://127.0.0.1:9").items():
         monkeypatch.setenv(name, value)
-    assert_all_fail(f"{scheme}://bucket/run", ConnectionError, "The server cannot be reached")
+    where = " at http://127.0.0.1:9" if scheme == "s3" else ""
+    assert_all_fail(f"{scheme}://bucket/run", ConnectionError, f"cannot be reached{where}:")
 
 
 def test_a_silent_server_is_given_up_and_a_slow_request_is_not(cloud, url, monkeypatch):

@@ -144,7 +144,10 @@ class Call:
                     reason = f"Process {sender} did not answer. All must make the same saves."
                     raise TimeoutError(errno.ETIMEDOUT, reason)
                 if waited > alarm:
-                    text = "Process %d has waited %.0f s for process %d, at the checkpoint %r."
+                    text = (
+                        "Process %d has waited %.0f s for process %d, at the checkpoint %r. That "
+                        "process is slow, has died, or has skipped a call that all must make."
+                    )
                     arguments = jax.process_index(), waited, sender, self.id[0]
                     logging.getLogger("fnopt.checkpoint").warning(text, *arguments)
                     cleanup.enter_context(self._showing_wait())

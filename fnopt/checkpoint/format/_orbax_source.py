@@ -105,6 +105,10 @@ def _find_tree(folder: Location) -> Location:
     trees = [name for name in inner if _orbax_tree.TREE in (folder / name).children()]
     if _folder.is_checkpoint(folder) and len(trees) == 1:
         return folder / trees[0]
+    if inner and all(map(str.isdecimal, inner)):
+        raise ValueError(
+            f"It is a run. Name one of its steps, such as {folder / max(inner, key=int)}."
+        )
     if inner:
         raise ValueError(f"It is no single checkpoint. Name one of its folders: {listing(inner)}.")
     raise ValueError(

@@ -122,7 +122,10 @@ def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
         try:
             wait(copy)
         except DamageError as error:
-            reason = f"The data of process {process} is not visible to process 0: {error}"
+            reason = (
+                f"The data of process {process} is not visible to process 0. All processes must "
+                f"save to one path, on a shared disk or in a bucket. The cause: {error}"
+            )
             raise OSError(errno.EIO, reason) from error
     wait(batch.commit_async())
     if not folder.is_remote:  # A bucket drops them by itself, which spares a listing for each.

@@ -192,7 +192,8 @@ def plan_into(
                 fills[name] = Fill(item, AS_SAVED)
         elif item is None or (is_empty_entry(item.entry) and not is_value(leaf)):
             if not allow_partial:
-                problems.append(f"Missing key in checkpoint state_dict: {name}.")
+                lone = "`like` is a single leaf, but a tree was saved."
+                problems.append(f"Missing key in checkpoint state_dict: {name}." if name else lone)
         else:
             matched.add(name)
             try:

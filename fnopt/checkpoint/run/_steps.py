@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import re
 import zlib
@@ -45,6 +46,14 @@ class Run:
         with naming(f"Cannot read {self.location}"):
             names = self.location.children()
         return sorted((int(n) for n in names if re.fullmatch("0|[1-9][0-9]*", n)), reverse=True)
+
+    def absent(self, number: int) -> FileNotFoundError:
+        """The error for a step that is not there, which names the nearest ones that are."""
+        nearest = sorted(self.numbers(), key=lambda other: abs(other - number))
+        saved = (n for n in nearest if format.condition(self.folder(n).current()) == "finished")
+        found = ", ".join(map(str, sorted(itertools.islice(saved, 5))))
+        hint = f"The nearest steps: {found}." if found else "No step is saved there."
+        return FileNotFoundError(errno.ENOENT, f"{self.location} has no step {number}. {hint}")
 
     def inspect(self, number: int) -> Step | None:
         """`None` if no save of that step has finished. Raises `DamageError` if it is not sound."""
