@@ -9,12 +9,13 @@ namespace {
 
 template <class T>
 struct Buffer {
-  Buffer(size_t offset, size_t size) : all(new T[offset + size]), data(all.get() + offset) {
+  Buffer(size_t offset, size_t size, float value = 1)
+      : all(new T[offset + size]), data(all.get() + offset) {
     for (size_t i = 0; i < offset + size; ++i) {
       if constexpr (std::is_same_v<T, Code>) {
         all[i] = static_cast<Code>(i * (2 * offset + 1));
       } else {
-        all[i] = Narrow<T, false>(decltype(Widen(T{})){1}, 0);
+        all[i] = Narrow<T, false>(decltype(Widen(T{})){value}, 0);
       }
     }
   }
@@ -25,16 +26,20 @@ struct Buffer {
 // Returns how many elements were written that should not have been, or the reverse.
 template <class Isa, class Rule, class P, class G, class M, bool kStochastic>
 int Faults() {
+  // No step leaves a parameter at this value. Among all the codes, some would leave it at 1.
+  constexpr float kStart = std::is_same_v<M, Code> ? 1024 : 1;
   int faults = 0;
   for (size_t size : {0, 1, 7, 15, 17, 31, 33, 63, 65, 255, 1029, 4099}) {
     for (size_t offset = 1; offset < 8; ++offset) {
-      Buffer<P> param(offset, size);
+      Buffer<P> param(offset, size, kStart);
       Buffer<G> grad(offset + 1, size);
       Buffer<M> first(offset + 2, size), second(offset + 3, size), third(offset + 5, size);
       Leaf leaf{param.data, grad.data, {first.data, second.data, third.data}, 1, {}, ~0u - 9};
       std::fill(std::begin(leaf.coefficients), std::end(leaf.coefficients), 0.5);
       Isa::template Run<Step<Rule, P, G, M, kStochastic, true>, const Leaf&>(leaf, size_t{0}, size);
-      for (size_t i = 0; i < offset + size; ++i) faults += (Widen(param.all[i]) == 1) != (i < offset);
+      for (size_t i = 0; i < offset + size; ++i) {
+        faults += (Widen(param.all[i]) == kStart) != (i < offset);
+      }
       faults += Isa::template Run<SumOfSquares<G>>(grad.data, 1.0, size_t{0}, size) != size;
     }
   }
