@@ -120,6 +120,29 @@ def to_host(value: Any) -> np.ndarray:
     return tensor.numpy()
 
 
+def summed_over_processes(own: np.ndarray) -> np.ndarray:
+    """The sum of an array of integers that every process passes.
+
+    `multihost_utils` would return once one device has the result, and not all of them.
+    """
+    devices = jax.devices()
+    mesh = jax.sharding.Mesh(devices, "devices")
+    speaker = devices.index(jax.local_devices()[0])
+
+    def row(chunk: Chunk) -> np.ndarray:
+        return own[None] * own.dtype.type(chunk.offsets[0] == speaker)
+
+    shape, by_device = (len(devices), *own.shape), NamedSharding(mesh, jax.P("devices"))
+    with jax.set_mesh(None):
+        rows = from_chunks(shape, own.dtype, by_device, row)
+        total = jax.jit(_sum_of_rows, out_shardings=NamedSharding(mesh, jax.P()))(rows)
+    return to_host(total.block_until_ready())
+
+
+def _sum_of_rows(rows: Array) -> Array:
+    return rows.sum(axis=0, dtype=rows.dtype)
+
+
 def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
     """Starts to transfer a shard that this process holds. The result waits for its values."""
     if chunk.sizes == array.shape:

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from fnopt._common.names import PyTree, listing
-from fnopt._common.transfers import to_device, to_host
+from fnopt._common.transfers import summed_over_processes, to_device, to_host
 from fnopt.sharding import _model
 from fnopt.sharding._model import Shaped
 from fnopt.sharding._plan import Plan, require_plan
@@ -152,19 +151,21 @@ def _from_process_zero(array: PyTree) -> PyTree:
         if not array.is_fully_addressable and not array.is_fully_replicated:
             return array
     array = to_host(array)
-    # JAX broadcasts by adding zeros, so a float would lose the sign of its own zero.
+    # The others add zeros, by which a float would lose the sign of its own zero.
     raw = array.flatten().view(np.uint8)
+    raw *= jax.process_index() == 0
     for start in range(0, raw.size, _BROADCAST_BYTES):
         piece = raw[start : start + _BROADCAST_BYTES]
-        piece[:] = multihost_utils.broadcast_one_to_all(piece)
+        piece[:] = summed_over_processes(piece)
     return raw.view(array.dtype).reshape(array.shape)
 
 
 def _check_same_on_all_processes(arrays: Mapping[str, Shaped]) -> None:
     """Raises on every process, where a broadcast would hang or mix arrays up."""
     own = json.dumps({name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}).encode()
-    longest = multihost_utils.process_allgather(np.int32(len(own))).max()
-    rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(longest), np.uint8))
+    is_own = np.arange(jax.process_count()) == jax.process_index()
+    longest = summed_over_processes(is_own * np.int32(len(own))).max()
+    rows = summed_over_processes(np.outer(is_own, np.frombuffer(own.ljust(longest), np.uint8)))
     first, *others = (json.loads(row.tobytes()) for row in rows)
     for process, other in enumerate(others, 1):
         differences = [

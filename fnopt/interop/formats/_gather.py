@@ -15,7 +15,7 @@ import numpy as np
 
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
-from fnopt._common.transfers import from_chunks, to_host
+from fnopt._common.transfers import summed_over_processes, to_host
 from fnopt.interop.formats._trees import map_leaves
 
 _MESSAGE_BYTES = 4096
@@ -78,12 +78,7 @@ def _broadcast(message: dict[str, Any]) -> dict[str, Any]:
     if jax.process_count() == 1:
         return message
     sent = np.frombuffer(json.dumps(message).encode().ljust(_MESSAGE_BYTES), np.uint8)
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    rows = jax.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P("devices"))
-    shape = len(devices), _MESSAGE_BYTES
-    with jax.set_mesh(None):
-        gathered = to_host(from_chunks(shape, np.uint8, rows, lambda _: sent[None].copy()))
-    return json.loads(gathered[0].tobytes())
+    return json.loads(summed_over_processes(sent * (jax.process_index() == 0)).tobytes())
 
 
 def _box(array: jax.Array, chunk: Chunk) -> np.ndarray:
