@@ -5,6 +5,7 @@ fnopt of its day wrote.
 """
 
 import pickle
+import tempfile
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import pytest
 from flax import serialization
 
 import fnopt
+from tests.interop import saved_runs
 
 STORED = Path(__file__).with_name("stored")
 
@@ -94,6 +96,13 @@ def rebuilt():
     return fnopt.from_state_dict(adamw().state_dict(state), params)[0]
 
 
+def resumed():
+    """Its schedule was rebuilt from Trainer's files."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = saved_runs.trainer_run(Path(folder))
+        return fnopt.interop.read_run(path, names=saved_runs.GROUPS).resume()
+
+
 def train_state():
     state = fnopt.flax.TrainState.create(apply_fn=None, params=tree(0), tx=adamw())
     for grads in GRADS:
@@ -123,6 +132,7 @@ STATES = {make.__name__: make for make in (adamw, adamax, adam, eight_bit, sgd, 
 TRANSFORMS = STATES | {"chain": chain, "rebuilt": rebuilt}
 # `named` is from when its pickle named private classes.
 OBJECTS = {
+    "resumed": resumed,
     "train_state": train_state,
     "named": named,
     "named_public": named,

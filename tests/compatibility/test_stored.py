@@ -54,6 +54,12 @@ def test_a_run(tmp_path):
     assert checkpoint.metadata(run / "2")["eight_bit.exp_avg.a"].encoding == "adam8"
 
 
+def test_a_resumed_run():
+    (params, old, state), (_, new, _) = stored("resumed"), examples.resumed()
+    assert old == new
+    assert_close(old.step(params, params, state), new.step(params, params, state))
+
+
 def test_a_train_state():
     old, new = stored("train_state"), examples.train_state()
     assert_close(old.apply_gradients(grads=tree(30)), new.apply_gradients(grads=tree(30)))

@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fnopt
@@ -349,6 +350,29 @@ def test_older_versions(path, tmp_path):
     with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
         run.resume(lr=0.5, **NO_CLIPPING)
     assert "adamw" in repr(run.resume(lr=0.5, decoupled_weight_decay=True, **NO_CLIPPING)[1])
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_adam_stays_adam(path, tmp_path, is_recorded):
+    saved = optimizer(weight_decay=0.0, decoupled_weight_decay=False)
+    options = NO_CLIPPING | ({} if is_recorded else {"decoupled_weight_decay": False})
+    for group in () if is_recorded else saved["param_groups"]:
+        del group["decoupled_weight_decay"]
+    run = interop.read_run(lightning_run(path, saved))
+    assert ("Optimizer: Adam\n" in repr(run)) == is_recorded
+    assert repr(run.resume(weight_decay=0.2, **options)[1]).startswith("adam(")
+    run.write(tmp_path / "back.ckpt", *run.resume(**options))
+    (back,) = interop.read(tmp_path / "back.ckpt")["optimizer_states"]
+    assert not any(group.get("decoupled_weight_decay") for group in back["param_groups"])
+    assert repr(run.resume(decoupled_weight_decay=True, **NO_CLIPPING)[1]).startswith("adamw(")
+
+
+def test_an_optax_member_does_not_go_back(path, tmp_path):
+    run = interop.read_run(lightning_run(path))
+    params = run.resume(**NO_CLIPPING)[0]
+    tx = fnopt.partition({GROUPS[0][0]: optax.lion(0.1)}, rest=fnopt.adamw())
+    with pytest.raises(ValueError, match=f"Optax steps '{GROUPS[0][0]}'"):
+        run.write(tmp_path / "back.ckpt", params, tx, tx.init(params))
 
 
 def test_other_layouts_are_refused_by_name(tmp_path):

@@ -70,12 +70,20 @@ def rule_of_all(saved: StateDict) -> "Rule":
     """The rule of a PyTorch optimizer, whose groups alone may look like another's."""
     from fnopt.optim.state_dict import RULES, rule_of  # Slow, and only a run needs it.
 
-    entries, first = saved["state"].values(), saved["param_groups"][0]
+    entries, groups = saved["state"].values(), saved["param_groups"]
+    first = groups[0]
     fields = {field for entry in entries for field in entry}
     is_wrapped = any(isinstance(x, Placeholder) for entry in entries for x in entry.values())
     if is_wrapped or any(field.startswith(("qmap", "absmax")) for field in fields):
         raise ValueError("Its optimizer's state is quantized, as that of an 8-bit optimizer is.")
-    if (rule := rule_of(first)) is None or not fields <= {"step", *rule.slots}:
+    # Without decay Adam steps as AdamW does, but an override or the way back would tell.
+    marked = (
+        rule
+        for rule in RULES.values()
+        if rule.markers
+        and all(rule.markers.items() <= g.items() and not rule.mismatch(g) for g in groups)
+    )
+    if (rule := next(marked, rule_of(first))) is None or not fields <= {"step", *rule.slots}:
         raise ValueError(
             f"Its optimizer is none of {', '.join(rule.title for rule in RULES.values())}: its "
             f"state has {listing(fields) or 'nothing'}, and its groups have {listing(first)}."

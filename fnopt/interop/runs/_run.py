@@ -110,13 +110,14 @@ class Run:
         decoupled, optimizers = settings.pop(_DECOUPLED, None), self._optimizers()
         untold = [] if "max_grad_norm" in settings else [_CLIPPING]
         for i, saved in enumerate(optimizers):
-            given = _given(settings, i, len(optimizers))
+            given = _given(settings, i, len(optimizers)) | (overrides.keys() & {_DECOUPLED})
             untold += _continue_rates(saved, self._saved.schedulers[i], self.step, given)
             untold += () if "lr" in given else self._saved.doubts_of_rates
             untold += [] if "groups" in given else _freeze_unstepped(saved)
             _mark_decay(saved, decoupled, given)
+            rule = rule_of_all(saved)
             for group in saved["param_groups"]:
-                group["count"] = self.step
+                group |= {"rule": rule.name, "count": self.step}
         state_dicts = list(map(paired.optimizer_from_torch, optimizers))
         if untold:
             warn(f"The files do not tell {'; nor '.join(dict.fromkeys(untold))}.")
@@ -173,7 +174,10 @@ class Run:
             )
         with naming(f"Cannot write {path}"):
             location, state_dict = on_disk(path), tx.state_dict(state, params)
-            step = max(group["count"] for group in state_dict["param_groups"])
+            groups = state_dict["param_groups"]
+            if foreign := [name for g in groups if "count" not in g for name in g["params"]]:
+                raise ValueError(f"Optax steps {listing(foreign)}. PyTorch cannot use its state.")
+            step = max(group["count"] for group in groups)
             if step < self.step:
                 raise ValueError(f"The state is at step {step}, before the run's {self.step}.")
             if on_disk(self._saved.source).path in location.path.parents:
@@ -272,15 +276,16 @@ def _freeze_unstepped(saved: StateDict) -> list[str]:
 
 
 def _mark_decay(saved: StateDict, decoupled: bool | None, given: set[str]) -> None:
+    """An override of the kind of decay beats a group's record, which beats the framework's."""
     rule = rule_of_all(saved)
-    for group in saved["param_groups"]:
-        if rule.ambiguity(group) and "weight_decay" not in given:
-            if decoupled is None:
-                raise ValueError(
-                    "This version of PyTorch did not record the kind of weight decay. Pass "
-                    f"{_DECOUPLED}=True if the run used AdamW, and False if it used Adam."
-                )
+    for group in saved["param_groups"] if _DECOUPLED in rule.markers else ():
+        if decoupled is not None and (_DECOUPLED in given or _DECOUPLED not in group):
             group[_DECOUPLED] = decoupled
+        elif rule.ambiguity(group) and "weight_decay" not in given:
+            raise ValueError(
+                "This version of PyTorch did not record the kind of weight decay. Pass "
+                f"{_DECOUPLED}=True if the run used AdamW, and False if it used Adam."
+            )
 
 
 def _to_torch(state_dict: StateDict, olds: list[StateDict], mapping: ParamMap) -> list[StateDict]:
