@@ -11,6 +11,7 @@ import numpy as np
 from rich import filesize
 
 from fnopt import checkpoint
+from fnopt._common import codes
 from fnopt._common.errors import naming, raise_all
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
@@ -72,7 +73,7 @@ def _copy(args: argparse.Namespace, source: Source, destination: Location) -> in
 
 def _convert(args: argparse.Namespace, tree: Any, format: Any) -> int:
     with naming(f"Cannot read {args.source}"):
-        tree = select(tree, args.keys) if args.keys else tree
+        tree = _selected(tree, args.keys) if args.keys else tree
         unknown = {leaf.name for leaf in _leaves(tree, Placeholder)}
         tree = plain(tree)
     if unknown:
@@ -91,6 +92,19 @@ def _convert(args: argparse.Namespace, tree: Any, format: Any) -> int:
         else:
             write(args.destination, tree, format, overwrite=args.overwrite)
     return _report(args, format, len(arrays), total)
+
+
+def _selected(tree: Any, keys: list[str]) -> Any:
+    part = select(tree, keys)
+    taken = _by_name(part).keys()
+    raise_all(codes.parted(codes.coded_names(_by_name(tree)) & taken, taken))
+    return part
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    map_leaves(leaves.setdefault, tree)
+    return leaves
 
 
 def _report(args: argparse.Namespace, format: str, arrays: int, total: int) -> int:

@@ -42,7 +42,7 @@ def _record(entry: Entry) -> dict[str, Any]:
     if not isinstance(entry, ArrayMetadata):
         value = entry.value if _is_json(entry.value) else summary(entry)
         return {"type": type(entry.value).__name__, "value": value}
-    optional = {"prng": entry.prng, "elements": entry.elements, "same_as": entry.same_as}
+    optional = {key: getattr(entry, key) for key in ("prng", "elements", "same_as", "encoding")}
     return {
         "type": "array",
         "shape": entry.shape,

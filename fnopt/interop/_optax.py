@@ -9,7 +9,7 @@ import optax
 
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
 from fnopt._common.transfers import to_device_like, to_host
-from fnopt.optim import AdamaxState, AdamWState
+from fnopt.optim import AdamaxState, AdamState, AdamWState
 from fnopt.optim.rules import compute_dtype, values_of
 from fnopt.optim.step import beside, counter
 
@@ -70,19 +70,21 @@ def from_optax(
     return AdamWState(count, steps, first, second, None)
 
 
-def to_optax(state: AdamWState | AdamaxState, like: optax.OptState) -> optax.OptState:
+def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) -> optax.OptState:
     """Returns `like` with the moments and counts of `state`.
 
     Args:
-        state: The state of `fnopt.adamw` or `fnopt.adamax`.
+        state: The state of `fnopt.adamw`, `adam` or `adamax`.
         like: What `init` returns for the optax optimizer with the same algorithm.
 
     Raises:
         ValueError: If optax cannot hold the state exactly: AMSGrad, complex parameters,
             parameters at different steps, or moments that its dtypes would round.
     """
-    if not isinstance(state, AdamWState | AdamaxState):
-        raise TypeError(f"`state` must be fnopt's, but it is a {type(state).__name__}.")
+    if not isinstance(state, AdamWState | AdamState | AdamaxState):
+        raise TypeError(
+            f"`state` must be fnopt's, of adamw, adam or adamax, but is a {type(state).__name__}."
+        )
     if flatten(getattr(state, "max_exp_avg_sq", None)):
         raise ValueError("Optax's AMSGrad takes its maximum after bias correction, fnopt's before.")
     adams, counts = _parts(like)

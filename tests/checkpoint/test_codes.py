@@ -118,3 +118,12 @@ def test_a_copy_keeps_the_mark_and_the_pairs(saved, tmp_path, capsys):
     assert "Take both or neither" in capsys.readouterr().err
     assert cli.main([*command, "*.a"]) == 0
     assert coded(checkpoint.metadata(tmp_path / "copy")) == {n for n in CODED if n.endswith("a")}
+    assert cli.main(["inspect", str(tmp_path / "copy"), "--json"]) == 0
+    assert capsys.readouterr().out.count('"encoding": "adam8"') == 2
+
+
+def test_a_conversion_keeps_the_pairs(saved, tmp_path, capsys):
+    command = ["convert", str(saved), str(tmp_path / "part.pt"), "--keys"]
+    assert cli.main([*command, "opt.exp_avg"]) != 0
+    assert "Take both or neither" in capsys.readouterr().err
+    assert cli.main([*command, "*.a"]) == 0

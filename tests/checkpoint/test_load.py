@@ -127,6 +127,13 @@ def test_keys_with_a_template(path):
         checkpoint.load(path, keys=["a", "typo"])
 
 
+def test_a_glob_for_a_subtree_gets_the_one_that_works(path):
+    checkpoint.save(path, {"a": {"attn": {"w": 1}, "mlp": 2}})
+    with pytest.raises(ValueError, match=r"as '\*\.attn\.\*' does"):
+        checkpoint.load(path, keys="*.attn")
+    assert checkpoint.load(path, keys="*.attn.*") == {"a": {"attn": {"w": 1}}}
+
+
 def test_a_shard_reads_only_the_cells_that_it_touches(path, small_cells, requests):
     x = np.arange(64 * 256, dtype=np.float32).reshape(64, 256)
     checkpoint.save(path, {"w": jax.device_put(x, sharding((2,), None, "x"))})

@@ -56,6 +56,15 @@ def test_a_run_continues_there_and_back(pair):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), params, expected)
 
 
+def test_adam_with_decay_goes_on_in_optax():
+    ours = fnopt.adam(0.1, weight_decay=0.1)
+    theirs = optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.1))
+    params, state = train(ours, PARAMS, ours.init(PARAMS), range(5))
+    expected, _ = train(ours, params, state, range(5, 10))
+    params, _ = train(theirs, params, interop.to_optax(state, theirs.init(params)), range(5, 10))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), params, expected)
+
+
 def test_the_result_is_safe_to_donate_and_keeps_its_sharding():
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
     params = {"w": jax.device_put(jnp.ones(8), sharding)}

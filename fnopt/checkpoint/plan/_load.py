@@ -77,7 +77,9 @@ def choose(keys: Iterable[Pattern], leaves: Mapping[str, Any]) -> tuple[set[str]
         if isinstance(key, str):
             found += _below(key, names)
         if not found:
-            problems.append(f"The key {key!r} matches nothing.")
+            within = isinstance(key, str) and select(f"{key}.*", leaves)
+            hint = f" A glob must match whole names, as {f'{key}.*'!r} does." if within else ""
+            problems.append(f"The key {key!r} matches nothing.{hint}")
         chosen.update(found)
     return chosen, problems
 
