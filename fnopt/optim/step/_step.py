@@ -177,11 +177,11 @@ class RuleStep:
         order = np.array([position[name] for name in stepped])
         groups, rows = [group_of[name] for name in stepped], self.structure.counted(group_of)
         if len(rows) == len(group_of):
-            steps, advances = _next(state.steps[order]), active
+            steps, advances = _take(_next(state.steps), order), active
         else:  # A parameter without moments goes by the state's count.
             row_of = {name: row for row, name in enumerate(rows)}
             own = np.array([row_of.get(name, -1) for name in stepped])
-            steps = _next(jnp.append(state.steps, state.count)[own])
+            steps = _take(_next(jnp.append(state.steps, state.count)), own)
             advances = active[np.array([position[name] for name in rows])] if rows else False
 
         dtype = scalar_dtype({name: params[name] for name in stepped})
@@ -190,7 +190,7 @@ class RuleStep:
             norm = options.norm
             norm = grad_norm(grads, params, options, self.structure.fused) if norm is None else norm
             factor = factor * clipping(norm.astype(dtype), self.max_grad_norm)
-        table = self._table(groups, state.count, steps.astype(dtype), factor, active[order])
+        table = self._table(groups, state.count, steps.astype(dtype), factor, _take(active, order))
         packs = [
             backends.Pack(
                 # A pack is stepped whole. A member without a gradient is inactive in it.
@@ -222,7 +222,7 @@ class RuleStep:
         A column that follows from NumPy values alone is NumPy's, and compiles to constants.
         """
         columns = self._columns(count, t.dtype)
-        lr, weight_decay, sign, *own = (column[np.array(groups)] for column in columns)
+        lr, weight_decay, sign, *own = (_take(column, np.array(groups)) for column in columns)
         coefficients = self.structure.rule.coefficients(lr, weight_decay, own, t)
         return backends.Scalars(sign * factor, coefficients, active.astype(t.dtype))
 
@@ -238,6 +238,16 @@ class RuleStep:
 
 _compiled_norm = jax.jit(RuleStep._norm, inline=True)
 _compiled = jax.jit(RuleStep._step_tree)
+
+
+def _take(vector: Array, rows: np.ndarray) -> Array:
+    """`vector[rows]`, kept apart from the arithmetic that follows.
+
+    On a GPU, two of XLA's passes would move a gather's reshape back and forth across that, and
+    take the caller's whole program through 25 rounds of simplification.
+    """
+    is_gather = isinstance(vector, Array) and len(vector) > 1
+    return jax.lax.optimization_barrier(vector[rows]) if is_gather else vector[rows]
 
 
 def _next(count: Array) -> Array:
