@@ -370,7 +370,7 @@ def test_small_arrays_share_requests(cloud, url):
 
 def test_large_arrays_span_objects_and_keys_reads_only_its_own(cloud, url, monkeypatch):
     monkeypatch.setitem(_store._REMOTE_OPTIONS, "target_data_file_size", 2**18)
-    monkeypatch.setattr(_store, "REMOTE_BATCH_BYTES", 2**20)
+    monkeypatch.setattr(_store, "OBJECT_BYTES", 2**18)
     monkeypatch.setattr(_read, "REMOTE_WINDOW", (2**20, 4096))
     arrays = {f"w{i}": np.full(2**16, i, np.float32) for i in range(10)}
     checkpoint.save(url, arrays)

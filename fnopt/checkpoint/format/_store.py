@@ -16,7 +16,8 @@ from fnopt._storage import SCRATCH, Location
 
 INDEX = "manifest.ocdbt"
 BATCH_BYTES = 64 * 2**20
-REMOTE_BATCH_BYTES = 80 * 2**20  # Five objects at once.
+OBJECT_BYTES = 16 * 2**20
+OBJECTS_AT_ONCE = 5
 
 _CONFIG = {"max_inline_value_bytes": 1024, "compression": None}
 _PART_OPTIONS = {
@@ -26,7 +27,7 @@ _PART_OPTIONS = {
 }
 # A bucket takes objects in parallel, each at a modest speed, and charges for every request.
 _REMOTE_OPTIONS = {
-    "target_data_file_size": 16 * 2**20,
+    "target_data_file_size": OBJECT_BYTES,
     # The reads of an object that pile up during one request are merged into the next.
     "experimental_read_coalescing_threshold_bytes": 64 * 2**10,
     "experimental_read_coalescing_merged_bytes": 8 * 2**20,
@@ -81,16 +82,19 @@ def write(
     # The index lies apart from the values, so that it can be dropped after the merge.
     options = _PART_OPTIONS | _file_names(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}")
     database = Database(folder / _part(process), None, new_context(folder), **options)
-    store, batch, size = database.keys, ts.Transaction(atomic=True), 0
+    store, batch, size, files = database.keys, ts.Transaction(atomic=True), 0, 0
+    # A batch ends where a file is full. TensorStore would hold a rest back until the others end.
+    file_bytes, at_once = (OBJECT_BYTES, OBJECTS_AT_ONCE) if folder.is_remote else (BATCH_BYTES, 1)
     previous, wait = ts.Transaction().commit_async(), folder.wait
     try:
         for key, value in values:
             store.with_transaction(batch)[key] = value
-            size += len(value)
-            if size >= (REMOTE_BATCH_BYTES if folder.is_remote else BATCH_BYTES):
+            if (size := size + len(value)) >= file_bytes:
+                size, files = 0, files + 1
+            if files == at_once:
                 # One batch is written while the next is filled, which bounds the memory.
                 wait(previous)
-                previous, batch, size = batch.commit_async(), ts.Transaction(atomic=True), 0
+                previous, batch, files = batch.commit_async(), ts.Transaction(atomic=True), 0
         wait(previous)
         wait(previous := batch.commit_async())
     except BaseException as error:
