@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -135,7 +136,11 @@ def summed_over_processes(own: np.ndarray) -> np.ndarray:
     shape, by_device = (len(devices), *own.shape), NamedSharding(mesh, jax.P("devices"))
     with jax.set_mesh(None):
         rows = from_chunks(shape, own.dtype, by_device, row)
-        total = jax.jit(_sum_of_rows, out_shardings=NamedSharding(mesh, jax.P()))(rows)
+    add = jax.jit(_sum_of_rows, out_shardings=NamedSharding(mesh, jax.P()))
+    # A program holds the call stack that traced it, and on JAX 0.12 a CPU's collective hangs unless
+    # the programs are equal. Processes get here by different calls, but new threads start alike.
+    with ThreadPoolExecutor(1) as thread:
+        total = thread.submit(add, rows).result()
     return to_host(total.block_until_ready())
 
 
