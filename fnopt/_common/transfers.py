@@ -134,8 +134,7 @@ def summed_over_processes(own: np.ndarray) -> np.ndarray:
         return own[None] * own.dtype.type(chunk.offsets[0] == speaker)
 
     shape, by_device = (len(devices), *own.shape), NamedSharding(mesh, jax.P("devices"))
-    with jax.set_mesh(None):
-        rows = from_chunks(shape, own.dtype, by_device, row)
+    rows = from_chunks(shape, own.dtype, by_device, row)
     add = jax.jit(_sum_of_rows, out_shardings=NamedSharding(mesh, jax.P()))
     # A program holds the call stack that traced it, and on JAX 0.12 a CPU's collective hangs unless
     # the programs are equal. Processes get here by different calls, but new threads start alike.
