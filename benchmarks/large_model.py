@@ -14,7 +14,6 @@ import fnopt
 from benchmarks import shapes
 from fnopt import sharding
 from fnopt._common.tables import Table
-from fnopt.sharding._arrays import sharded_program
 
 
 def measure(name, lowered):
@@ -53,7 +52,7 @@ def main():
     step = jax.jit(tx.step, donate_argnums=(1, 2))
     with jax.set_mesh(plan.mesh):
         rows = [
-            measure("init", sharded_program(init, plan).lower(key)),
+            measure("init", jax.jit(init, out_shardings=plan.shardings).lower(key)),
             measure("step", step.lower(params, params, state)),
         ]
     header = (

@@ -1,4 +1,4 @@
-"""The one way onto devices, and the one way back to the host."""
+"""Moves arrays between the host and the devices."""
 
 import contextlib
 from collections.abc import Callable
@@ -36,10 +36,10 @@ def from_chunks(
     shards: list[Array] = []
     for chunk, devices in holders.items():
         values = read(chunk)
-        # Each replica gets memory of its own, or a step in place would be taken twice.
-        own = [values, *(values.copy() if d.platform == "cpu" else values for d in devices[1:])]
+        # CPU devices must not share a buffer, or an in-place step would update it twice.
+        copies = [values, *(values.copy() if d.platform == "cpu" else values for d in devices[1:])]
         places = [make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices]
-        shards += jax.device_put(own, places, may_alias=True)
+        shards += jax.device_put(copies, places, may_alias=True)
     if shards and shards[0].sharding == sharding:
         # Assembled without a mesh, an offloaded array would not have its memory in its type.
         return shards[0]
@@ -80,7 +80,7 @@ def to_device_like(value: Any, like: Any) -> Array:
 
 
 def sharding_of(array: Any) -> Sharding | None:
-    """Where `array` lies or should lie. `None` if it is tied to no device."""
+    """Returns the sharding of a real or abstract array, or `None` if it is uncommitted."""
     if isinstance(array, Array):
         return array.sharding if array.committed else None
     sharding = getattr(array, "sharding", None)
@@ -96,14 +96,14 @@ def sharding_of(array: Any) -> Sharding | None:
 
 
 def to_host(value: Any) -> np.ndarray:
-    """The values of a JAX, NumPy or torch array. On a CPU, the result may be a view.
+    """Returns the values of a JAX, NumPy or torch array. On a CPU, they may be a view.
 
     An array that is split over several processes is gathered, so all of them must ask for it.
     """
     if isinstance(value, Array):
         if not value.is_fully_replicated and not value.is_fully_addressable:
             value = jax.device_put(value, value.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
-            # On every device: a CPU's collectives can hang if the next starts before this ends.
+            # On CPUs, a collective can hang if it starts before the last ends on all devices.
             value.block_until_ready()
         if value.is_fully_replicated:
             return start_to_host(value, whole(value.shape))()
@@ -121,8 +121,8 @@ def to_host(value: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def summed_over_processes(own: np.ndarray) -> np.ndarray:
-    """The sum of an array of integers that every process passes.
+def summed_over_processes(local: np.ndarray) -> np.ndarray:
+    """Returns the sum of an array of integers that every process passes.
 
     `multihost_utils` would return once one device has the result, and not all of them.
     """
@@ -131,10 +131,10 @@ def summed_over_processes(own: np.ndarray) -> np.ndarray:
     speaker = devices.index(jax.local_devices()[0])
 
     def row(chunk: Chunk) -> np.ndarray:
-        return own[None] * own.dtype.type(chunk.offsets[0] == speaker)
+        return local[None] * local.dtype.type(chunk.offsets[0] == speaker)
 
-    shape, by_device = (len(devices), *own.shape), NamedSharding(mesh, jax.P("devices"))
-    rows = from_chunks(shape, own.dtype, by_device, row)
+    shape, by_device = (len(devices), *local.shape), NamedSharding(mesh, jax.P("devices"))
+    rows = from_chunks(shape, local.dtype, by_device, row)
     add = jax.jit(_sum_of_rows, out_shardings=NamedSharding(mesh, jax.P()))
     # A program holds the call stack that traced it, and on JAX 0.12 a CPU's collective hangs unless
     # the programs are equal. Processes get here by different calls, but new threads start alike.
@@ -155,8 +155,8 @@ def start_to_host(array: Array, chunk: Chunk) -> Callable[[], np.ndarray]:
         shards = array.addressable_shards
         data = next(s.data for s in shards if from_slices(s.index, array.shape) == chunk)
     if data.size > 2**14:
-        # JAX keeps an array's host copy for as long as the array. A second handle on
-        # the same buffer takes the copy with it, and is worth its cost for a large one.
+        # JAX caches the host copy for as long as the array lives. Copying through a temporary
+        # array on the same buffer frees it sooner, which pays off only for a large one.
         data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
     if is_off_host(data):
         data.copy_to_host_async()
@@ -177,7 +177,7 @@ def is_offloaded(leaf: object) -> bool:
 
 
 def fetched(tree: PyTree) -> PyTree:
-    """`tree` with its offloaded arrays in the memory of their devices, where they can be used."""
+    """Returns `tree` with its offloaded arrays copied into the memory of their devices."""
     return jax.tree.map(
         lambda x: jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x, tree
     )

@@ -1,17 +1,20 @@
-"""Carries out a plan: moves arrays into their shards, or makes them there."""
+"""Carries out a plan: moves parameters into their shards, or makes them and their state there."""
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
-from fnopt._common.names import PyTree, listing
-from fnopt._common.transfers import summed_over_processes, to_device, to_host
+from fnopt._common.names import PyTree, flatten, listing, map_named, unflatten
+from fnopt._common.transfers import OFFLOADED, summed_over_processes, to_device, to_host
+from fnopt._common.vectors import vector_names
 from fnopt.sharding import _model
 from fnopt.sharding._model import Shaped
 from fnopt.sharding._plan import Plan, require_plan
@@ -67,8 +70,8 @@ def materialize(init_fn: Callable[..., PyTree], *args: PyTree, plan: Plan) -> Py
         plan._match(_model.arrays(tree))
         rebuilders.append(_model.rebuilder(tree))
         if (nnx := sys.modules.get("flax.nnx")) and _model.annotations(tree):
-            # NNX would make each Variable with only the axes of its annotation, to be cut later.
-            # Variables record this setting, so the structure stays that of the first call.
+            # NNX's eager sharding would make each Variable with only its annotated axes.
+            # Variables record that setting, so the result takes the first call's structure.
             with nnx.use_eager_sharding(False):
                 tree = call(inputs)
         return _model.arrays(tree)
@@ -112,17 +115,102 @@ def fill(
     return _model.rebuilder(tree)(made | moved)
 
 
-def sharded_program(
-    build: Callable[[PyTree], Mapping[str, Shaped]], plan: Plan
-) -> jax.stages.Wrapped:
-    """Jits `build`, with the plan's specs for the arrays that it returns. It needs Auto axes."""
+def init_optimizer(
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    plan: Plan | None = None,
+    offload: bool = False,
+) -> PyTree:
+    """Returns `tx.init(params)` for any optax transformation, made in shards.
 
-    def sharded(inputs: PyTree) -> dict[str, Array]:
-        arrays = build(inputs)
-        specs = {name: plan._placements[name].sharding.spec for name in arrays}
-        return jax.lax.with_sharding_constraint(arrays, specs)
+    What mirrors a parameter is sharded as that parameter is, or as `plan` has it for
+    the optimizer's state. All else, such as a count, is replicated on the same mesh.
+    For abstract `params` the state is abstract too, and fits `checkpoint.load` as `like`.
 
-    return jax.jit(sharded)
+    With `offload`, what mirrors a parameter lies in `pinned_host` memory, where a step
+    leaves it. The parameters then need no mesh, if they are all on one device.
+    """
+    arrays = _model.arrays(params)
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values())
+    if plan is not None:
+        placements = require_plan(plan)._match(arrays, whole=False)
+        mirrors = {name: placement.state_sharding for name, placement in placements.items()}
+        replicated: Sharding = NamedSharding(plan.mesh, jax.P())
+    else:
+        shardings = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
+        mirrors = {name: s for name, s in shardings.items() if isinstance(s, NamedSharding)}
+        if mirrors:
+            replicated = NamedSharding(next(iter(mirrors.values())).mesh, jax.P())
+        elif any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
+            raise ValueError(
+                "Traced parameters do not show where they lie. Call init_optimizer outside jit, "
+                "or pass plan=. For an abstract state, pass it abstract parameters."
+            )
+        elif offload and len(devices := _devices_of(arrays)) == 1:
+            # An abstract array's type has its memory kind only if the array is on a mesh.
+            alone = NamedSharding(Mesh(devices, "device"), jax.P())
+            replicated = alone if is_abstract else make_single_device_sharding(*devices)
+        else:
+            raise ValueError(
+                "No parameter is on a mesh. Pass the result of fully_shard, or plan=. "
+                "On one device and without offload, call tx.init."
+            )
+
+    state = jax.eval_shape(tx.init, params)
+    leaves, moments = flatten(state), set()
+    targets = dict.fromkeys(leaves, replicated)
+    for name, (owner, stacked) in _model.owners(state, arrays).items():
+        if stacked is None:
+            continue
+        if owner in mirrors:
+            spec = jax.P(*[None] * stacked, *mirrors[owner].spec)
+            targets[name] = mirrors[owner].update(spec=spec)
+        # A step count stays on the device, even if a parameter is named `count` too.
+        if offload and leaves[name].dtype != jnp.int32:
+            targets[name] = _offloaded(targets[name])
+            moments.add(name)
+    _check_can_fetch(tx, state, moments)
+
+    def abstract(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=targets[name], weak_type=x.weak_type)
+
+    def init(params: PyTree) -> dict[str, Array]:
+        # Without a mesh, `out_shardings` alone would leave the memory out of the results' types.
+        return {
+            name: jax.device_put(x, jax.memory.Space.Host) if name in moments else x
+            for name, x in flatten(tx.init(params)).items()
+        }
+
+    if is_abstract:
+        return map_named(abstract, state)
+    return unflatten(jax.jit(init, out_shardings=targets)(params), like=state)
+
+
+def _devices_of(arrays: Mapping[str, Shaped]) -> list[Any]:
+    """Returns the devices of the arrays, or the default device if they have no sharding."""
+    shardings = [s for x in arrays.values() if (s := getattr(x, "sharding", None)) is not None]
+    return list({d for s in shardings for d in s.device_set} or jnp.zeros(()).devices())
+
+
+def _offloaded(sharding: Any) -> Sharding:
+    moved = sharding.with_memory_kind(OFFLOADED)
+    if moved.memory_kind is None:
+        # For devices that are only described, to compile ahead of time, JAX drops the memory kind.
+        return sharding.update(mesh=sharding.mesh.abstract_mesh, memory_kind=OFFLOADED)
+    return moved
+
+
+def _check_can_fetch(tx: optax.GradientTransformation, state: PyTree, moments: Set[str]) -> None:
+    """Refuses to offload state that the step would not copy back to the devices."""
+    if not moments or hasattr(tx, "step"):
+        return
+    rules = tuple(name.removesuffix("steps") for name in vector_names(state))
+    if foreign := [name for name in moments if not name.startswith(rules)]:
+        raise ValueError(
+            f"offload=True would put {listing(foreign)} in the host's memory, from where an optax "
+            "transformation cannot fetch them. Wrap it as fnopt.chain(tx), which can."
+        )
 
 
 def _compute_in_shards(
@@ -136,14 +224,19 @@ def _compute_in_shards(
         placed = getattr(getattr(array, "sharding", None), "mesh", None) == plan.mesh
         return to_device(array, NamedSharding(auto, array.sharding.spec if placed else jax.P()))
 
+    def sharded(inputs: Mapping[int, Array]) -> dict[str, Array]:
+        arrays = build(inputs)
+        specs = {name: plan._placements[name].sharding.spec for name in arrays}
+        return jax.lax.with_sharding_constraint(arrays, specs)
+
     inputs = {i: on_auto(x) for i, x in inputs.items()}
     with jax.set_mesh(auto):
-        arrays = sharded_program(build, plan)(inputs)
+        arrays = jax.jit(sharded)(inputs)
     return {name: jax.device_put(x, plan._placements[name].sharding) for name, x in arrays.items()}
 
 
 def _from_process_zero(array: PyTree) -> PyTree:
-    """Process 0's values. An array that is split over the processes has no others."""
+    """Broadcasts process 0's values. An array that spans the processes is the same on all."""
     if isinstance(array, Array):
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             data = _from_process_zero(jax.random.key_data(array))
@@ -151,7 +244,7 @@ def _from_process_zero(array: PyTree) -> PyTree:
         if not array.is_fully_addressable and not array.is_fully_replicated:
             return array
     array = to_host(array)
-    # The others add zeros, by which a float would lose the sign of its own zero.
+    # The others add zeros. Bytes are summed, since in floats -0.0 + 0.0 would lose its sign.
     raw = array.flatten().view(np.uint8)
     raw *= jax.process_index() == 0
     for start in range(0, raw.size, _BROADCAST_BYTES):
@@ -161,20 +254,18 @@ def _from_process_zero(array: PyTree) -> PyTree:
 
 
 def _check_same_on_all_processes(arrays: Mapping[str, Shaped]) -> None:
-    """Raises on every process, where a broadcast would hang or mix arrays up."""
-    own = json.dumps({name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}).encode()
-    is_own = np.arange(jax.process_count()) == jax.process_index()
-    longest = summed_over_processes(is_own * np.int32(len(own))).max()
-    rows = summed_over_processes(np.outer(is_own, np.frombuffer(own.ljust(longest), np.uint8)))
+    """Raises on every process if their trees differ, since the broadcast could then hang."""
+    local = json.dumps({n: f"{x.dtype}{list(x.shape)}" for n, x in arrays.items()}).encode()
+    is_local = np.arange(jax.process_count()) == jax.process_index()
+    longest = summed_over_processes(is_local * np.int32(len(local))).max()
+    padded = np.frombuffer(local.ljust(longest), np.uint8)
+    rows = summed_over_processes(np.outer(is_local, padded))
     first, *others = (json.loads(row.tobytes()) for row in rows)
     for process, other in enumerate(others, 1):
-        differences = [
-            f"{name!r} is {first.get(name, 'absent')} on process 0 and "
-            f"{other.get(name, 'absent')} on process {process}"
-            for name in sorted(first | other)
-            if first.get(name) != other.get(name)
-        ]
-        if differences:
-            raise ValueError(
-                f"sync=True needs one tree on all processes: {'; '.join(differences[:10])}."
-            )
+        for name in sorted(first | other):
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"sync=True needs one tree on all processes: {name!r} is "
+                    f"{first.get(name, 'absent')} on process 0 and "
+                    f"{other.get(name, 'absent')} on process {process}."
+                )

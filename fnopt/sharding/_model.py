@@ -14,24 +14,24 @@ Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct
 
 
 def arrays(tree: PyTree) -> dict[str, Shaped]:
-    """The array leaves by name, abstract ones too. A Variable that NNX shares is there once."""
+    """Returns the real and abstract arrays by name. A shared NNX Variable appears once."""
     leaves = flatten(_split(tree)[0])
     return {name: x for name, x in leaves.items() if hasattr(x, "shape") and hasattr(x, "dtype")}
 
 
 def abstract(array: Shaped) -> jax.ShapeDtypeStruct:
-    """The shape, dtype and sharding that `array` has, or would have in JAX."""
+    """Returns the shape, dtype and sharding that `array` has, or would have in JAX."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=getattr(array, "sharding", None))
 
 
 def keys(tree: PyTree) -> dict[str, Key]:
-    """The path of each leaf, by name."""
+    """Returns the path of each leaf, by name."""
     return {name: key_of(path) for name, (path, _) in index(_split(tree)[0]).items()}
 
 
 def trainable(tree: PyTree) -> PyTree:
-    """The tree as an optimizer gets it: with `None` for each leaf that is no array of floats."""
+    """Returns the tree as an optimizer gets it, with `None` for all but floating-point arrays."""
 
     def keep(leaf: PyTree) -> PyTree:
         return leaf if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact) else None
@@ -40,10 +40,10 @@ def trainable(tree: PyTree) -> PyTree:
 
 
 def owners(state: PyTree, params: Mapping[str, Shaped]) -> dict[str, tuple[str, int | None]]:
-    """For each leaf of an optimizer's state that belongs to a parameter, that one's name.
+    """Maps the leaves of any optax state to their parameters and to their extra leading axes.
 
-    With it comes the number of axes that the leaf has in front of the parameter's, since L-BFGS
-    stacks several copies. That is `None` if the leaf has another shape, as Adafactor's do.
+    L-BFGS stacks several copies of a parameter, so its leaves have one extra axis. The number
+    is `None` for a leaf of an unrelated shape, such as one of Adafactor's factors.
     """
     found: dict[str, tuple[str, int | None]] = {}
     leaves = arrays(state)
@@ -66,7 +66,7 @@ def rebuilder(tree: PyTree) -> Callable[[Mapping[str, object]], PyTree]:
 
 
 def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, PyTree]:
-    """Every node by its path, from the root down to the boxes and leaves."""
+    """Returns every node by its path, from the root down to the Flax boxes and the leaves."""
     nodes = {key: tree}
     if not isinstance(tree, box_types()) and not tree_util.all_leaves([tree]):
         for step, child in tree_util.flatten_one_level_with_keys(tree)[0]:
@@ -75,7 +75,7 @@ def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, PyTree]:
 
 
 def annotations(tree: PyTree) -> dict[str, jax.P]:
-    """The partition specs that Flax boxes declare, by name."""
+    """Returns the partition specs that Flax boxes declare, by name."""
     nodes = subtrees(_split(tree)[0])
     boxes = {".".join(key): node for key, node in nodes.items() if isinstance(node, box_types())}
     return {name: spec for name, box in boxes.items() if (spec := _annotation(box))}
@@ -94,7 +94,7 @@ def _annotation(box: PyTree) -> jax.P | None:
 
 
 def _split(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    # As a pytree, an NNX module would lose the sharing of its Variables.
+    """Replaces NNX modules with their state, since as pytrees they lose shared Variables."""
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return tree, lambda state: state

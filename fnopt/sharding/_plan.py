@@ -1,11 +1,11 @@
 """A plan says where each array of a model goes. It holds no array."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 from rich.filesize import decimal
@@ -13,9 +13,9 @@ from rich.filesize import decimal
 from fnopt._common.names import Key, PyTree, listing, name_difference
 from fnopt._common.patterns import matches
 from fnopt._common.tables import Table
-from fnopt.sharding import _model, _specs
+from fnopt.sharding import _model, _placement
 from fnopt.sharding._model import Shaped
-from fnopt.sharding._specs import Axes, Axis, Placement
+from fnopt.sharding._placement import Axes, Axis, Placement
 
 Overrides: TypeAlias = dict[str, Any]  # Any of `strategy`, `axis` and `min_size`.
 Selector: TypeAlias = str | type | Callable[[str, PyTree], bool | Overrides | None]
@@ -23,7 +23,7 @@ Policy: TypeAlias = Selector | Sequence[Selector] | Mapping[Selector, Overrides]
 
 
 class Unit(NamedTuple):
-    """A subtree that is sharded one way, less the units inside it. The root's name is ""."""
+    """A subtree with settings of its own, except for the units inside it. The root is ""."""
 
     name: str
     strategy: str
@@ -32,14 +32,16 @@ class Unit(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     bytes_per_device: int
     state_bytes_per_device: int
-    """What the plan's `tx` keeps for these arrays. Without one, two moments as `adamw` keeps."""
 
 
-class StateCost(NamedTuple):
-    """The bytes that an optimizer keeps for one parameter."""
+class _Model(NamedTuple):
+    """What a plan keeps of a model."""
 
-    per_element: int = 0  # In arrays that are sharded as its state is.
-    replicated: int = 0
+    tree: PyTree  # With abstract arrays.
+    annotations: Mapping[str, jax.P]  # Kept, as logical axis rules may be gone by a later `wrap`.
+    itemsizes: Mapping[str, int]
+    sharded_state: Counter[str]  # Bytes of optimizer state for each element of a parameter.
+    replicated_state: Counter[str]  # Bytes of a parameter's state that has another shape.
 
 
 class Plan:
@@ -50,49 +52,34 @@ class Plan:
         units: The `Unit`s, outermost first.
     """
 
-    _costs: Mapping[str, StateCost] | None = None  # A pickle may lack it.
-
     def __init__(
-        self,
-        abstract: PyTree,
-        annotations: Mapping[str, jax.P],
-        mesh: Mesh,
-        defaults: Overrides,
-        overrides: Mapping[Key, Overrides],
-        costs: Mapping[str, StateCost] | None,
+        self, model: _Model, mesh: Mesh, defaults: Overrides, overrides: Mapping[Key, Overrides]
     ) -> None:
-        self.mesh, self._costs = mesh, costs
-        self._abstract, self._defaults, self._overrides = abstract, defaults, overrides
-        # Logical axis rules come from a context, which may have ended by the time of a `wrap`.
-        self._annotations = annotations
-        arrays = _model.arrays(abstract)
-        existing = _specs.existing_specs(arrays, annotations, mesh)
+        self.mesh, self._model, self._defaults, self._overrides = mesh, model, defaults, overrides
+        arrays = _model.arrays(model.tree)
+        existing = _placement.existing_specs(arrays, model.annotations, mesh)
         taken = {axis for entries in existing.values() for entry in entries for axis in entry}
-        options = {
-            key: _specs.options(mesh, taken, **{**defaults, **own})
-            for key, own in overrides.items()
+        self._settings = {
+            key: _placement.validated(mesh, taken, **defaults | overrides[key])
+            for key in _model.subtrees(model.tree)
+            if key in overrides
         }
-
-        nodes = _model.subtrees(abstract)
-        members: dict[Key, dict[str, Placement]] = {key: {} for key in nodes if key in options}
-        keys = _model.keys(abstract)
+        members: dict[Key, list[str]] = {key: [] for key in self._settings}
+        self._placements, keys = {}, _model.keys(model.tree)
         for name, array in arrays.items():
             key = keys[name]
-            unit = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in options)
-            members[unit][name] = _specs.place(
-                array, existing[name], name in annotations, mesh, options[unit]
+            unit = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in members)
+            members[unit].append(name)
+            self._placements[name] = _placement.place(
+                array.shape, existing[name], name in model.annotations, mesh, self._settings[unit]
             )
-        self._placements = {name: p for placed in members.values() for name, p in placed.items()}
-        self.units = tuple(
-            _unit(key, options[key], placed, costs) for key, placed in members.items() if placed
-        )
+        self.units = tuple(self._unit(key, names) for key, names in members.items() if names)
 
     @property
     def shardings(self) -> PyTree:
         """The model's tree with a `NamedSharding` for each array, as `out_shardings` takes it."""
-        return _model.rebuilder(self._abstract)(
-            {n: p.sharding for n, p in self._placements.items()}
-        )
+        shardings = {name: placement.sharding for name, placement in self._placements.items()}
+        return _model.rebuilder(self._model.tree)(shardings)
 
     def wrap(self, pattern: Selector, **overrides: Any) -> "Plan":
         """Returns a plan in which the subtrees that match are units with these options.
@@ -104,16 +91,25 @@ class Plan:
 
     def _wrapped(self, policy: Policy) -> "Plan":
         overrides = dict(self._overrides)
-        for key, own in _pick(policy, _model.subtrees(self._abstract)):
-            if own.pop("mesh", self.mesh) != self.mesh:
+        for key, settings in _pick(policy, _model.subtrees(self._model.tree)):
+            if settings.pop("mesh", self.mesh) != self.mesh:
                 raise ValueError(f"A plan has one mesh, but {'.'.join(key)!r} asks for a second.")
-            if unknown := own.keys() - self._defaults.keys():
-                raise ValueError(
-                    f"A unit can set {listing(self._defaults)}, not {listing(unknown)}."
-                )
-            overrides[key] = {**overrides.get(key, {}), **own}
-        kept = self._abstract, self._annotations, self.mesh, self._defaults
-        return Plan(*kept, overrides, self._costs)
+            if wrong := settings.keys() - self._defaults.keys():
+                raise ValueError(f"A unit can set {listing(self._defaults)}, not {listing(wrong)}.")
+            overrides[key] = overrides.get(key, {}) | settings
+        return Plan(self._model, self.mesh, self._defaults, overrides)
+
+    def _unit(self, key: Key, names: list[str]) -> Unit:
+        param_bytes = state_bytes = 0
+        for name in names:
+            shape, sharding, state_sharding, *_ = self._placements[name]
+            param_bytes += math.prod(sharding.shard_shape(shape)) * self._model.itemsizes[name]
+            elements = math.prod(state_sharding.shard_shape(shape))
+            state_bytes += elements * self._model.sharded_state[name]
+            state_bytes += self._model.replicated_state[name]
+        strategy, axes, _ = self._settings[key]
+        shapes = tuple(self._placements[name].shape for name in names)
+        return Unit(".".join(key), strategy, axes, tuple(names), shapes, param_bytes, state_bytes)
 
     def _match(self, arrays: Mapping[str, Shaped], *, whole: bool = True) -> dict[str, Placement]:
         """Returns the placements of `arrays`, if the plan was made for them."""
@@ -128,10 +124,8 @@ class Plan:
         return {name: self._placements[name] for name in arrays}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and (self.units, self._placements) == (
-            other.units,
-            other._placements,
-        )
+        same_units = isinstance(other, Plan) and self.units == other.units
+        return same_units and self._placements == vars(other)["_placements"]
 
     def __hash__(self) -> int:
         return hash(self.units)
@@ -149,17 +143,13 @@ class Plan:
             return name, strategy, ", ".join(axes), sum(len(u.names) for u in units), params, state
 
         mesh = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
-        units = Table(
-            f"Bytes per device, on the mesh ({mesh})",
-            ("unit", "strategy", "axes", "arrays", "parameters", "optimizer state"),
-            [
-                *(row(u.name or "(root)", u.strategy, u.axes, (u,)) for u in self.units),
-                row("(total)", "", (), self.units),
-            ],
-        )
-        rows = [(name, p.shape, p.reason) for name, p in self._placements.items() if p.reason]
-        replicated = Table("Replicated over their unit's axes", ("array", "shape", "why"), rows)
-        return [units, replicated] if rows else [units]
+        header = "unit", "strategy", "axes", "arrays", "parameters", "optimizer state"
+        rows = [row(u.name or "(root)", u.strategy, u.axes, (u,)) for u in self.units]
+        rows.append(row("(total)", "", (), self.units))
+        tables = [Table(f"Bytes per device, on the mesh ({mesh})", header, rows)]
+        if rows := [(n, p.shape, why) for n, p in self._placements.items() if (why := p.reason)]:
+            tables.append(Table("Arrays that are not sharded", ("array", "shape", "why"), rows))
+        return tables
 
 
 def plan(
@@ -202,8 +192,9 @@ def plan(
         )
     defaults = {"strategy": strategy, "axis": axis, "min_size": min_size}
     tree = _model.rebuilder(params)(abstract)
-    costs = None if tx is None else _state_costs(tx, tree)
-    return Plan(tree, _model.annotations(params), mesh, defaults, {(): {}}, costs)._wrapped(policy)
+    itemsizes = {name: array.dtype.itemsize for name, array in abstract.items()}
+    model = _Model(tree, _model.annotations(params), itemsizes, *_state_bytes(tx, tree))
+    return Plan(model, mesh, defaults, {(): {}})._wrapped(policy)
 
 
 def require_plan(plan: Plan) -> Plan:
@@ -214,16 +205,14 @@ def require_plan(plan: Plan) -> Plan:
 
 def _pick(policy: Policy, nodes: Mapping[Key, PyTree]) -> list[tuple[Key, Overrides]]:
     """Returns each subtree that `policy` picks, with its overrides. `nodes` has parents first."""
-    if policy is None:
-        return []
     if isinstance(policy, str) or not isinstance(policy, Collection):
-        policy = [policy]
+        policy = [] if policy is None else [policy]
     if not isinstance(policy, Mapping):
         policy = {selector: {} for selector in policy}
     return [
-        (key, _overrides(selector, overrides) | own)
-        for selector, overrides in policy.items()
-        for key, own in _select(selector, nodes).items()
+        (key, _overrides(selector, settings) | chosen)
+        for selector, settings in policy.items()
+        for key, chosen in _select(selector, nodes).items()
     ]
 
 
@@ -242,9 +231,8 @@ def _select(selector: Selector, nodes: Mapping[Key, PyTree]) -> dict[Key, Overri
         else:
             raise TypeError(f"A policy takes patterns, classes and predicates, not {selector!r}.")
         if verdict:
-            picked[key] = (
-                _overrides(selector, verdict) if isinstance(verdict, str | Mapping) else {}
-            )
+            has_settings = isinstance(verdict, str | Mapping)
+            picked[key] = _overrides(selector, verdict) if has_settings else {}
     if not picked:
         hint = " Linen params and nnx.State have no classes." if isinstance(selector, type) else ""
         names = (".".join(key) for key in nodes if key)
@@ -261,39 +249,16 @@ def _overrides(selector: Selector, given: object) -> Overrides:
     return dict(given)
 
 
-def _state_costs(tx: optax.GradientTransformation, tree: PyTree) -> dict[str, StateCost]:
-    """Leaves out what belongs to no parameter, such as a count."""
+def _state_bytes(tx: optax.GradientTransformation | None, tree: PyTree) -> tuple[Counter, Counter]:
+    """Returns the two counts of state in `_Model`. They leave out step counts and the like."""
+    params = _model.arrays(trainable := _model.trainable(tree))
+    if tx is None:
+        return Counter({n: 2 * max(4, x.dtype.itemsize) for n, x in params.items()}), Counter()
     if not callable(getattr(tx, "init", None)):
         raise TypeError(f"tx must be a transformation such as fnopt.adamw(), but it is {tx!r}.")
-    state, params = jax.eval_shape(tx.init, _model.trainable(tree)), _model.arrays(tree)
-    leaves, costs = _model.arrays(state), dict.fromkeys(params, StateCost())
-    for name, (param, stacked) in _model.owners(state, params).items():
-        size = math.prod(leaves[name].shape[:stacked]) * leaves[name].dtype.itemsize
-        each, whole = costs[param]
-        costs[param] = StateCost(*(each, whole + size) if stacked is None else (each + size, whole))
-    return costs
-
-
-def _unit(
-    key: Key,
-    options: _specs.Options,
-    placed: Mapping[str, Placement],
-    costs: Mapping[str, StateCost] | None,
-) -> Unit:
-    param_bytes = state_bytes = 0
-    for name, p in placed.items():
-        param_bytes += math.prod(p.sharding.shard_shape(p.shape)) * p.dtype.itemsize
-        if jnp.issubdtype(p.dtype, jnp.inexact):
-            cost = StateCost(2 * max(4, p.dtype.itemsize)) if costs is None else costs[name]
-            elements = math.prod(p.state_sharding.shard_shape(p.shape))
-            state_bytes += elements * cost.per_element + cost.replicated
-    shapes = tuple(p.shape for p in placed.values())
-    return Unit(
-        ".".join(key),
-        options.strategy,
-        options.axes,
-        tuple(placed),
-        shapes,
-        param_bytes,
-        state_bytes,
-    )
+    sharded, replicated = Counter[str](), Counter[str]()
+    leaves = _model.arrays(state := jax.eval_shape(tx.init, trainable))
+    for name, (param, extra_axes) in _model.owners(state, params).items():
+        size = math.prod(leaves[name].shape[:extra_axes]) * leaves[name].dtype.itemsize
+        (replicated if extra_axes is None else sharded)[param] += size
+    return sharded, replicated

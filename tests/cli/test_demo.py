@@ -7,8 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from fnopt import checkpoint
-from fnopt.cli import main
-from fnopt.cli._demo import _text
+from fnopt.cli import _demo, main
 
 TEXT = "Ünïcode, [bold]markup[/bold] and an \x1b[31m escape.\n" + topics["types"]
 
@@ -32,12 +31,12 @@ def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys, monkeypatc
     assert last < first - 1
     assert re.findall(r"gradient norm \d+\.\d+  lr (\S+)", unbroken) == ["6.00e-05", "7.20e-04"]
 
-    def windows(data, count, step, windows=_text.windows):
+    def windows(data, count, step, windows=_demo.windows):
         if number := {5: signal.SIGTERM, 8: signal.SIGINT}.get(step):
             signal.raise_signal(number)
         return windows(data, count, step)
 
-    monkeypatch.setattr(_text, "windows", windows)
+    monkeypatch.setattr(_demo, "windows", windows)
     codes = [demo(text, "--steps", 12, "--dir", tmp_path / "resumed") for _ in range(3)]
     resumed = capsys.readouterr().out
     assert codes == [130, 130, 0]
@@ -71,7 +70,7 @@ def test_a_bad_folder_is_named_and_left_alone(text, tmp_path, capsys):
 
 def test_a_file_from_windows_is_the_same_text(text, tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    assert _text.read(tmp_path / "windows.txt").tobytes() == TEXT.encode()
+    assert _demo.read_text(tmp_path / "windows.txt").tobytes() == TEXT.encode()
 
 
 @pytest.mark.parametrize(

@@ -138,8 +138,11 @@ def test_experts_stack_whichever_rule_comes_first():
 
 def test_stacks_whose_layers_do_not_line_up():
     weights = tensors({f"{i}.{n}": (2,) for n, own in (("b", "013"), ("c", "123")) for i in own})
-    with pytest.warns(UserWarning, match=r"'b' has the indices \[0, 1, 3\] and 'c' has"):
-        ParamMap(weights, tensors({"b": (3, 2), "c": (3, 2)}), stack={"{i}.*": "*"})
+    like = tensors({"b": (3, 2), "c": (3, 2)})
+    with pytest.raises(ValueError, match=r"'b' has the indices \[0, 1, 3\].*rule of its own"):
+        ParamMap(weights, like, stack={"{i}.*": "*"})
+    mapping = ParamMap(weights, like, stack={"{i}.b": "b", "{i}.c": "c"})
+    np.testing.assert_array_equal(mapping.params_from_torch(weights, like)["c"][0], weights["1.c"])
 
 
 def test_printing_shows_each_link():

@@ -127,15 +127,19 @@ def test_tied_weights(stored):
     assert_same(mapping.params_to_torch(mapping.params_from_torch(weights, like)), weights)
 
 
-def test_a_false_tie_is_refused_and_a_lost_one_is_noticed():
+def test_a_false_tie_is_refused_and_so_is_a_lost_one():
     weights = {"wte.weight": ramp(4, 2), "head.weight": ramp(4, 2) + 1}
     like = {"wte": {"embedding": jnp.zeros((4, 2))}}
     mapping = ParamMap(weights, like, tied={"head.weight": "wte.weight"})
     with pytest.raises(ValueError, match="'head.weight' differs"):
         mapping.params_from_torch(weights, like)
     weights["head.weight"], like["head"] = ramp(4, 2), {"kernel": jnp.zeros((2, 4))}
-    with pytest.warns(UserWarning, match="'wte.embedding' and 'head.kernel' get equal values"):
-        ParamMap(weights, like, layouts={"head.*": "linear"}).params_from_torch(weights, like)
+    layouts = {"head.*": "linear"}
+    for untied in ((), "head.*"):
+        with pytest.raises(ValueError, match="'wte.weight' and 'head.weight' are equal.*untied="):
+            ParamMap(weights, like, layouts=layouts, untied=untied).params_from_torch(weights, like)
+    mapping = pickle.loads(pickle.dumps(ParamMap(weights, like, layouts=layouts, untied="*")))
+    assert_same(mapping.params_to_torch(mapping.params_from_torch(weights, like)), weights)
 
 
 def test_params_take_the_dtype_and_sharding_of_like():

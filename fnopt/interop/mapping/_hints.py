@@ -1,32 +1,72 @@
-"""Suggests the options that would match what a map left unmatched. It only ever advises."""
+"""Words a map's errors, and suggests rules for what is unmatched. No link depends on this."""
 
+import difflib
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fnopt._common.tiling import Shape
-from fnopt.interop.mapping._pairing import FLAX_WEIGHTS
 
+FLAX_WEIGHTS = ("kernel", "embedding", "scale")
+_LAYER = re.compile(r"(?<![^.])[0-9]+(?![^.])|^([^0-9]*_)[0-9]+(?=\.)")
 _MOST_SIBLINGS = 12
+_NAMES_SEEN = {
+    "rename": "the names as its earlier rules leave them",
+    "layouts": "PyTorch's own names, before rename=",
+    "fuse": "the names after rename=",
+    "split": "the names after rename=",
+    "stack": "the names after rename=, fuse= and split=",
+}
 
 
-def advice(
+def no_match_error(option: str, pattern: object, names: Collection[str]) -> ValueError:
+    """Returns the error for a rule that matches no name."""
+    text, hint = str(pattern), ""
+    if option != "stack" and re.search(r"\{\w*\}", text):
+        hint = " Only stack= takes an index such as {i}. Write * here."
+    elif re.search(r"[\\(^$]", text) or any(text in name for name in names):
+        hint = " A pattern covers a whole name, with * for any text. It is not a regex."
+    elif "lm_head" in text:
+        hint = " A head that is tied to the embedding needs no rule."
+    nearest = difflib.get_close_matches(text, folded(dict.fromkeys(names, ())), 5, 0)
+    return ValueError(
+        f"In {option}=, {pattern!r} matches none of {_NAMES_SEEN[option]}. "
+        f"The nearest are {', '.join(map(repr, nearest))}.{hint}"
+    )
+
+
+def folded(shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """Returns the names to show, each with a note if it stands for other layers too."""
+    families: dict[tuple[str, Shape], list[str]] = {}
+    for name in sorted(shapes):
+        families.setdefault((_LAYER.sub(r"\1#", name), shapes[name]), []).append(name)
+    shown: dict[str, str] = {}
+    for names in families.values():
+        more = f", and {len(names) - 1} more like it"
+        # A pair such as `ln_1` and `ln_2` is not a sequence of layers.
+        shown |= {names[0]: more} if len(names) > 2 else dict.fromkeys(names, "")
+    return shown
+
+
+def suggestions(
     tensors: Sequence[tuple[str, Shape]],
     params: Mapping[str, Shape],
     embeddings: Mapping[str, Shape],
     *,
     stacked: bool,
 ) -> Iterator[str]:
-    """Takes the unmatched on both sides, and the tensors that did become an `embedding`.
+    """Yields advice on how to match `tensors` with `params`, which are both unmatched.
 
-    `stacked` says that some of those names come from `stack`, which no `rename` can follow.
+    `embeddings` has the tensors that a head could be tied to. `stacked` says that some names
+    come from `stack`, after which `rename` cannot change them.
     """
     ours: dict[str, int] = Counter()
-    for name, shape in tensors:  # Those that are already joined share a name.
+    for name, shape in tensors:  # Tensors that are fused or stacked already share a name.
         ours[name] += math.prod(shape)
-    theirs = {_as_torch(name): math.prod(shape) for name, shape in params.items()}
+    flax_word = rf"(?<![^.])({'|'.join(FLAX_WEIGHTS)})$"
+    theirs = {re.sub(flax_word, "weight", name): math.prod(shape) for name, shape in params.items()}
     options: dict[str, dict[str, object]] = {"rename": {}, "stack": {}}
     if prefixes := _prefixes(ours, theirs):
         old, new = prefixes
@@ -45,12 +85,14 @@ def advice(
             if f"{scope}_{index}." in scopes:
                 options["rename"][f"{scope}.*"], name = f"{scope}_*", f"{scope}_{index}.{rest}"
             elif f"{scope}." in scopes and f"{scope}.{index}." not in scopes:
-                old, name = _stack_rule(scope, rest), _unnumbered(name)
+                experts = re.match(r"(.*?)\.[0-9]+\.", rest)
+                old = f"{scope}.{{i}}.{experts[1]}.{{j}}.*" if experts else f"{scope}.{{i}}.*"
+                name = _unnumbered(name)
                 options["stack"][old] = re.sub(r"\{\w\}\.", "", old)
         left[name] += size
     both = left.keys() & theirs.keys()
     ours, theirs = ({n: x for n, x in side.items() if n not in both} for side in (left, theirs))
-    options |= {"fuse": dict(_sums(theirs, ours)), "split": dict(_sums(ours, theirs))}
+    options["fuse"], options["split"] = dict(_fusions(theirs, ours)), dict(_fusions(ours, theirs))
     options["tied"] = {
         name: twin
         for name, shape in tensors
@@ -66,21 +108,17 @@ def advice(
                 yield f"If PyTorch ties its head to {twin!r}, do so in JAX, and drop {name!r}."
 
 
-def _as_torch(name: str) -> str:
-    return re.sub(rf"(?<![^.])({'|'.join(FLAX_WEIGHTS)})$", "weight", name)
-
-
 def _unnumbered(name: str) -> str:
     return re.sub(r"[._][0-9]+(?=\.)", "", name)
 
 
 def _prefixes(ours: Mapping[str, int], theirs: Mapping[str, int]) -> tuple[str, str] | None:
-    """The change of prefix after which most names agree, if any is better than none."""
+    """Returns the change of prefix that makes the most names agree, if any change helps."""
 
     def cuts(name: str) -> Iterator[tuple[str, str]]:
         words = name.split(".")
         for i in range(min(3, max(1, len(words) - 1))):
-            # Each scope counts too, since a fused module has no name in common but its scopes.
+            # Partial names count too: a fused module shares only its parents' names.
             for end in range(i + 1, len(words) + 1):
                 yield "".join(f"{word}." for word in words[:i]), ".".join(words[i:end])
 
@@ -97,12 +135,7 @@ def _prefixes(ours: Mapping[str, int], theirs: Mapping[str, int]) -> tuple[str, 
     return best if any(best) else None
 
 
-def _stack_rule(scope: str, rest: str) -> str:
-    experts = re.match(r"(.*?)\.[0-9]+\.", rest)
-    return f"{scope}.{{i}}.{experts[1]}.{{j}}.*" if experts else f"{scope}.{{i}}.*"
-
-
-def _sums(wholes: Mapping[str, int], parts: Mapping[str, int]) -> Iterator[tuple[str, list[str]]]:
+def _fusions(wholes: Mapping[str, int], parts: Mapping[str, int]) -> Iterator[tuple[str, list]]:
     """Finds sibling modules whose sizes add up to that of a module on the other side."""
     siblings: dict[tuple[str, ...], dict[str, int]] = {}
     for name, size in parts.items():

@@ -1,17 +1,15 @@
-"""Links, which say where a tensor's values lie in a parameter, and move values along them.
+"""A link is the sequence of operations that turns a PyTorch tensor into (part of) a parameter.
 
-From PyTorch to JAX, a tensor's axes are put in order, a part of it is taken if it is split,
-and that is placed in a joined array of all that is fused and stacked. The parameter is the
-joined array, perhaps with some axes split into heads. Nothing is read until a box of the
-result is asked for, and then only that box.
+Each operation has an inverse, and maps one lazy array to another. So nothing is read until a
+chunk of the result is asked for, and then only the values in that chunk are.
 """
 
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,113 +18,245 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
 from fnopt._common.transfers import to_host
 
+Key = TypeVar("Key")
+
+
+class Operation(Protocol):
+    def to_jax(self, x: LazyArray) -> LazyArray: ...
+    def to_torch(self, x: LazyArray) -> LazyArray: ...
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Puts a tensor's axes in the parameter's order."""
+
+    axes: tuple[int, ...]
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        back = np.argsort(self.axes).tolist()
+
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            x.fill(Chunk(pick(chunk.offsets, back), pick(chunk.sizes, back)), out.transpose(back))
+
+        return LazyArray(pick(x.shape, self.axes), x.dtype, fill)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        return Transpose(tuple(np.argsort(self.axes).tolist())).to_jax(x)
+
+
+@dataclass(frozen=True)
+class _Region:
+    """A chunk of a larger array of `shape`. Taken out of it, the chunk has no `new_axes`."""
+
+    offsets: Shape
+    sizes: Shape
+    shape: Shape
+    new_axes: tuple[int, ...] = ()
+
+    @property
+    def old_axes(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.new_axes]
+
+    def take(self, larger: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            offsets, sizes = list(self.offsets), list(self.sizes)
+            for axis, start, size in zip(self.old_axes, *chunk, strict=True):
+                offsets[axis], sizes[axis] = offsets[axis] + start, size
+            larger.fill(Chunk(tuple(offsets), tuple(sizes)), np.expand_dims(out, self.new_axes))
+
+        return LazyArray(pick(self.sizes, self.old_axes), larger.dtype, fill)
+
+    def put(self, x: LazyArray) -> LazyArray:
+        """The result fills only this region, and leaves the rest to other links."""
+
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            part = intersect(Chunk(self.offsets, self.sizes), chunk)
+            if all(size > 0 for size in part.sizes):
+                offsets = tuple(part.offsets[i] - self.offsets[i] for i in self.old_axes)
+                view = out[slices(part, chunk)].squeeze(self.new_axes)
+                x.fill(Chunk(offsets, view.shape), view)
+
+        return LazyArray(self.shape, x.dtype, fill)
+
+    def __str__(self) -> str:
+        axes = zip(self.offsets, self.sizes, self.shape, strict=True)
+        index = [":" if size == full else f"{i}:{i + size}" for i, size, full in axes]
+        for axis in self.new_axes:
+            index[axis] = str(self.offsets[axis])
+        return f"[{', '.join(index)}]"
+
+
+class Split(_Region):
+    """Takes one part of a tensor that several parameters share."""
+
+    to_jax, to_torch = _Region.take, _Region.put
+
+
+class Join(_Region):
+    """Places a tensor among those that it is fused or stacked with."""
+
+    to_jax, to_torch = _Region.put, _Region.take
+
+    @classmethod
+    def around(cls, shape: Shape, fused: Shape | None, stacked: Sequence[Shape]) -> "Join":
+        """Takes an axis, an offset and a total size for the fused axis and for each new one."""
+        offsets, sizes, total = [0] * len(shape), list(shape), list(shape)
+        if fused:
+            axis, offsets[axis], total[axis] = fused
+        for axis, offset, size in sorted(stacked):
+            offsets.insert(axis, offset)
+            sizes.insert(axis, 1)
+            total.insert(axis, size)
+        new_axes = tuple(sorted(axis for axis, _, _ in stacked))
+        return cls(tuple(offsets), tuple(sizes), tuple(total), new_axes)
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Divides some axes into several, as Flax does for attention heads."""
+
+    merged: Shape
+    divided: Shape
+
+    @functools.cached_property
+    def groups(self) -> list[range]:
+        """For each axis of the merged shape, the axes that it is divided into."""
+        groups, start = [], 0
+        for size in self.merged:
+            stop = start + (self.divided[start : start + 1] == (size,))
+            while stop < len(self.divided) and math.prod(self.divided[start:stop]) < size:
+                stop += 1
+            groups.append(range(start, stop))
+            start = stop
+        return groups
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        def runs(chunk: Chunk, group: range) -> Iterator[tuple[int, int, int]]:
+            """Yields each run of adjacent indices: its start in `x` and in the chunk, its size."""
+            flat = np.zeros(1, np.int64)
+            for axis in group:
+                along = chunk.offsets[axis] + np.arange(chunk.sizes[axis])
+                flat = np.add.outer(flat * self.divided[axis], along).ravel()
+            edges = [0, *(np.flatnonzero(np.diff(flat) != 1) + 1).tolist(), len(flat)]
+            return ((int(flat[i]), i, j - i) for i, j in itertools.pairwise(edges))
+
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            dense = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+            merged = dense.reshape([math.prod(pick(chunk.sizes, group)) for group in self.groups])
+            for run in itertools.product(*(runs(chunk, group) for group in self.groups)):
+                starts, positions, sizes = (tuple(axis[i] for axis in run) for i in range(3))
+                view = merged[slices(Chunk(positions, sizes), whole(merged.shape))]
+                x.fill(Chunk(starts, sizes), view)
+            if dense is not out:
+                out[...] = dense
+
+        return LazyArray(self.divided, x.dtype, fill)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            """Reads the whole heads that the chunk touches."""
+            offsets, sizes = map(list, whole(self.divided))
+            covered = []
+            for group, start, size in zip(self.groups, *chunk, strict=True):
+                head = math.prod(pick(self.divided, group[1:]))
+                first, end = start // head, -(-(start + size) // head)
+                if group:
+                    offsets[group[0]], sizes[group[0]] = first, end - first
+                covered.append((first * head, (end - first) * head))
+            heads = Chunk(*(tuple(axis[i] for axis in covered) for i in range(2)))
+            values = x.read(Chunk(tuple(offsets), tuple(sizes))).reshape(heads.sizes)
+            out[...] = values[slices(chunk, heads)]
+
+        return LazyArray(self.merged, x.dtype, fill)
+
 
 class Link(NamedTuple):
-    """One tensor's share in one parameter. A pickle holds these fields, so only add to them."""
+    """How a tensor of `torch_shape` reaches the parameter `param`, which has `jax_shape`."""
 
-    name: str
-    """The parameter's."""
-    axes: tuple[int, ...]
-    """The order in which the parameter has the tensor's axes. `split` and `fuse` count in it."""
+    param: str
     torch_shape: Shape
     jax_shape: Shape
-    split: tuple[int, int, int] | None = None
-    """An axis, and the start and size of the part that is taken from it."""
-    fuse: tuple[int, int, int] | None = None
-    """An axis, the tensor's start on it, and its size with all the fused tensors."""
-    stack: tuple[tuple[int, int, int], ...] = ()
-    """Each new axis of the joined array, in order: the axis, the tensor's position, its size."""
+    operations: tuple[Operation, ...]
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it joins one whole tensor to one whole parameter."""
-        return not (self.split or self.fuse or self.stack)
+    def then(self, operation: Operation) -> "Link":
+        return self._replace(operations=(*self.operations, operation))
 
-    @property
-    def taken(self) -> Chunk:
-        """Its part of the tensor, once the axes are in order."""
-        offsets, sizes = map(list, whole(in_order(self.torch_shape, self.axes)))
-        if self.split:
-            axis, offsets[axis], sizes[axis] = self.split
-        return Chunk(tuple(offsets), tuple(sizes))
+    def shape(self) -> Shape:
+        """Returns the shape that the operations so far lead to."""
+        x = as_lazy(self.param, np.broadcast_to(np.float32(0), self.torch_shape), self.torch_shape)
+        return _apply(x, self.operations, "to_jax").shape
 
-    @property
-    def placed(self) -> Chunk:
-        """Its part of the joined array."""
-        offsets, sizes = map(list, whole(self.taken.sizes))
-        if self.fuse:
-            axis, offsets[axis], _ = self.fuse
-        for axis, position, _ in self.stack:
-            offsets.insert(axis, position)
-            sizes.insert(axis, 1)
-        return Chunk(tuple(offsets), tuple(sizes))
-
-    @property
-    def joined_shape(self) -> Shape:
-        shape = list(self.taken.sizes)
-        if self.fuse:
-            axis, _, shape[axis] = self.fuse
-        for axis, _, size in self.stack:
-            shape.insert(axis, size)
-        return tuple(shape)
-
-    @property
-    def joined_axes(self) -> tuple[int, ...]:
-        """For each axis of the tensor, that of the joined array."""
-        new = {axis for axis, _, _ in self.stack}
-        old = [axis for axis in range(len(self.axes) + len(new)) if axis not in new]
-        return tuple(old[self.axes.index(axis)] for axis in range(len(old)))
-
-    @property
-    def jax_axes(self) -> list[tuple[int, ...]]:
-        """For each axis of the tensor, those of the parameter."""
-        groups = _axis_groups(self.joined_shape, self.jax_shape)
-        return [tuple(groups[axis]) for axis in self.joined_axes]
-
-    def boxes(self) -> tuple[Chunk, Chunk]:
-        """Its part of the tensor in PyTorch's layout, and its part of the joined array."""
-        back = [self.axes.index(axis) for axis in range(len(self.axes))]
-        return Chunk(*(in_order(numbers, back) for numbers in self.taken)), self.placed
+    def __str__(self) -> str:
+        source = target = notes = ""
+        for step in self.operations:
+            match step:
+                case Transpose(axes):
+                    notes, back = f"{notes}, axes {axes}", np.argsort(axes).tolist()
+                case Split(offsets, sizes, shape):
+                    source = str(Split(pick(offsets, back), pick(sizes, back), pick(shape, back)))
+                case Join():
+                    target = str(step)
+                case Reshape():
+                    notes += f", reshaped to {self.jax_shape}"
+        return f"{source} -> {self.param!r}{target}{notes}"
 
 
-def from_torch(tensors: Mapping[Link, LazyArray]) -> LazyArray:
-    """A parameter, or a slot of its state, made of the value behind each of its links."""
-    first = next(iter(tensors))
-    parts = [(x.joined_axes, *x.boxes(), tensor) for x, tensor in tensors.items()]
-
-    def fill(chunk: Chunk, out: np.ndarray) -> None:
-        for axes, own, placed, tensor in parts:
-            if part := _overlap(placed, chunk):
-                offsets = (
-                    start + part.offsets[axis] - placed.offsets[axis]
-                    for start, axis in zip(own.offsets, axes, strict=True)
-                )
-                box = Chunk(tuple(offsets), in_order(part.sizes, axes))
-                tensor.fill(box, _as_tensor(out[slices(part, chunk)], axes))
-
-    joined = LazyArray(first.joined_shape, _common_dtype(tensors), fill)
-    return joined if joined.shape == first.jax_shape else _with_heads(joined, first.jax_shape)
+def pickled(link: Link) -> tuple:
+    """Returns a link as plain data."""
+    return *link[:3], [(type(step).__name__, *astuple(step)) for step in link.operations]
 
 
-def to_torch(params: Mapping[Link, LazyArray]) -> LazyArray:
-    """A tensor, or a slot of its state, made of the value behind each of its links."""
-    parts = [(x.joined_axes, *x.boxes(), _joined(x, param)) for x, param in params.items()]
+def unpickled(param: str, *fields: Any) -> Link:
+    """Reverses `pickled`, and reads the links that version 0.1.0 stored."""
+    if isinstance(fields[2], list):
+        return Link(param, *fields[:2], tuple(globals()[kind](*x) for kind, *x in fields[2]))
+    axes, torch_shape, jax_shape, split, fuse, stack = (*fields, None, None, ())[:6]
+    link = Link(param, torch_shape, jax_shape, (Transpose(axes),))
+    offsets, sizes, shape = [0] * len(axes), list(link.shape()), list(link.shape())
+    if split:
+        axis, offsets[axis], sizes[axis] = split
+        link = link.then(Split(tuple(offsets), tuple(sizes), tuple(shape)))
+    if fuse or stack:
+        link = link.then(Join.around(link.shape(), fuse, stack))
+    return link if link.shape() == jax_shape else link.then(Reshape(link.shape(), jax_shape))
 
-    def fill(chunk: Chunk, out: np.ndarray) -> None:
-        for axes, own, placed, joined in parts:
-            if part := _overlap(own, chunk):
-                offsets, sizes = map(list, placed)
-                for axis, base, start, size in zip(axes, own.offsets, *part, strict=True):
-                    offsets[axis] += start - base
-                    sizes[axis] = size
-                box = Chunk(tuple(offsets), tuple(sizes))
-                joined.fill(box, _as_joined(out[slices(part, chunk)], axes, len(sizes)))
 
-    return LazyArray(next(iter(params)).torch_shape, _common_dtype(params), fill)
+def by_param(links: Mapping[Key, tuple[Link, ...]]) -> dict[str, dict[Link, Key]]:
+    """Returns the links that lead to each parameter, each with the first tensor that has it."""
+    found: dict[str, dict[Link, Key]] = {}
+    for tensor, tensor_links in links.items():
+        for link in tensor_links:
+            found.setdefault(link.param, {}).setdefault(link, tensor)
+    return found
+
+
+def build_param(tensors: Mapping[Link, LazyArray]) -> LazyArray:
+    """Returns a parameter, or one of its moments, given the tensor behind each of its links."""
+    return _combine([(x, link.operations) for link, x in tensors.items()], "to_jax")
+
+
+def build_tensors(
+    params: Mapping[str, Any], links: Mapping[Key, tuple[Link, ...]], prefix: str = ""
+) -> dict[Key, Any]:
+    """Returns NumPy copies in PyTorch's layouts, or lazy arrays where `params` are lazy."""
+
+    @functools.lru_cache(max(map(len, links.values()), default=1))
+    def on_host(name: str, shape: Shape) -> LazyArray:
+        return as_lazy(f"{prefix}{name!r}", params[name], shape)
+
+    tensors = {}
+    # Sorting brings a stack to the host once for all its layers, and in the same order on every
+    # process, which matters because they gather it together.
+    for parts in sorted(dict.fromkeys(links.values()), key=lambda parts: parts[0].param):
+        sources = [(on_host(link.param, link.jax_shape), link.operations[::-1]) for link in parts]
+        tensor = _combine(sources, "to_torch")
+        is_lazy = isinstance(params[parts[0].param], LazyArray)
+        tensors[parts] = tensor if is_lazy else np.asarray(tensor)
+    return {key: tensors[parts] for key, parts in links.items()}
 
 
 def as_lazy(what: str, value: Any, shape: Shape) -> LazyArray:
-    """An array of any framework, which must have the shape that the map was made for."""
+    """Wraps an array of any framework, which must have the shape that the map was made for."""
     if (found := tuple(np.shape(value))) != shape:
         raise ValueError(f"{what} has the shape {found}, but the map was made for {shape}.")
     if isinstance(value, LazyArray):
@@ -140,95 +270,28 @@ def as_lazy(what: str, value: Any, shape: Shape) -> LazyArray:
     return LazyArray(shape, (to_host(value.new_empty(0)) if is_torch else source).dtype, fill)
 
 
-def in_order(numbers: Sequence[int], axes: Sequence[int]) -> Shape:
+def pick(numbers: Sequence[int], axes: Sequence[int]) -> Shape:
     return tuple(numbers[axis] for axis in axes)
 
 
-def fits(joined: Shape, wanted: Shape) -> bool:
-    """Whether `wanted` is `joined` with some axes split, as Flax splits attention into heads."""
-    ours, theirs = ([1, *itertools.accumulate(s, operator.mul)] for s in (joined, wanted))
-    return joined == wanted or (
-        len(joined) < len(wanted) and ours[-1] == theirs[-1] and set(ours) <= set(theirs)
-    )
+def _combine(sources: Sequence[tuple[LazyArray, Sequence[Operation]]], method: str) -> LazyArray:
+    """Takes each source through its operations, and overlays the regions that the results fill.
 
-
-def _overlap(a: Chunk, b: Chunk) -> Chunk | None:
-    part = intersect(a, b)
-    return part if all(size > 0 for size in part.sizes) else None
-
-
-def _as_tensor(joined: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """A view of one tensor's part of a joined array, in PyTorch's layout."""
-    stacked = [axis for axis in range(joined.ndim) if axis not in axes]
-    return joined.transpose(*stacked, *axes)[*[0] * len(stacked), ...]
-
-
-def _as_joined(tensor: np.ndarray, axes: tuple[int, ...], ndim: int) -> np.ndarray:
-    """Reverses `_as_tensor`."""
-    stacked = [axis for axis in range(ndim) if axis not in axes]
-    return np.moveaxis(tensor[*[None] * len(stacked), ...], range(ndim), [*stacked, *axes])
-
-
-def _common_dtype(values: Mapping[Link, LazyArray]) -> np.dtype:
-    return functools.reduce(jnp.promote_types, {value.dtype for value in values.values()})
-
-
-def _axis_groups(joined: Shape, shape: Shape) -> list[range]:
-    """For each axis of a joined array, the axes that the parameter splits it into."""
-    groups, start = [], 0
-    for size in joined:
-        stop = start + (shape[start : start + 1] == (size,))
-        while stop < len(shape) and math.prod(shape[start:stop]) < size:
-            stop += 1
-        groups.append(range(start, stop))
-        start = stop
-    return groups
-
-
-def _with_heads(joined: LazyArray, shape: Shape) -> LazyArray:
-    """Splits axes. A box of the result is one or more runs on each axis of `joined`."""
-    groups = _axis_groups(joined.shape, shape)
-
-    def runs(chunk: Chunk, group: range) -> Iterator[tuple[int, int, int]]:
-        """Each run's start in `joined`, its start within the box, and its length."""
-        flat = np.zeros(1, np.int64)
-        for axis in group:
-            along = chunk.offsets[axis] + np.arange(chunk.sizes[axis])
-            flat = np.add.outer(flat * shape[axis], along).ravel()
-        edges = [0, *(np.flatnonzero(np.diff(flat) != 1) + 1).tolist(), len(flat)]
-        return ((int(flat[i]), i, j - i) for i, j in itertools.pairwise(edges))
+    The operations that all sources end with run once, after the regions have come together.
+    """
+    columns = zip(*(reversed(operations) for _, operations in sources), strict=False)
+    shared = [ops[0] for ops in itertools.takewhile(lambda ops: len(set(ops)) == 1, columns)]
+    parts = [_apply(x, ops[: len(ops) - len(shared)], method) for x, ops in sources]
 
     def fill(chunk: Chunk, out: np.ndarray) -> None:
-        dense = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        merged = dense.reshape([math.prod(in_order(chunk.sizes, group)) for group in groups])
-        for run in itertools.product(*(runs(chunk, group) for group in groups)):
-            starts, positions, sizes = (tuple(axis[i] for axis in run) for i in range(3))
-            part = merged[slices(Chunk(positions, sizes), whole(merged.shape))]
-            joined.fill(Chunk(starts, sizes), part)
-        if dense is not out:
-            out[...] = dense
+        for part in parts:
+            part.fill(chunk, out)
 
-    return LazyArray(shape, joined.dtype, fill)
+    dtype = functools.reduce(jnp.promote_types, {part.dtype for part in parts})
+    return _apply(LazyArray(parts[0].shape, dtype, fill), shared[::-1], method)
 
 
-def _joined(link: Link, param: LazyArray) -> LazyArray:
-    """Reverses `_with_heads`, by reading whole heads."""
-    shape = link.joined_shape
-    if shape == param.shape:
-        return param
-    groups = _axis_groups(shape, param.shape)
-
-    def fill(chunk: Chunk, out: np.ndarray) -> None:
-        offsets, sizes = map(list, whole(param.shape))
-        covered = []
-        for group, start, size in zip(groups, *chunk, strict=True):
-            head = math.prod(in_order(param.shape, group[1:]))
-            first, number = start // head, -(-(start + size) // head) - start // head
-            if group:
-                offsets[group[0]], sizes[group[0]] = first, number
-            covered.append((first * head, number * head))
-        box = Chunk(*(tuple(axis[i] for axis in covered) for i in range(2)))
-        values = param.read(Chunk(tuple(offsets), tuple(sizes))).reshape(box.sizes)
-        out[...] = values[slices(chunk, box)]
-
-    return LazyArray(shape, param.dtype, fill)
+def _apply(x: LazyArray, operations: Sequence[Operation], method: str) -> LazyArray:
+    for operation in operations:
+        x = getattr(operation, method)(x)
+    return x

@@ -10,9 +10,8 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.transfers import to_host
 from fnopt.interop.mapping import _links
-from fnopt.interop.mapping._links import Link, as_lazy
-from fnopt.interop.mapping._pairing import bare
-from fnopt.interop.mapping._weights import by_param, tensors_of
+from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose, by_param
+from fnopt.interop.mapping._rules import bare
 from fnopt.optim.state_dict import RULES, Rule, rule_of
 
 Values: TypeAlias = Mapping[str, Any]
@@ -22,20 +21,20 @@ _SLOTS = {slot for rule in RULES.values() for slot in rule.slots}
 
 
 def links_by_key(name_of: Mapping[Any, str], links: Links, ignored: Collection[str]) -> Links:
-    """The links for each key of a PyTorch state dict, less those of ignored tensors."""
+    """Returns the links for each key of a PyTorch state dict, except for ignored tensors."""
     name_of = {key: bare(name) for key, name in name_of.items()}
     if unknown := set(name_of.values()) - links.keys() - set(map(bare, ignored)):
         raise ValueError(f"The optimizer has {listing(unknown)}, which the map's weights lack.")
     by_key = {key: links[name] for key, name in name_of.items() if name in links}
-    key_of = {own: key for key, own in by_key.items()}
-    if repeated := {own[0].name for key, own in by_key.items() if key_of[own] != key}:
+    key_of = {parts: key for key, parts in by_key.items()}
+    if repeated := {parts[0].param for key, parts in by_key.items() if key_of[parts] != key}:
         raise ValueError(f"The optimizer has more than one entry for {listing(repeated)}.")
     trained = by_param(by_key)
-    for tensor, own in links.items():
-        if own not in key_of and own[0].name in trained:
+    for tensor, parts in links.items():
+        if parts not in key_of and parts[0].param in trained:
             raise ValueError(
                 f"The optimizer lacks {tensor!r}, but has other tensors that become "
-                f"{own[0].name!r}. A parameter cannot be trained in part."
+                f"{parts[0].param!r}. A parameter cannot be trained in part."
             )
     return by_key
 
@@ -69,29 +68,29 @@ def to_torch(state_dict: Values, like: Values, links: Links) -> dict[str, Any]:
     if lost := entries.keys() - by_param(links).keys():
         raise ValueError(f"The PyTorch optimizer has no place for the state of {listing(lost)}.")
     group_of = {name: group for group in state_dict["param_groups"] for name in group["params"]}
-    for own in links.values():
+    for parts in links.values():
         # Whether their settings agree is checked for the whole group.
-        members = {x.name: (x.name in group_of, entries.get(x.name, {})) for x in own}
+        members = {x.param: (x.param in group_of, entries.get(x.param, {})) for x in parts}
         _check_alike(members, "one tensor")
     groups = [
         _group_to_torch(
-            group, {x: group_of[x.name] for x in _links_in(group, links) if x.name in group_of}
+            group, {x: group_of[x.param] for x in _links_in(group, links) if x.param in group_of}
         )
         for group in like["param_groups"]
     ]
 
     state: dict[Any, dict[str, Any]] = {}
     for key, (first, *_) in links.items():
-        if first.name in entries:
-            step = entries[first.name]["step"]
-            if _rule(group_of[first.name]).torch_counts_steps:
+        if first.param in entries:
+            step = entries[first.param]["step"]
+            if _rule(group_of[first.param]).torch_counts_steps:
                 state[key] = {"step": np.array(step, np.float32)}
             elif step:  # Without a count, PyTorch takes any state as a sign of a first step.
                 state[key] = {}
     for slot in dict.fromkeys(field for e in entries.values() for field in e if field != "step"):
         values = {name: entry[slot] for name, entry in entries.items() if slot in entry}
-        having = {key: links[key] for key in state if links[key][0].name in values}
-        for key, tensor in tensors_of(values, having, f"The {slot} of ").items():
+        having = {key: links[key] for key in state if links[key][0].param in values}
+        for key, tensor in _links.build_tensors(values, having, f"The {slot} of ").items():
             state[key][slot] = tensor
     return {"state": state, "param_groups": groups}
 
@@ -101,22 +100,22 @@ def _links_in(group: Values, links: Links) -> list[Link]:
 
 
 def _is_slot(field: str, value: Any) -> bool:
-    """Whether it has an element for each of its parameter's. Counts and such have no layout."""
+    """Whether the field has the parameter's shape, as a moment does and a count does not."""
     return value is not None and field != "step" and (field in _SLOTS or np.shape(value) != ())
 
 
 def _check_alike(members: Mapping[str, tuple[object, Values]], whole: str) -> None:
-    """Refuses to join states unless all but their slots' values agree. Each has its group."""
+    """Checks that states which become one have the same group, fields and counts."""
     (first, (group, entry)), *others = members.items()
 
     def counts(entry: Values) -> dict[str, Any]:
         return {k: ... if _is_slot(k, x) else to_host(x).item() for k, x in entry.items()}
 
-    for other, (own_group, own) in others:
+    for other, (other_group, other_entry) in others:
         both = f"{first!r} and {other!r} become {whole}"
-        if own_group != group:
+        if other_group != group:
             raise ValueError(f"{both}, but are in different groups.")
-        if (a := counts(entry)) != (b := counts(own)):
+        if (a := counts(entry)) != (b := counts(other_entry)):
             if a.get("step") == b.get("step"):
                 raise ValueError(f"{both}, but their states differ: {list(a)} and {list(b)}.")
             steps = " and ".join(f"{x.get('step', 0):g}" for x in (a, b))
@@ -125,37 +124,37 @@ def _check_alike(members: Mapping[str, tuple[object, Values]], whole: str) -> No
 
 def _slot_from_torch(field: str, values: Mapping[Link, Any]) -> Any:
     (link, value), *_ = values.items()
-    unmoved = link.jax_shape == link.torch_shape and link.axes == tuple(sorted(link.axes))
-    if link.is_plain and unmoved and field not in _SLOTS:
-        return value  # Of an algorithm that fnopt lacks, so any shape may be right.
-    what = f"The {field} of {link.name!r}"
-    tensors = {x: as_lazy(what, value, x.torch_shape) for x, value in values.items()}
-    if link.is_plain and not isinstance(value, LazyArray):
-        return to_host(value).transpose(link.axes).reshape(link.jax_shape)  # A view.
-    return _links.from_torch(tensors)
+    if link.operations == (Transpose(tuple(range(len(link.torch_shape)))),) and field not in _SLOTS:
+        return value  # It belongs to an algorithm that fnopt lacks, so any shape may be right.
+    what = f"The {field} of {link.param!r}"
+    tensors = {x: _links.as_lazy(what, value, x.torch_shape) for x, value in values.items()}
+    match link.operations:
+        case [Transpose(axes)] | [Transpose(axes), Reshape()] if not isinstance(value, LazyArray):
+            return to_host(value).transpose(axes).reshape(link.jax_shape)
+    return _links.build_param(tensors)
 
 
 def _groups_from_torch(group: Values, links: list[Link]) -> list[dict[str, Any]]:
-    """The group in JAX's names. It is divided where its matrices get different axes."""
+    """Returns the group in JAX's names, divided if its matrices need different `axes`."""
     settings = {key: value for key, value in group.items() if key != "param_names"}
     rule = rule_of(group)
     if not links or rule is None or rule.elementwise:
-        return [settings | {"params": list(dict.fromkeys(x.name for x in links))}]
+        return [settings | {"params": list(dict.fromkeys(x.param for x in links))}]
     by_axes: dict[object, dict[str, None]] = {}
     for link in links:
         inputs, outputs = (side if len(side) > 1 else side[0] for side in _matrix_axes(rule, link))
-        by_axes.setdefault((inputs, outputs), {})[link.name] = None
+        by_axes.setdefault((inputs, outputs), {})[link.param] = None
     return [settings | {"params": list(names), "axes": axes} for axes, names in by_axes.items()]
 
 
 def _group_to_torch(like: Values, groups: Mapping[Link, Values]) -> dict[str, Any]:
-    """A PyTorch group with the settings on which its members' groups here agree."""
+    """Returns PyTorch's group with the settings of its parameters, which must all agree."""
     if not groups:
         return dict(like)
     rule = _rule(next(iter(groups.values())))
-    members = {x.name: {k: g[k] for k in rule.torch_keys if k in g} for x, g in groups.items()}
+    members = {x.param: {k: g[k] for k in rule.torch_keys if k in g} for x, g in groups.items()}
     first, settings = next(iter(members.items()))
-    if others := [name for name, own in members.items() if own != settings]:
+    if others := [name for name, found in members.items() if found != settings]:
         raise ValueError(
             f"{first!r} and {listing(others)} are in one group in PyTorch, "
             "but have different settings here."
@@ -168,22 +167,30 @@ def _group_to_torch(like: Values, groups: Mapping[Link, Values]) -> dict[str, An
         sides = [sorted(np.atleast_1d(side) % len(link.jax_shape)) for side in group["axes"]]
         if sides != list(map(list, expected := _matrix_axes(rule, link))):
             raise ValueError(
-                f"{link.name!r} has axes={group['axes']} here, but PyTorch's {rule.title} would "
+                f"{link.param!r} has axes={group['axes']} here, but PyTorch's {rule.title} would "
                 f"step it as with axes={expected}."
             )
     return {**like, **settings}
 
 
 def _matrix_axes(rule: Rule, link: Link) -> tuple[tuple[int, ...], ...]:
-    """The parameter's axes for the inputs and the outputs of PyTorch's matrix."""
-    if link.fuse or link.split:
-        raise ValueError(
-            f"{link.name!r} is {'fused' if link.fuse else 'split'}, and {rule.title} steps each "
-            "matrix as a whole, so its state cannot be. Keep the matrices as PyTorch has them."
-        )
-    if len(link.axes) != len(axes := rule.implied_by_torch["axes"]):
-        raise ValueError(f"{link.name!r} is no matrix in PyTorch, as {rule.title} needs there.")
-    return tuple(link.jax_axes[axis] for axis in axes)
+    """Returns the parameter's axes that hold the inputs and the outputs of PyTorch's matrix."""
+    if len(link.torch_shape) != len(torch_axes := rule.implied_by_torch["axes"]):
+        raise ValueError(f"{link.param!r} is no matrix in PyTorch, as {rule.title} needs there.")
+    sides = [(axis % 2,) for axis in torch_axes]
+    for step in link.operations:
+        if isinstance(step, Transpose):
+            sides = [(step.axes.index(axis),) for (axis,) in sides]
+        elif isinstance(step, Reshape):
+            sides = [tuple(step.groups[axis]) for (axis,) in sides]
+        elif isinstance(step, Split | Join):
+            if any(step.sizes[axis] != step.shape[axis] for axis in step.old_axes):
+                raise ValueError(
+                    f"{link.param!r} is {'fused' if isinstance(step, Join) else 'split'}, and "
+                    f"{rule.title} steps each matrix as a whole. Keep PyTorch's matrices."
+                )
+            sides = [(step.old_axes[axis],) for (axis,) in sides]
+    return tuple(sides)
 
 
 def _rule(group: Values) -> Rule:

@@ -1,20 +1,22 @@
-"""`ParamMap`."""
+"""`ParamMap`, and how it loads weights without changing a value."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
+from fnopt._common.errors import naming
+from fnopt._common.lazy import LazyArray
 from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
 from fnopt._common.patterns import matches
-from fnopt._common.tiling import Chunk, Shape
+from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
+from fnopt._common.transfers import to_device_like
 from fnopt.interop.formats import flattened
-from fnopt.interop.mapping import _optimizer, _pairing, _weights
-from fnopt.interop.mapping._hints import advice
+from fnopt.interop.mapping import _hints, _links, _optimizer, _rules
 from fnopt.interop.mapping._links import Link
-from fnopt.interop.mapping._pairing import Layouts, Parts, Piece, Rename, Stack, bare
-from fnopt.interop.mapping._wording import rows
+from fnopt.interop.mapping._rules import Layouts, Parts, Piece, Rename, Stack, bare
 from fnopt.optim.state_dict import Names, names_by_key
 
 
@@ -41,6 +43,8 @@ class ParamMap:
         stack: Rules such as `{"layers.{i}.*": "layers.*"}`, which make each index a new
             leading axis. `(name, axis)` gives another.
         tied: For a tensor that is a second name of another, that other one.
+        untied: Patterns for matrices that are separate weights although their values are
+            equal. Other equal matrices are refused, as a tie that the JAX model has lost.
         ignore: Patterns for the names, on either side, that may stay unmatched.
 
     Attributes:
@@ -74,6 +78,7 @@ class ParamMap:
         split: Parts | None = None,
         stack: Stack | None = None,
         tied: Mapping[str, str] | None = None,
+        untied: str | Iterable[str] = (),
         ignore: str | Iterable[str] = (),
     ) -> None:
         tensors, leaves, tied = _by_bare_name(weights), flatten(params), tied or {}
@@ -81,21 +86,26 @@ class ParamMap:
         tensors |= {b: tensors[a] for a, b in tied.items() if a in tensors and b not in tensors}
         if absent := set(tied.values()) - (tensors.keys() - tied.keys()):
             raise ValueError(f"tied= leads to {listing(absent)}: not among the other weights.")
-        own_names = [name for name in tensors if name not in tied]
-        pieces = _pairing.pieces_of(own_names, rename or {}, fuse or {}, split or {}, stack or {})
+        sources = [name for name in tensors if name not in tied]
+        pieces = _rules.pieces_of(sources, rename or {}, fuse or {}, split or {}, stack or {})
         shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
-        spelled = {bare(name): name for name in leaves}
+        full_name = {bare(name): name for name in leaves}
         matched: dict[str, list[Piece]] = {}
         for piece in pieces:
-            if found := _pairing.counterpart(piece.name, spelled):
-                matched.setdefault(spelled[found], []).append(piece)
-        links = _pairing.links_of(matched, tensors, shapes, layouts or {})
+            if found := _rules.counterpart(piece.name, full_name):
+                matched.setdefault(full_name[found], []).append(piece)
+        links = _rules.links_of(matched, tensors, shapes, layouts or {})
 
         self._links = links | {alias: links[name] for alias, name in tied.items() if name in links}
         self._names = [name for name in weights if bare(name) in self._links]
         self.unmatched_torch = tuple(name for name in weights if bare(name) not in self._links)
         self.unmatched_jax = tuple(name for name in leaves if name not in matched)
-        self._check_unmatched(ignore, pieces, tensors, shapes, has_layouts=bool(layouts))
+        self._untied = sorted(links.keys() - _not_matching(untied, links))
+        loose = _not_matching(ignore, self.unmatched_torch)
+        empty = _not_matching(ignore, self.unmatched_jax)
+        if loose or empty:
+            sides = {n: np.shape(tensors[bare(n)]) for n in loose}, {n: shapes[n] for n in empty}
+            raise self._unmatched_error(*sides, pieces, has_layouts=bool(layouts))
 
     def params_from_torch(self, weights: Mapping[str, Any], like: PyTree) -> PyTree:
         """Returns `like` with the values of `weights`, in its own dtypes and shardings.
@@ -109,13 +119,24 @@ class ParamMap:
         if difference := name_difference(expected=expected, found=found):
             raise ValueError(f"These are not the weights that the map was made for: {difference}.")
         self._check_params(like)
-        links = {bare(name): own for name, own in self._pairs().items()}
-        return map_named(_weights.params_of(tensors, links, flatten(like)).get, like)
+        sources: dict[tuple[Link, ...], tuple[str, LazyArray]] = {}
+        for name in map(bare, self._names):
+            parts = self._links[name]
+            tensor = _links.as_lazy(repr(name), tensors[name], parts[0].torch_shape)
+            if not _equal(sources.setdefault(parts, (name, tensor))[1], tensor):
+                raise ValueError(f"{name!r} differs from the weight that tied= ties it to.")
+        self._check_no_lost_tie(dict(sources.values()))
+        params = flatten(like)
+        for name, links in _links.by_param({parts: parts for parts in sources}).items():
+            value = _links.build_param({link: sources[parts][1] for link, parts in links.items()})
+            with naming(repr(name)):
+                params[name] = to_device_like(_cast_exactly(value, params[name]), params[name])
+        return map_named(lambda name, _: params[name], like)
 
     def params_to_torch(self, params: PyTree) -> dict[str, np.ndarray]:
         """Returns a state dict for the PyTorch model, less its unmatched tensors."""
         self._check_params(params)
-        return _weights.tensors_of(flatten(params), self._pairs())
+        return _links.build_tensors(flatten(params), self._pairs())
 
     def optimizer_from_torch(
         self, saved: Mapping[str, Any], *, names: Names = None
@@ -161,72 +182,73 @@ class ParamMap:
         return _optimizer.to_torch(state_dict, like, links)
 
     def __repr__(self) -> str:
-        lines = [_line(name, x) for name, own in self._pairs().items() for x in own]
+        lines = [f"{name!r}{x}" for name, parts in self._pairs().items() for x in parts]
         lines += [f"{name!r} -> unmatched" for name in self.unmatched_torch]
         lines += [f"unmatched -> {name!r}" for name in self.unmatched_jax]
         return "\n  ".join(["ParamMap(", *lines]) + "\n)"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data, so that a pickle names nothing private."""
-        return {
-            "links": {tensor: list(map(tuple, own)) for tensor, own in self._links.items()},
-            "names": self._names,
-            "unmatched": (self.unmatched_torch, self.unmatched_jax),
-        }
+        """Returns plain data, so that a pickle names no private class."""
+        links = {name: list(map(_links.pickled, parts)) for name, parts in self._links.items()}
+        unmatched = self.unmatched_torch, self.unmatched_jax
+        return dict(links=links, names=self._names, unmatched=unmatched, untied=self._untied)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._links = {name: tuple(Link(*x) for x in own) for name, own in state["links"].items()}
-        self._names, (self.unmatched_torch, self.unmatched_jax) = state["names"], state["unmatched"]
+        self._links = {n: tuple(_links.unpickled(*x) for x in p) for n, p in state["links"].items()}
+        self._names, self._untied = state["names"], state.get("untied", [])
+        self.unmatched_torch, self.unmatched_jax = state["unmatched"]
 
     def _pairs(self) -> dict[str, tuple[Link, ...]]:
         return {name: self._links[bare(name)] for name in self._names}
 
-    def _check_unmatched(
+    def _unmatched_error(
         self,
-        ignore: str | Iterable[str],
+        tensors: Mapping[str, Shape],
+        params: Mapping[str, Shape],
         pieces: list[Piece],
-        tensors: Mapping[str, Any],
-        shapes: Mapping[str, Shape],
-        *,
         has_layouts: bool,
-    ) -> None:
-        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-        ours, theirs = (
-            [name for name in names if not any(matches(p, bare(name), None) for p in patterns)]
-            for names in (self.unmatched_torch, self.unmatched_jax)
+    ) -> ValueError:
+        shape_of = {bare(name): shape for name, shape in tensors.items()}
+        loose = [piece for piece in pieces if piece.tensor in shape_of]
+        links = {name: link for name, (link, *_) in self._links.items()}
+        advice = _hints.suggestions(
+            [(piece.name, shape_of[piece.tensor]) for piece in loose],
+            {bare(name): shape for name, shape in params.items()},
+            {name: x.torch_shape for name, x in links.items() if x.param.endswith("embedding")},
+            stacked=any(piece.indices for piece in loose),
         )
-        if not ours and not theirs:
-            return
-        left = {bare(name): name for name in ours}
-        loose = [piece for piece in pieces if piece.tensor in left]
-        hints = [
-            *advice(
-                [(piece.name, np.shape(tensors[piece.tensor])) for piece in loose],
-                {bare(name): shapes[name] for name in theirs},
-                {
-                    name: x.torch_shape
-                    for name, (x, *_) in self._links.items()
-                    if x.name.endswith("embedding")
-                },
-                stacked=any(piece.indices for piece in loose),
-            )
-        ] or ["Pass rename=, fuse=, split=, stack=, tied= or ignore=."]
-        if ours and not has_layouts and any(name.endswith("kernel") for name in theirs):
+        hints = list(advice) or ["Pass rename=, fuse=, split=, stack=, tied= or ignore=."]
+        if tensors and not has_layouts and any(name.endswith("kernel") for name in params):
             hints.append("Each kernel also needs its layout in layouts=.")
         lines = [" ".join(["Some names are unmatched.", *hints])]
-        if ours:
-            now = {left[p.tensor]: f" -> {p.name!r}" for p in loose if p.name != p.tensor}
-            found = {name: np.shape(tensors[bare(name)]) for name in ours}
-            lines += ["Unmatched in PyTorch:", *rows(found, now)]
-        if theirs:
-            lines += ["Unmatched in JAX:", *rows({name: shapes[name] for name in theirs}, {})]
-        raise ValueError("\n".join(lines))
+        renamed = {p.tensor: f" -> {p.name!r}" for p in loose if p.name != p.tensor}
+        for side, shapes, notes in ("PyTorch", tensors, renamed), ("JAX", params, {}):
+            lines += [f"Unmatched in {side}:"] if shapes else []
+            for name, more in _hints.folded(shapes).items():
+                lines.append(f"  {name!r} {shapes[name]}{notes.get(bare(name), '')}{more}")
+        return ValueError("\n".join(lines))
 
     def _check_params(self, params: PyTree) -> None:
-        expected = {x.name for own in self._links.values() for x in own}
         found = flatten(params).keys() - self.unmatched_jax
-        if difference := name_difference(expected=expected, found=found):
+        if difference := name_difference(expected=_links.by_param(self._links), found=found):
             raise ValueError(f"These are not the params that the map was made for: {difference}.")
+
+    def _check_no_lost_tie(self, tensors: Mapping[str, LazyArray]) -> None:
+        """A file may not mark a tie, but trained matrices are never equal by chance."""
+        first_with: dict[object, str] = {}
+        for name, tensor in tensors.items():
+            if len(tensor.shape) < 2 or not tensor.nbytes:
+                continue
+            sample = tensor.read(next(_blocks(tensor.shape, 256)))
+            twin = first_with.setdefault((tensor.shape, sample.tobytes()), name)
+            apart = self._links[twin][0].param != self._links[name][0].param
+            suspect = apart and (sample != sample.flat[0]).any() and {name, twin} - {*self._untied}
+            if suspect and _equal(tensors[twin], tensor):
+                raise ValueError(
+                    f"{twin!r} and {name!r} are equal, as tied weights are, but would train apart "
+                    f"in JAX. Give the JAX model one parameter, and pass tied={{{name!r}: "
+                    f"{twin!r}}} to ParamMap. If they are separate, pass untied={[twin, name]}."
+                )
 
 
 __test__ = {"ParamMap": ParamMap.__doc__}  # doctest skips a class of another module.
@@ -249,16 +271,36 @@ def _by_bare_name(weights: Mapping[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-def _line(tensor: str, link: Link) -> str:
-    def index(chunk: Chunk, shape: Shape, stacked: Iterable[int] = ()) -> str:
-        axes = zip(*chunk, shape, strict=True)
-        parts = [":" if size == full else f"{i}:{i + size}" for i, size, full in axes]
-        for axis in stacked:
-            parts[axis] = str(chunk.offsets[axis])
-        return f"[{', '.join(parts)}]"
+def _not_matching(patterns: str | Iterable[str], names: Iterable[str]) -> list[str]:
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    return [name for name in names if not any(matches(p, bare(name), None) for p in patterns)]
 
-    stacked = [axis for axis, _, _ in link.stack]
-    source = index(link.boxes()[0], link.torch_shape) if link.split else ""
-    target = index(link.placed, link.joined_shape, stacked) if link.fuse or stacked else ""
-    reshaped = f", reshaped to {link.jax_shape}" if link.jax_shape != link.joined_shape else ""
-    return f"{tensor!r}{source} -> {link.name!r}{target}, axes {link.axes}{reshaped}"
+
+def _cast_exactly(value: LazyArray, like: Any) -> LazyArray:
+    """Returns `value` in the dtype of `like`. Reading it fails if the cast changes a number."""
+    dtype = jax.dtypes.canonicalize_dtype(like.dtype)
+    refusal = ValueError(
+        f"It is {dtype}{list(like.shape)}, which cannot hold the saved "
+        f"{value.dtype}{list(value.shape)}. Cast one of them first."
+    )
+
+    def cast(chunk: Chunk, out: np.ndarray) -> None:
+        saved = value.read(chunk)
+        for block in _blocks(chunk.sizes):
+            index = slices(block, whole(chunk.sizes))
+            with np.errstate(all="ignore"):
+                out[index] = saved[index]
+                if not np.array_equal(out[index].astype(value.dtype), saved[index], True):
+                    raise refusal
+
+    if value.shape != like.shape:
+        raise refusal
+    return value if value.dtype == dtype else LazyArray(value.shape, dtype, cast)
+
+
+def _blocks(shape: Shape, elements: int = 2**20) -> Iterator[Chunk]:
+    return tiles(whole(shape), tile_shape(shape, elements, (0,) * len(shape)), shape)
+
+
+def _equal(a: LazyArray, b: LazyArray) -> bool:
+    return a == b or all(np.array_equal(a.read(x), b.read(x), True) for x in _blocks(a.shape))

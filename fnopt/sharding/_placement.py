@@ -1,12 +1,11 @@
 """Decides how one array is split over a mesh."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from fnopt.sharding._model import Shaped
@@ -17,9 +16,7 @@ Axis: TypeAlias = str | Sequence[str] | None
 STRATEGIES = ("full", "hybrid", "replicate", "optimizer_state")
 
 
-class Options(NamedTuple):
-    """How one unit is sharded."""
-
+class UnitSettings(NamedTuple):
     strategy: str
     axes: Axes
     min_size: int
@@ -29,22 +26,21 @@ class Placement(NamedTuple):
     """Where one parameter and its optimizer state go."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype
     sharding: NamedSharding
     state_sharding: NamedSharding
     reason: str | None  # Why the parameter is not split over its unit's axes.
 
 
-def options(
-    mesh: Mesh, taken: Collection[str], *, strategy: str, axis: Axis, min_size: int
-) -> Options:
-    """Validates a unit's options. `taken` has the axes over which the model is split already."""
+def validated(
+    mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: int
+) -> UnitSettings:
+    """Validates a unit's settings. `taken` has the axes over which the model is split already."""
     if strategy not in STRATEGIES:
         raise ValueError(f"Unknown strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
     if not isinstance(min_size, Real) or min_size < 0:
         raise ValueError(f"min_size must be a number of elements, but it is {min_size!r}.")
     if axis is not None:
-        axes = axes_of(axis)
+        axes = _axes_of(axis)
         if not axes or len(set(axes) & set(mesh.axis_names)) < len(axes):
             raise ValueError(f"Unknown or repeated axis {axis!r}. The mesh has {mesh.axis_names}.")
     elif len(mesh.axis_names) == 1:
@@ -62,7 +58,7 @@ def options(
             "The strategy 'hybrid' shards over some axes and replicates over the others, "
             f"but {axes} is all that the mesh has."
         )
-    return Options(strategy, axes, min_size)
+    return UnitSettings(strategy, axes, min_size)
 
 
 def existing_specs(
@@ -77,20 +73,15 @@ def existing_specs(
             spec = sharding.spec
             if isinstance(sharding.mesh, Mesh):
                 meshes.setdefault(sharding.mesh, name)
-        entries = [axes_of(entry) for entry in annotations.get(name, spec)]
+        entries = [_axes_of(entry) for entry in annotations.get(name, spec)]
         if unknown := {axis for entry in entries for axis in entry} - set(mesh.axis_names):
-            source = (
-                "is annotated with" if name in annotations else "is split, on another mesh, over"
-            )
+            source = "is annotated with" if name in annotations else "is split on another mesh over"
             raise ValueError(
-                f"{name!r} {source} the axis {min(unknown)!r}, "
-                f"but the plan's mesh has {mesh.axis_names}."
+                f"{name!r} {source} {min(unknown)!r}, but the plan's mesh has {mesh.axis_names}."
             )
         sizes = [_size(mesh, entry) for entry in entries]
         if len(sizes) > len(array.shape) or any(map(int.__mod__, array.shape, sizes)):
-            raise ValueError(
-                f"{name!r} has shape {array.shape}, which cannot be split {sizes} ways."
-            )
+            raise ValueError(f"{name!r} has shape {array.shape}, and cannot be split {sizes} ways.")
         specs[name] = entries + [()] * (len(array.shape) - len(entries))
     if len(meshes) > 1:
         (one, first), (other, second), *_ = meshes.items()
@@ -101,40 +92,31 @@ def existing_specs(
 
 
 def place(
-    array: Shaped, existing: list[Axes], annotated: bool, mesh: Mesh, unit: Options
+    shape: tuple[int, ...], existing: list[Axes], annotated: bool, mesh: Mesh, unit: UnitSettings
 ) -> Placement:
-    """Adds the unit's axes to the ones that `array` is split over already."""
-    split, reason = _split(array.shape, existing, mesh, unit)
-    whole = existing
-    if not annotated:
-        whole = [tuple(axis for axis in entry if axis not in unit.axes) for entry in existing]
+    """Adds the unit's axes to the ones that the array is split over already."""
+    axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))
+    divisible = [d for d, n in enumerate(shape) if n % _size(mesh, existing[d] + axes) == 0]
+    split, reason = existing, None
+    if axes and math.prod(shape) < unit.min_size:
+        reason = f"fewer than {unit.min_size} elements"
+    elif axes and not divisible:
+        reason = f"no dimension is divisible by {_size(mesh, axes)}"
+    elif axes:
+        # A dimension that tensor parallelism splits is the last resort.
+        best = max(divisible, key=lambda d: (not existing[d], shape[d]))
+        split = [entry + axes if d == best else entry for d, entry in enumerate(existing)]
+    whole = [tuple(a for a in entry if annotated or a not in unit.axes) for entry in existing]
     state = whole if unit.strategy == "replicate" else split
     if unit.strategy in ("replicate", "optimizer_state"):
         split, reason = whole, f"strategy {unit.strategy!r}"
-    shardings = _sharding(mesh, split), _sharding(mesh, state)
-    return Placement(tuple(array.shape), array.dtype, *shardings, reason)
+    return Placement(shape, _sharding(mesh, split), _sharding(mesh, state), reason)
 
 
-def axes_of(entry: Axis) -> Axes:
-    return (
-        () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (str(entry),)
-    )
-
-
-def _split(
-    shape: tuple[int, ...], existing: list[Axes], mesh: Mesh, unit: Options
-) -> tuple[list[Axes], str | None]:
-    axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))
-    if not axes:
-        return existing, None
-    if math.prod(shape) < unit.min_size:
-        return existing, f"fewer than {unit.min_size} elements"
-    divisible = [d for d, n in enumerate(shape) if n % _size(mesh, existing[d] + axes) == 0]
-    if not divisible:
-        return existing, f"no dimension is divisible by {_size(mesh, axes)}"
-    # A dimension that tensor parallelism splits is the last resort.
-    best = max(divisible, key=lambda d: (not existing[d], shape[d]))
-    return [entry + axes if d == best else entry for d, entry in enumerate(existing)], None
+def _axes_of(entry: Axis) -> Axes:
+    if isinstance(entry, tuple | list):
+        return tuple(entry)
+    return () if entry is None else (str(entry),)
 
 
 def _size(mesh: Mesh, axes: Axes) -> int:

@@ -1,4 +1,4 @@
-"""Works out the links from a map's rules: first by the names alone, and then by the shapes."""
+"""Turns a map's rules into links: it follows the names first, and then works out the shapes."""
 
 import contextlib
 import itertools
@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from fnopt._common.errors import warn
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, matches, select
 from fnopt._common.tiling import Shape
-from fnopt.interop.mapping._links import Link, fits, in_order
-from fnopt.interop.mapping._wording import nearest
+from fnopt.interop.mapping._hints import FLAX_WEIGHTS, no_match_error
+from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]
@@ -27,31 +26,22 @@ _WRAPPERS = re.compile(
     r"^((module|_orig_mod)\.)+|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
 )
 _INDEX = r"\{\w*\}"
-_NAMES_SEEN = {
-    "rename": "the names as its earlier rules leave them",
-    "layouts": "PyTorch's own names, before rename=",
-    "fuse": "the names after rename=",
-    "split": "the names after rename=",
-    "stack": "the names after rename=, fuse= and split=",
-}
-FLAX_WEIGHTS = ("kernel", "embedding", "scale")
 
 
 class Piece(NamedTuple):
-    """A tensor, or one part of a split one, on its way to a parameter."""
+    """A tensor, or one part of a split tensor, with what the rules say of it."""
 
     tensor: str
-    name: str
-    """What the rules so far have made of the tensor's name."""
-    cut: Literal["fuse", "split", ""] = ""
-    part: int = 0
-    axis: int = -1
-    indices: tuple[int, ...] = ()
+    name: str  # What the rules have made of the tensor's name.
+    rule: Literal["fuse", "split", ""] = ""
+    part: int = 0  # Its position in the list of that rule.
+    axis: int = -1  # The axis of that rule.
+    indices: tuple[int, ...] = ()  # The numbers that `stack` found in its name.
     stack_axes: tuple[int, ...] = ()
 
 
 def bare(name: str) -> str:
-    """A name without what PyTorch's wrappers add to it."""
+    """Returns a name without what PyTorch's wrappers add to it."""
     return _WRAPPERS.sub("", name)
 
 
@@ -69,7 +59,7 @@ def pieces_of(
 
 
 def counterpart(name: str, params: Collection[str]) -> str | None:
-    """The parameter with this name, or else the one that is Flax's word for this `weight`."""
+    """Returns the parameter of this name, or else the one with Flax's word for `weight`."""
     if name in params:
         return name
     if _last(name) != "weight":
@@ -88,21 +78,25 @@ def links_of(
 ) -> dict[str, tuple[Link, ...]]:
     """Returns each tensor's links, given each parameter's pieces and shape."""
     layout_of = _layout_function(layouts, tensors)
-    found: dict[str, dict[int, Link]] = {}
-    for name, own in pieces.items():
-        _check_places(name, own)
-        plain = [_plain_link(p.tensor, tensors[p.tensor], name, shapes, layout_of) for p in own]
+    links: dict[Piece, Link] = {}
+    for param, members in pieces.items():
+        _check_places(param, members)
+        for piece in members:
+            tensor = tensors[piece.tensor]
+            links[piece] = _transposed(piece.tensor, tensor, param, shapes[param], layout_of)
+    by_tensor: dict[str, list[Piece]] = {}
+    for piece in sorted(links, key=lambda piece: piece.part):
+        by_tensor.setdefault(piece.tensor, []).append(piece)
+    for parts in by_tensor.values():
+        if parts[0].rule == "split":
+            links |= _with_split({piece: links[piece] for piece in parts}, pieces)
+    for members in pieces.values():
+        separate = {piece: links[piece] for piece in members}
         try:
-            joined = _join(own, plain)
+            links |= _with_join(separate)
         except ValueError as error:
-            raise ValueError(f"{error}{_another_layout(own, plain)}") from None
-        for piece, link in zip(own, joined, strict=True):
-            found.setdefault(piece.tensor, {})[piece.part] = link
-    return {
-        tensor: _end_to_end(tensor, [link for _, link in sorted(found[tensor].items())])
-        for tensor in tensors
-        if tensor in found
-    }
+            raise ValueError(f"{error}{_another_layout(separate)}") from None
+    return {name: tuple(links[piece] for piece in parts) for name, parts in by_tensor.items()}
 
 
 def _renamed(tensors: Sequence[str], rules: Rename) -> dict[str, str]:
@@ -113,7 +107,7 @@ def _renamed(tensors: Sequence[str], rules: Rename) -> dict[str, str]:
         return names
     names = {tensor: tensor for tensor in tensors}
     for old, new in _items("rename", rules):
-        names |= {tensor: _spelled(new, hit) for tensor, hit in _hits("rename", old, [new], names)}
+        names |= {key: _filled(new, hit) for key, hit in _matches("rename", old, [new], names)}
     return names
 
 
@@ -121,8 +115,8 @@ def _fused(names: Mapping[str, str], rules: Parts) -> Iterator[tuple[str, list[P
     for fused, parts, axis in _parts("fuse", rules):
         present: dict[str, set[str]] = {}
         for i, part in enumerate(parts):
-            for tensor, hit in _hits("fuse", part, [fused], names):
-                present.setdefault(name := _spelled(fused, hit), set()).add(part)
+            for tensor, hit in _matches("fuse", part, [fused], names):
+                present.setdefault(name := _filled(fused, hit), set()).add(part)
                 yield part, [Piece(tensor, name, "fuse", i, axis)]
         for name, found in present.items():
             if absent := set(parts) - found:
@@ -131,9 +125,9 @@ def _fused(names: Mapping[str, str], rules: Parts) -> Iterator[tuple[str, list[P
 
 def _split(names: Mapping[str, str], rules: Parts) -> Iterator[tuple[str, list[Piece]]]:
     for fused, parts, axis in _parts("split", rules):
-        for tensor, hit in _hits("split", fused, parts, names):
-            spelled = (_spelled(part, hit) for part in parts)
-            yield fused, [Piece(tensor, name, "split", i, axis) for i, name in enumerate(spelled)]
+        for tensor, hit in _matches("split", fused, parts, names):
+            new_names = (_filled(part, hit) for part in parts)
+            yield fused, [Piece(tensor, name, "split", i, axis) for i, name in enumerate(new_names)]
 
 
 def _stacked(pieces: list[Piece], rules: Stack) -> list[Piece]:
@@ -150,24 +144,24 @@ def _stacked(pieces: list[Piece], rules: Stack) -> list[Piece]:
                 "{'layers.{i}.*': 'layers.*'}. With (name, axes), each index needs an axis."
             )
         found: dict[str, set[int]] = {}
-        for i, hit in _hits("stack", old, [new], names):
+        for i, hit in _matches("stack", old, [new], names):
             indices = tuple(map(int, hit.groupdict().values()))
-            piece = pieces[i]._replace(name=_spelled(new, hit), indices=indices, stack_axes=axes)
+            piece = pieces[i]._replace(name=_filled(new, hit), indices=indices, stack_axes=axes)
             if stacked.setdefault(i, piece) is piece:
                 found.setdefault(piece.name, set()).add(indices[0])
-        _warn_of_shifts({frozenset(own): name for name, own in found.items()})
+        _check_aligned({frozenset(layers): name for name, layers in found.items()})
     return [stacked.get(i, piece) for i, piece in enumerate(pieces)]
 
 
-def _warn_of_shifts(name_of: Mapping[frozenset[int], str]) -> None:
-    """Dense layers among those with experts give sets that are nested or apart, which is fine."""
+def _check_aligned(name_of: Mapping[frozenset[int], str]) -> None:
+    """Allows sets of layers that are nested or disjoint, as dense and expert layers are."""
     for a, b in itertools.combinations(name_of, 2):
         if a & b and a - b and b - a:
-            warn(
+            raise ValueError(
                 f"In stack=, {name_of[a]!r} has the indices {sorted(a)} and {name_of[b]!r} has "
-                f"{sorted(b)}, so one position stands for different layers."
+                f"{sorted(b)}, so one position would stand for different layers. "
+                "If the JAX model expects that, give each of them a rule of its own."
             )
-            return
 
 
 def _items(option: str, rules: Any) -> Collection[tuple[str, Any]]:
@@ -189,10 +183,10 @@ def _parts(option: str, rules: Parts) -> Iterator[tuple[str, Sequence[str], int]
                 )
 
 
-def _hits(
+def _matches(
     option: str, old: str, new: Sequence[str], names: Mapping[Any, str]
 ) -> list[tuple[Any, re.Match[str]]]:
-    """Matches a pattern, whose stars the `new` ones repeat. Its indices are named groups."""
+    """Returns the names that `old` matches. A star is a group, and an index is a named group."""
     for pattern in (old, *new):
         if not isinstance(pattern, str):
             raise TypeError(f"{option}= takes patterns, but it has {pattern!r:.200}.")
@@ -207,24 +201,11 @@ def _hits(
     )
     if hits := [(key, hit) for key, name in names.items() if (hit := regex.fullmatch(name))]:
         return hits
-    raise _no_match(option, old, names.values())
+    raise no_match_error(option, old, names.values())
 
 
-def _no_match(option: str, pattern: Pattern, names: Collection[str]) -> ValueError:
-    text, hint = str(pattern), ""
-    if option != "stack" and re.search(_INDEX, text):
-        hint = " Only stack= takes an index such as {i}. Write * here."
-    elif re.search(r"[\\(^$]", text) or any(text in name for name in names):
-        hint = " A pattern covers a whole name, with * for any text. It is not a regex."
-    elif "lm_head" in text:
-        hint = " A head that is tied to the embedding needs no rule."
-    return ValueError(
-        f"In {option}=, {pattern!r} matches none of {_NAMES_SEEN[option]}. "
-        f"The nearest are {nearest(text, names)}.{hint}"
-    )
-
-
-def _spelled(pattern: str, hit: re.Match[str]) -> str:
+def _filled(pattern: str, hit: re.Match[str]) -> str:
+    """Replaces each star with the text that the corresponding star of `hit` matched."""
     indices = hit.re.groupindex.values()
     stars = [text for i, text in enumerate(hit.groups(), 1) if i not in indices]
     first, *rest = pattern.split("*")
@@ -238,24 +219,18 @@ def _layout_function(layouts: Layouts, tensors: Mapping[str, Any]) -> Callable[[
         raise TypeError(f"layouts= takes a dict or a function, but it is {layouts!r:.200}.")
     for pattern in layouts:
         if not select(pattern, tensors):
-            raise _no_match("layouts", pattern, tensors)
+            raise no_match_error("layouts", pattern, tensors)
     return lambda *named: next((x for p, x in layouts.items() if matches(p, *named)), None)
 
 
-def _plain_link(
-    tensor: str,
-    value: Any,
-    name: str,
-    shapes: Mapping[str, Shape],
-    layout_of: Callable[[str, Any], Any],
-) -> Link:
+def _transposed(tensor: str, value: Any, param: str, wanted: Shape, layout_of: Callable) -> Link:
     if not hasattr(value, "shape"):
         raise ValueError(f"{tensor!r} is {value!r:.200}, not a dense tensor.")
     shape, layout = tuple(value.shape), layout_of(tensor, value)
     # Shapes cannot settle this: a square matrix fits either way.
-    if layout is None and len(shape) > 1 and _last(name) not in (_last(tensor), "embedding"):
+    if layout is None and len(shape) > 1 and _last(param) not in (_last(tensor), "embedding"):
         raise ValueError(
-            f"{tensor!r} {shape} becomes {name!r} {shapes[name]}, and layouts= does not say how: "
+            f"{tensor!r} {shape} becomes {param!r} {wanted}, and layouts= does not say how: "
             "'linear' for nn.Linear, 'conv' for nn.Conv2d, 'same' for GPT-2's Conv1D."
         )
     named, layout = _named_layouts(len(shape)), "same" if layout is None else layout
@@ -266,7 +241,7 @@ def _plain_link(
             f"A layout is {listing(named)} or an order of the axes."
             + (" A vector needs none, so narrow the pattern." if len(shape) == 1 else "")
         )
-    return Link(name, axes, shape, shapes[name])
+    return Link(param, shape, wanted, (Transpose(axes),))
 
 
 def _named_layouts(ndim: int) -> dict[str, tuple[int, ...]]:
@@ -275,8 +250,8 @@ def _named_layouts(ndim: int) -> dict[str, tuple[int, ...]]:
 
 def _check_places(name: str, pieces: list[Piece]) -> None:
     """Each place in the parameter must have exactly one piece."""
-    places = Counter((p.indices, p.part if p.cut == "fuse" else 0) for p in pieces)
-    if max(places.values()) > 1 or len({(p.cut, p.axis, p.stack_axes) for p in pieces}) > 1:
+    places = Counter((p.indices, p.part if p.rule == "fuse" else 0) for p in pieces)
+    if max(places.values()) > 1 or len({(p.rule, p.axis, p.stack_axes) for p in pieces}) > 1:
         tensors = listing({piece.tensor for piece in pieces})
         raise ValueError(f"{tensors} share parameters. If they are one, pass tied=.")
     grid = itertools.product(*_index_values(pieces))
@@ -285,46 +260,65 @@ def _check_places(name: str, pieces: list[Piece]) -> None:
         raise ValueError(f"In stack=, {name!r} has no tensor for the indices {listing(absent)}.")
 
 
-def _index_values(pieces: list[Piece]) -> list[list[int]]:
+def _index_values(pieces: Collection[Piece]) -> list[list[int]]:
+    """Returns the numbers that occur for each index of a stack, in order."""
     return [sorted(set(column)) for column in zip(*(p.indices for p in pieces), strict=True)]
 
 
-def _join(pieces: list[Piece], plain: list[Link]) -> list[Link]:
-    """Places one parameter's pieces. A split one starts at 0 until its siblings are known."""
-    first, name, wanted = pieces[0], plain[0].name, plain[0].jax_shape
-    shapes = [in_order(link.torch_shape, link.axes) for link in plain]
-    ndim, values = len(shapes[0]), _index_values(pieces)
-    [axis] = _positive(first, [first.axis], ndim) if first.cut else [ndim]
-    stack_axes = _positive(first, first.stack_axes, ndim + len(values))
-    sizes: dict[int, Shape] = {}
-    for piece, shape in zip(pieces, shapes, strict=True):
-        rest = [(len(s), s[:axis], s[axis + 1 :]) for s in (shape, shapes[0])]
-        if rest[0] != rest[1] or sizes.setdefault(piece.part, shape) != shape:
-            raise ValueError(
-                f"{first.tensor!r} and {piece.tensor!r} cannot be joined into {name!r}: with "
-                f"their axes in order, they are {shapes[0]} and {shape}."
-            )
-
-    def placed(piece: Piece, link: Link, shape: Shape) -> Link:
-        positions = map(list.index, values, piece.indices)
-        stack = tuple(sorted(zip(stack_axes, positions, map(len, values), strict=True)))
-        if piece.cut == "fuse":
-            start = sum(other[axis] for part, other in sizes.items() if part < piece.part)
-            total = sum(other[axis] for other in sizes.values())
-            return link._replace(stack=stack, fuse=(axis, start, total))
-        if piece.cut == "split":
-            others = math.prod([*shape[:axis], *shape[axis + 1 :], *map(len, values)])
-            return link._replace(stack=stack, split=(axis, 0, math.prod(wanted) // max(others, 1)))
-        return link._replace(stack=stack)
-
-    links = list(map(placed, pieces, plain, shapes))
-    if not fits(joined := links[0].joined_shape, wanted):
+def _with_split(parts: dict[Piece, Link], pieces: Mapping[str, list[Piece]]) -> dict[Piece, Link]:
+    """Lays one tensor's parts end to end. Each is as long as its parameter needs."""
+    first = next(iter(parts))
+    shape = parts[first].shape()
+    [axis] = _positive(first, [first.axis], len(shape))
+    links, offsets, sizes = {}, [0] * len(shape), list(shape)
+    for piece, link in parts.items():
+        others = math.prod([*shape[:axis], *shape[axis + 1 :], len(pieces[link.param])])
+        sizes[axis] = math.prod(link.jax_shape) // max(others, 1)
+        links[piece] = link.then(Split(tuple(offsets), tuple(sizes), shape))
+        offsets[axis] += sizes[axis]
+    if offsets[axis] != shape[axis]:
         raise ValueError(
-            f"{first.tensor!r} {plain[0].torch_shape} with its axes in the order {plain[0].axes} "
-            + ("" if links[0].is_plain else f"is part of an array {joined}, which ")
-            + f"does not fit {name!r} {wanted}."
+            f"In split=, {first.tensor!r} has the size {shape[axis]} on axis {axis}, but the parts "
+            f"with a parameter, {listing(x.param for x in links.values())}, take {offsets[axis]}."
         )
     return links
+
+
+def _with_join(links: dict[Piece, Link]) -> dict[Piece, Link]:
+    """Fuses and stacks one parameter's pieces, and reshapes the result to the parameter."""
+    shapes, first = {piece: link.shape() for piece, link in links.items()}, next(iter(links))
+    param, torch_shape, wanted, _ = links[first]
+    ndim, indices, is_fused = len(torch_shape), _index_values(links), first.rule == "fuse"
+    [axis] = _positive(first, [first.axis], ndim) if is_fused else [ndim]
+    new_axes = _positive(first, first.stack_axes, ndim + len(indices))
+    by_part: dict[int, Shape] = {}
+    for piece, shape in shapes.items():
+        rest = {(len(s), s[:axis], s[axis + 1 :]) for s in (shape, shapes[first])}
+        if len(rest) > 1 or by_part.setdefault(piece.part, shape) != shape:
+            raise ValueError(
+                f"{first.tensor!r} and {piece.tensor!r} cannot be joined into {param!r}: with "
+                f"their axes in order, they are {shapes[first]} and {shape}."
+            )
+
+    def region(piece: Piece) -> Join:
+        sizes = {part: shape[axis] for part, shape in by_part.items()} if is_fused else {}
+        start = sum(size for part, size in sizes.items() if part < piece.part)
+        positions = map(list.index, indices, piece.indices)
+        fused = (axis, start, sum(sizes.values())) if is_fused else None
+        stacked = list(zip(new_axes, positions, map(len, indices), strict=True))
+        return Join.around(shapes[piece], fused, stacked)
+
+    if is_fused or new_axes:
+        links = {piece: link.then(region(piece)) for piece, link in links.items()}
+    if (joined := links[first].shape()) == wanted:
+        return links
+    ours, theirs = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (joined, wanted))
+    if len(joined) >= len(wanted) or ours[-1] != theirs[-1] or not set(ours) <= set(theirs):
+        raise ValueError(
+            f"{first.tensor!r} {torch_shape} leads to an array {joined}, "
+            f"which does not fit {param!r} {wanted}."
+        )
+    return {piece: link.then(Reshape(joined, wanted)) for piece, link in links.items()}
 
 
 def _positive(piece: Piece, axes: Sequence[int], ndim: int) -> list[int]:
@@ -333,29 +327,15 @@ def _positive(piece: Piece, axes: Sequence[int], ndim: int) -> list[int]:
     return [axis % ndim for axis in axes]
 
 
-def _another_layout(pieces: list[Piece], plain: list[Link]) -> str:
+def _another_layout(links: dict[Piece, Link]) -> str:
     """Names a layout with which the pieces would fit, if there is one."""
-    ndim = len(plain[0].axes)
-    for layout, axes in _named_layouts(ndim).items():
-        if all(len(link.axes) == len(axes) for link in plain):
+    first, link = next(iter(links.items()))
+    for layout, axes in _named_layouts(len(link.torch_shape)).items():
+        if all(len(link.torch_shape) == len(axes) for link in links.values()):
             with contextlib.suppress(ValueError):
-                _join(pieces, [link._replace(axes=axes) for link in plain])
-                return f" It would fit with layouts={{{pieces[0].tensor!r}: {layout!r}}}."
+                _with_join({p: x._replace(operations=(Transpose(axes),)) for p, x in links.items()})
+                return f" It would fit with layouts={{{first.tensor!r}: {layout!r}}}."
     return ""
-
-
-def _end_to_end(tensor: str, links: list[Link]) -> tuple[Link, ...]:
-    """Lays the parts of a split tensor end to end, in the order of its rule."""
-    if not links[0].split:
-        return tuple(links)
-    axis, sizes = links[0].split[0], [link.taken.sizes[links[0].split[0]] for link in links]
-    if sum(sizes) != (size := links[0].torch_shape[links[0].axes[axis]]):
-        raise ValueError(
-            f"In split=, {tensor!r} has the size {size} on axis {axis}, but the parts that have "
-            f"a parameter, {listing(link.name for link in links)}, take {sum(sizes)}."
-        )
-    starts = itertools.accumulate([0, *sizes])
-    return tuple(x._replace(split=(axis, next(starts), x.taken.sizes[axis])) for x in links)
 
 
 def _last(name: str) -> str:
