@@ -13,8 +13,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from fnopt._common.names import PyTree, flatten, listing, map_named, unflatten
+from fnopt._common.optimizer_state import vector_names
 from fnopt._common.transfers import OFFLOADED, summed_over_processes, to_device, to_host
-from fnopt._common.vectors import vector_names
 from fnopt.sharding import _model
 from fnopt.sharding._model import Shaped
 from fnopt.sharding._plan import Plan, require_plan

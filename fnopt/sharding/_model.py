@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import tree_util
 
 from fnopt._common.names import Key, PyTree, box_types, flatten, index, key_of, map_named
+from fnopt._common.optimizer_state import mirrors
 
 Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct
 
@@ -45,17 +46,12 @@ def owners(state: PyTree, params: Mapping[str, Shaped]) -> dict[str, tuple[str, 
     L-BFGS stacks several copies of a parameter, so its leaves have one extra axis. The number
     is `None` for a leaf of an unrelated shape, such as one of Adafactor's factors.
     """
-    found: dict[str, tuple[str, int | None]] = {}
-    leaves = arrays(state)
-    for name, key in keys(state).items():
-        # A tree that mirrors the parameters has their paths at the end of its own.
-        suffixes = (".".join(key[start:]) for start in range(len(key) + 1))
-        for param in filter(params.__contains__, suffixes if name in leaves else ()):
-            stacked = leaves[name].ndim - params[param].ndim
-            if leaves[name].shape[stacked:] == params[param].shape:
-                found[name] = param, stacked
-                break
-            found.setdefault(name, (param, None))
+    found, leaves = {}, arrays(state)
+    for name, (param, _) in mirrors(_split(state)[0], params).items():
+        if param is not None and name in leaves:
+            extra = leaves[name].ndim - params[param].ndim
+            fits = leaves[name].shape[extra:] == params[param].shape
+            found[name] = param, extra if fits else None
     return found
 
 

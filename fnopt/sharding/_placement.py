@@ -16,7 +16,9 @@ Axis: TypeAlias = str | Sequence[str] | None
 STRATEGIES = ("full", "hybrid", "replicate", "optimizer_state")
 
 
-class UnitSettings(NamedTuple):
+class Settings(NamedTuple):
+    """How one unit is sharded."""
+
     strategy: str
     axes: Axes
     min_size: int
@@ -31,9 +33,7 @@ class Placement(NamedTuple):
     reason: str | None  # Why the parameter is not split over its unit's axes.
 
 
-def validated(
-    mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: int
-) -> UnitSettings:
+def validated(mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: int) -> Settings:
     """Validates a unit's settings. `taken` has the axes over which the model is split already."""
     if strategy not in STRATEGIES:
         raise ValueError(f"Unknown strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
@@ -58,7 +58,7 @@ def validated(
             "The strategy 'hybrid' shards over some axes and replicates over the others, "
             f"but {axes} is all that the mesh has."
         )
-    return UnitSettings(strategy, axes, min_size)
+    return Settings(strategy, axes, min_size)
 
 
 def existing_specs(
@@ -92,7 +92,7 @@ def existing_specs(
 
 
 def place(
-    shape: tuple[int, ...], existing: list[Axes], annotated: bool, mesh: Mesh, unit: UnitSettings
+    shape: tuple[int, ...], existing: list[Axes], annotated: bool, mesh: Mesh, unit: Settings
 ) -> Placement:
     """Adds the unit's axes to the ones that the array is split over already."""
     axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))

@@ -7,12 +7,9 @@ import pytest
 from jax.sharding import AxisType
 
 from fnopt.tree import flatten
+from tests.helpers import make_mesh as make_mesh
 
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-
-
-def make_mesh(axis_type=AxisType.Auto, **sizes):
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes))
 
 
 def shaped(**shapes):

@@ -190,8 +190,8 @@ class ParamMap:
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain data, so that a pickle names no private class."""
         links = {name: list(map(_links.pickled, parts)) for name, parts in self._links.items()}
-        unmatched = self.unmatched_torch, self.unmatched_jax
-        return dict(links=links, names=self._names, unmatched=unmatched, untied=self._untied)
+        names = {"names": self._names, "untied": self._untied}
+        return {"links": links, "unmatched": (self.unmatched_torch, self.unmatched_jax), **names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._links = {n: tuple(_links.unpickled(*x) for x in p) for n, p in state["links"].items()}
