@@ -23,6 +23,10 @@ class LazyArray:
     fill: Callable[[Chunk, np.ndarray], None] = dataclasses.field(repr=False)
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

@@ -15,8 +15,8 @@ from fnopt.optim.step import beside, counter
 
 
 def from_optax(
-    opt_state: optax.OptState, params: PyTree, *, algorithm: Literal["adamw", "adamax"] = "adamw"
-) -> AdamWState | AdamaxState:
+    opt_state: optax.OptState, params: PyTree, *, algorithm: Literal["adam", "adamw", "adamax"]
+) -> AdamState | AdamWState | AdamaxState:
     """Returns the state with which fnopt continues `optax.adam`, `adamw` or `adamax`.
 
     A state holds no hyperparameters, so give fnopt the same ones, and mind that the
@@ -26,19 +26,21 @@ def from_optax(
         opt_state: Optax's state. It may be within a chain, `inject_hyperparams` or a
             `partition`, as long as the rest keeps no more than a count.
         params: The parameters that it belongs to.
-        algorithm: Optax's Adamax and Adam have states of one type, so say which it is.
+        algorithm: The optax function that made the state. The result is for fnopt's function
+            of the same name. The state does not show it: LAMB, RAdam and others have the same
+            type of state, and fnopt cannot continue those.
 
     Raises:
         ValueError: If part of the state has no exact counterpart.
 
     Example:
         >>> params = {"w": jnp.ones(2)}
-        >>> from_optax(optax.adamw(1e-3).init(params), params).exp_avg
+        >>> from_optax(optax.adamw(1e-3).init(params), params, algorithm="adamw").exp_avg
         {'w': Array([0., 0.], dtype=float32)}
     """
-    if algorithm not in ("adamw", "adamax"):
-        raise ValueError(f"algorithm must be 'adamw' or 'adamax', but it is {algorithm!r}.")
-    adams, counts = _parts(opt_state)
+    if algorithm not in ("adam", "adamw", "adamax"):
+        raise ValueError(f"fnopt continues only 'adam', 'adamw' and 'adamax', not {algorithm!r}.")
+    adams, counts = _adams_and_counts(opt_state)
     leaves = flatten(params)
     owner = {name: adam for adam in adams for name in flatten(adam.mu)}
     if unknown := owner.keys() - leaves.keys():
@@ -59,15 +61,15 @@ def from_optax(
 
         return map_named(moment, params)
 
-    own_counts = np.array([int(owner[name].count) for name in sorted(owner)] or [0], np.int32)
+    step_counts = np.array([int(owner[name].count) for name in sorted(owner)] or [0], np.int32)
     count, steps = (
         _exact_copy("count", value, counter(params, value.shape))
-        for value in (np.int32(positions.pop()), own_counts)
+        for value in (np.int32(positions.pop()), step_counts)
     )
     first, second = moments([adam.mu for adam in adams]), moments([adam.nu for adam in adams])
     if algorithm == "adamax":
         return AdamaxState(count, steps, first, second)
-    return AdamWState(count, steps, first, second, None)
+    return (AdamState if algorithm == "adam" else AdamWState)(count, steps, first, second, None)
 
 
 def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) -> optax.OptState:
@@ -87,7 +89,7 @@ def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) 
         )
     if flatten(getattr(state, "max_exp_avg_sq", None)):
         raise ValueError("Optax's AMSGrad takes its maximum after bias correction, fnopt's before.")
-    adams, counts = _parts(like)
+    adams, counts = _adams_and_counts(like)
     first, second = flatten(state[2]), flatten(state[3])
     wanted = [name for adam in adams for name in flatten(adam.mu)]
     if difference := name_difference(expected=wanted, found=first):
@@ -113,8 +115,10 @@ def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) 
     return jax.tree.unflatten(jax.tree.structure(like, _is_adam), nodes)
 
 
-def _parts(opt_state: optax.OptState) -> tuple[list[optax.ScaleByAdamState], dict[str, jax.Array]]:
-    """Sorts an optax state into Adam's states and the counts of schedules. It refuses the rest."""
+def _adams_and_counts(
+    opt_state: optax.OptState,
+) -> tuple[list[optax.ScaleByAdamState], dict[str, jax.Array]]:
+    """Returns Adam's states and the schedules' counts within an optax state. Refuses any other."""
     adams, counts, others = [], {}, []
     for name, (_, node) in index(opt_state, _is_adam).items():
         if _is_adam(node):
@@ -136,7 +140,7 @@ def _parts(opt_state: optax.OptState) -> tuple[list[optax.ScaleByAdamState], dic
 
 
 def _exact_copy(name: str, value: jax.Array | np.ndarray | np.int32, like: jax.Array) -> jax.Array:
-    """`value` in a buffer of its own, with the dtype and placement of `like`."""
+    """Returns a copy of `value` with the dtype and placement of `like`."""
     if jnp.iscomplexobj(value) or jnp.iscomplexobj(like):
         raise ValueError(f"{name!r} is complex. Optax keeps one second moment for it, fnopt two.")
     xp, copy = jnp if isinstance(value, jax.Array) else np, value.astype(like.dtype)

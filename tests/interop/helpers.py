@@ -1,5 +1,7 @@
 import numpy as np
 
+from fnopt.interop.formats._files import Span
+
 
 def assert_same(found, expected):
     """Equal in structure, order, types, dtypes and bits."""
@@ -42,3 +44,19 @@ def sample():
         "history": [{"loss": np.array(0.5)}, {"loss": np.array(0.25)}],
         "settings": {"betas": (0.9, 0.999), "name": "é\n", "seed": 2**70, "none": None, "raw": b""},
     }
+
+
+def record_reads(monkeypatch):
+    """Returns a list that gets the size of each read from a PyTorch file."""
+    sizes = []
+
+    def recording(read):
+        def recorded(*args):
+            sizes.append(len(data := read(*args)))
+            return data
+
+        return recorded
+
+    for name in ("read", "read_rows"):
+        monkeypatch.setattr(Span, name, recording(getattr(Span, name)))
+    return sizes

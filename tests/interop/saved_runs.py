@@ -55,8 +55,8 @@ def trainer_run(folder, saved=None, weights=WEIGHTS, skipped=0, **arguments):
     } | arguments
     for enum in ("lr_scheduler_type", "optim"):
         fields[enum] = Call("transformers.Enum", (fields[enum],))
-    settings = Call("transformers.TrainingArguments", (), fields, making=pickle.NEWOBJ)
-    FORMATS["torch"][1](settings, folder / "training_args.bin")
+    settings = Call("transformers.TrainingArguments", (), fields, call_opcode=pickle.NEWOBJ)
+    FORMATS["torch"](settings, folder / "training_args.bin")
     return folder
 
 

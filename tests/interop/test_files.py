@@ -83,11 +83,12 @@ def test_any_pytree_is_written_by_its_names(path):
     assert_same(interop.read(path), {"first.0": ONES["w"]})
 
 
+@pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("format", FORMATS)
-def test_arrays_are_aligned_and_private(path, format):
+def test_arrays_are_aligned_and_private(path, format, mmap):
     tree = {"odd": np.ones(3, np.int8), "w": np.arange(2, dtype=">f8")}
     interop.write(path, tree, format)
-    found = interop.read(path)["w"]
+    found = interop.read(path, mmap=mmap)["w"]
     assert found.flags.aligned
     found += 1
     assert interop.read(path)["w"].tolist() == [0, 1]
@@ -123,6 +124,7 @@ def test_a_file_larger_than_memory(path):
     )
     os.truncate(path, path.stat().st_size + size)
     assert interop.read(path, keys="w")["w"].tolist() == [0] * 4
+    assert interop.read(path, mmap=True)["rest"][-1] == 0
     path.unlink()
 
 
@@ -230,7 +232,8 @@ def test_a_dcp_tensor_with_a_gap(path, monkeypatch):
         return entry, index
 
     monkeypatch.setattr(_dcp, "_describe", first_half)
-    interop.write(path, ONES, "dcp")
+    path.mkdir()
+    _dcp.save(ONES, path)
     with pytest.raises(ValueError, match=r"'w': It has a gap: no chunk covers \[1:2\]"):
         interop.read(path)
 
@@ -451,3 +454,47 @@ def test_any_box_of_a_sharded_array_comes_to_the_host(spec, memory):
             np.testing.assert_array_equal(lazy.read(Chunk((i, j), sizes)), expected)
 
     formats.on_first_process(check, jax.device_put(values, sharding))
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_what_is_written_can_be_read(path, format, monkeypatch):
+    tree, written = ONES, 0
+    for depth in range(1, 1200):
+        tree = {"inner": tree}
+        if 94 < depth < 102 or depth in (150, 1199):
+            try:
+                interop.write(path, tree, format, overwrite=True)
+            except ValueError as error:
+                assert "past the limit of 100 levels" in str(error)  # noqa: PT017
+            else:
+                written += 1
+            interop.read(path)
+    assert 0 < written < 7
+    monkeypatch.setattr(_pickle, "MAX_INSTRUCTIONS", 500)
+    with pytest.raises(ValueError, match="could not be read again.*500 instructions"):
+        interop.write(path.with_name("long"), {"numbers": list(range(600))}, format)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_overwriting_a_dcp_folder_keeps_the_users_files(path):
+    interop.write(path, ONES, "dcp")
+    (path / "notes").mkdir()
+    for name in ("config.json", "notes/a.txt", "__1_0.distcp"):
+        (path / name).write_text("old")
+    interop.write(path, {"v": ONES["w"]}, "dcp", overwrite=True)
+    assert (path / "config.json").read_text() == (path / "notes/a.txt").read_text() == "old"
+    assert not (path / "__1_0.distcp").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "file"),
+    [(None, "model"), ("config.json", "model"), ("adapter_config.json", "adapter_model")],
+)
+def test_a_folder_gets_its_models_file(tmp_path, config, file):
+    if config:
+        (tmp_path / config).write_text("{}")
+    interop.write(tmp_path, ONES, "safetensors")
+    assert {p.name for p in tmp_path.iterdir()} == {config, f"{file}.safetensors"} - {None}
+    assert_same(interop.read(tmp_path), ONES)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        interop.write(tmp_path, ONES, "safetensors")

@@ -10,7 +10,7 @@ from fnopt import interop
 PARAMS = {"w": jnp.linspace(-1, 1, 6).reshape(2, 3), "b": jnp.ones(3)}
 SCHEDULE = optax.linear_schedule(0.1, 0.0, 30)
 PAIRS = {
-    "adam": (optax.adam(0.1), fnopt.adamw(0.1, weight_decay=0.0)),
+    "adam": (optax.adam(0.1), fnopt.adam(0.1)),
     "adamax": (optax.adamax(0.1), fnopt.adamax(0.1)),
     "masked decay": (
         optax.adamw(SCHEDULE, weight_decay=0.1, mask={"w": True, "b": False}),
@@ -49,7 +49,7 @@ def test_a_run_continues_there_and_back(pair):
     params, saved = train(theirs, PARAMS, theirs.init(PARAMS), range(5))
     expected, _ = train(theirs, params, saved, range(5, 15))
 
-    state = interop.from_optax(saved, params, algorithm="adamax" if pair == "adamax" else "adamw")
+    state = interop.from_optax(saved, params, algorithm=pair if "adam" in pair else "adamw")
     assert jax.tree.structure(state) == jax.tree.structure(ours.init(params))
     params, state = train(ours, params, state, range(5, 10))
     params, _ = train(theirs, params, interop.to_optax(state, theirs.init(params)), range(10, 15))
@@ -69,7 +69,7 @@ def test_the_result_is_safe_to_donate_and_keeps_its_sharding():
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
     params = {"w": jax.device_put(jnp.ones(8), sharding)}
     saved = optax.adam(0.1).init(params)
-    state = interop.from_optax(saved, params)
+    state = interop.from_optax(saved, params, algorithm="adamw")
     back = interop.to_optax(state, saved)
     shardings = [jax.tree.map(lambda x: x.sharding, s) for s in (state, fnopt.adamw().init(params))]
     assert shardings[0] == shardings[1]
@@ -81,7 +81,7 @@ def test_the_result_is_safe_to_donate_and_keeps_its_sharding():
 def test_narrow_moments_are_widened_and_never_rounded():
     tx = optax.adam(0.1, mu_dtype="bfloat16")
     params, saved = train(tx, PARAMS, tx.init(PARAMS), range(2))
-    state = interop.from_optax(saved, params)
+    state = interop.from_optax(saved, params, algorithm="adamw")
     assert state.exp_avg["w"].dtype == "float32"
     jax.tree.map(np.testing.assert_array_equal, interop.to_optax(state, saved), saved)
     _, state = train(fnopt.adamw(), params, state, [2])
@@ -102,14 +102,14 @@ def test_narrow_moments_are_widened_and_never_rounded():
 )
 def test_other_optax_states_are_refused(tx, cause):
     with pytest.raises(ValueError, match=cause):
-        interop.from_optax(tx.init(PARAMS), PARAMS)
+        interop.from_optax(tx.init(PARAMS), PARAMS, algorithm="adamw")
     with pytest.raises(ValueError, match=cause):
         interop.to_optax(fnopt.adamw().init(PARAMS), tx.init(PARAMS))
 
 
 def test_a_state_that_was_loaded_without_a_template():
     with pytest.raises(ValueError, match="as the template"):
-        interop.from_optax([optax.adam(0.1).init(PARAMS)[0]._asdict()], PARAMS)
+        interop.from_optax([optax.adam(0.1).init(PARAMS)[0]._asdict()], PARAMS, algorithm="adam")
 
 
 def test_what_optax_cannot_hold():
@@ -128,6 +128,14 @@ def test_complex_parameters_and_other_parameters_are_refused():
     params = {"z": jnp.ones(2, "complex64")}
     saved = optax.adam(0.1).init(params)
     with pytest.raises(ValueError, match="'z' is complex"):
-        interop.from_optax(saved, params)
+        interop.from_optax(saved, params, algorithm="adamw")
     with pytest.raises(ValueError, match="'z', which `params` lacks"):
+        interop.from_optax(saved, PARAMS, algorithm="adam")
+
+
+def test_the_algorithm_is_never_assumed():
+    saved = optax.lamb(0.1).init(PARAMS)
+    with pytest.raises(TypeError, match="algorithm"):
         interop.from_optax(saved, PARAMS)
+    with pytest.raises(ValueError, match="not 'lamb'"):
+        interop.from_optax(saved, PARAMS, algorithm="lamb")

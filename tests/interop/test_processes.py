@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fnopt import interop
-from fnopt.interop.formats import _files, _torch
+from fnopt.interop.formats import _files
 from tests import processes
 from tests.interop.helpers import assert_same
 from tests.interop.saved_runs import GROUPS, WEIGHTS, trainer_run
@@ -34,10 +34,10 @@ def job(folder):
         _files.View, "__call__", autospec=True, side_effect=_files.View.__call__
     ) as fill:
         params, tx, state = run.resume(like, mapping=mapping)
-    spans = [call.args[0].span for call in fill.call_args_list if call.args[1].sizes]
+    spans = [call.args[0].storage for call in fill.call_args_list if call.args[1].sizes]
     results["moments read"] = {span.start for span in spans if span.path.name == "optimizer.pt"}
 
-    full = mock.patch.object(_torch, "raw_bytes", side_effect=OSError(errno.ENOSPC, "No space"))
+    full = mock.patch.object(_files, "raw_bytes", side_effect=OSError(errno.ENOSPC, "No space"))
     with full, pytest.raises(OSError, match="No space"):
         run.write(folder / "back", params, tx, state, mapping=mapping)
     with jax.set_mesh(mesh):

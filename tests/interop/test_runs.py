@@ -27,6 +27,10 @@ def path(tmp_path):
     return tmp_path / "run.ckpt"
 
 
+def loaded(weights):
+    return {name: np.asarray(x) for name, x in weights.items()}
+
+
 def rates(tx, state, *counts):
     dicts = (tx.state_dict(state._replace(count=np.int32(count))) for count in counts)
     return [pytest.approx(saved["param_groups"][0]["lr"]) for saved in dicts]
@@ -45,7 +49,7 @@ def test_trainer_there_and_back(tmp_path, skipped):
     (folder / "extra").mkdir()
     (folder / "extra" / "notes.txt").write_text("kept")
     run = interop.read_run(folder, names=GROUPS)
-    assert_same(run.weights, WEIGHTS)
+    assert_same(loaded(run.weights), WEIGHTS)
     params, tx, state = run.resume()
     assert (run.step, state.count, state.steps[0]) == (10, 10, 10 - skipped)
     assert "max_grad_norm=1.0" in repr(tx)
@@ -294,7 +298,7 @@ def test_averaged_weights_are_not_the_live_ones(path):
     average = {name: x + 1 for name, x in WEIGHTS.items()}
     run = interop.read_run(lightning_run(path, weights=average, current_model_state=WEIGHTS))
     assert "Order: from state_dict, if each group keeps" in repr(run)
-    assert_same(run.weights, WEIGHTS)
+    assert_same(loaded(run.weights), WEIGHTS)
     params, tx, state = run.resume(**NO_CLIPPING)
     params, state = tx.step(params, params, state)
     with pytest.warns(UserWarning, match="`WeightAveraging` lacks the new steps"):

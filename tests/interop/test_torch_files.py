@@ -21,7 +21,9 @@ from torch.distributed.checkpoint import state_dict as dsd  # noqa: E402
 
 import fnopt  # noqa: E402
 from fnopt import interop  # noqa: E402
-from fnopt.interop.formats import _dtypes, _files  # noqa: E402
+from fnopt._common.tiling import Chunk  # noqa: E402
+from fnopt.interop import formats  # noqa: E402
+from fnopt.interop.formats import _files, _safetensors  # noqa: E402
 from tests.interop import fuzz  # noqa: E402
 from tests.interop.helpers import as_numpy, assert_same, sample  # noqa: E402
 
@@ -56,7 +58,7 @@ def path(tmp_path):
 
 def every_dtype(format):
     rng, tensors = np.random.default_rng(0), {}
-    for name in _dtypes.SAFETENSORS if format == "safetensors" else _dtypes.SHARED:
+    for name in _safetensors.CODES if format == "safetensors" else _files.DTYPES:
         dtype = getattr(torch, name)
         bits = rng.integers(2 if name == "bool" else 64, size=(2, 3 * dtype.itemsize), dtype="u1")
         tensors[name] = torch.from_numpy(bits).view(dtype)
@@ -299,3 +301,37 @@ def test_mutated_files(path, format):
         tree["more"] = [{"view": tree["w"][1:].T}, argparse.Namespace(x=np.eye(2), y={np.int8(1)})]
     SAVERS[format](tree, path)
     fuzz.check_mutations(path, 500)
+
+
+@pytest.mark.parametrize("format", ["torch", "legacy", "safetensors"])
+def test_the_arrays_outlive_a_rewrite_of_their_file(path, format):
+    SAVERS[format]({"w": torch.arange(9000.0)}, path)
+    arrays, lazy = interop.read(path), formats.open_tree(path)
+    torch.save({"w": torch.from_numpy(arrays["w"]), "step": 1}, path)
+    assert_same(interop.read(path)["w"], np.arange(9000, dtype="f4"))
+    assert_same(arrays["w"], np.arange(9000, dtype="f4"))
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        np.asarray(lazy["w"])
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+@pytest.mark.parametrize("flipped", [np.float32(1234).tobytes(), b"a setting"])
+def test_a_flipped_bit_is_found(path, format, flipped, monkeypatch):
+    monkeypatch.setattr(_files, "_BLOCK_BYTES", 256)
+    SAVERS[format]({"w": torch.arange(2000.0).reshape(40, 50).T, "note": "a setting"}, path)
+    file = path if format == "torch" else path / "__0_0.distcp"
+    data = bytearray(file.read_bytes())
+    data[data.index(flipped) + 3] ^= 1
+    file.write_bytes(data)
+    for read in (interop.read, lambda path: np.asarray(formats.open_tree(path)["w"])):
+        with pytest.raises(ValueError, match=f"{path}.*fails its checksum"):
+            read(path)
+
+
+def test_a_flipped_bit_is_found_when_the_shards_are_read_in_turn(path):
+    torch.save(torch.arange(2000.0), path)
+    path.write_bytes(path.read_bytes().replace(np.float32(77).tobytes(), bytes(4)))
+    lazy = formats.open_tree(path)
+    lazy.read(Chunk((0,), (1000,)))
+    with pytest.raises(ValueError, match="fails its checksum"):
+        lazy.read(Chunk((1000,), (1000,)))

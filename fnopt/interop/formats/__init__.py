@@ -1,26 +1,28 @@
-"""PyTorch's file formats. Nothing here knows of models or optimizers' rules."""
+"""Reads and writes PyTorch's file formats. Nothing here knows about models or training runs."""
 
-from fnopt.interop.formats import flattened
+from fnopt.interop.formats._dcp import flatten_optimizer, is_flattened, nest_optimizer
 from fnopt.interop.formats._files import located
-from fnopt.interop.formats._gather import on_first_process
 from fnopt.interop.formats._pickle import Placeholder
-from fnopt.interop.formats._read import entry_points, in_memory, open_tree, read, read_json
+from fnopt.interop.formats._read import entry_points, open_tree, read, read_json
 from fnopt.interop.formats._torch import revise
 from fnopt.interop.formats._trees import is_array, map_leaves, plain, select
-from fnopt.interop.formats._write import FORMATS, write
+from fnopt.interop.formats._write import FILE, FORMATS, on_first_process, publish, write
 
 __all__ = [
+    "FILE",
     "FORMATS",
     "Placeholder",
     "entry_points",
-    "flattened",
-    "in_memory",
+    "flatten_optimizer",
     "is_array",
+    "is_flattened",
     "located",
     "map_leaves",
+    "nest_optimizer",
     "on_first_process",
     "open_tree",
     "plain",
+    "publish",
     "read",
     "read_json",
     "revise",

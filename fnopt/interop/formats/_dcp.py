@@ -1,7 +1,7 @@
 """A folder of `torch.distributed.checkpoint`.
 
 `.metadata` is a pickle that lists each tensor's chunks, and where each chunk or other value
-lies. What lies there is a whole `torch.save` file.
+is stored. Each of those is a whole `torch.save` file within one of the `.distcp` files.
 """
 
 import collections
@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,9 @@ from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
 from fnopt._common.paths import MAX_DEPTH, Step, nest
 from fnopt._common.tiling import Chunk, intersect, slices
-from fnopt.interop.formats import _dtypes, _pickle, _torch, flattened
-from fnopt.interop.formats._files import Span, checked_shape, inside, naturals
-from fnopt.interop.formats._objects import PLAIN, build
-from fnopt.interop.formats._pickle import Call, Placeholder
+from fnopt.interop.formats import _files, _pickle, _torch
+from fnopt.interop.formats._files import Span, checked_sizes, open_inside
+from fnopt.interop.formats._pickle import SAFE_MAKERS, Call, Placeholder, build
 from fnopt.interop.formats._trees import is_array
 
 METADATA = ".metadata"
@@ -36,7 +35,7 @@ def load(folder: Path) -> Any:
     """Returns the state dict that was saved, with its tensors still on disk."""
     with decoding(METADATA):
         # Its classes stay placeholders, whose `state` has their fields.
-        metadata = build(_torch.parse(inside(folder, METADATA)), PLAIN).state
+        metadata = build(_torch.parse(open_inside(folder, METADATA)), SAFE_MAKERS).state
     spans = _spans(folder, metadata["storage_data"])
     values = {}
     for name, entry in metadata["state_dict_metadata"].items():
@@ -50,7 +49,7 @@ def load(folder: Path) -> Any:
 
 def _spans(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Span]:
     """Where each item lies, by its name and its offsets."""
-    open_file = functools.cache(functools.partial(inside, folder))
+    open_file = functools.cache(functools.partial(open_inside, folder))
     used: collections.Counter[str] = collections.Counter()
     spans = {}
     for index, info in storage_data.items():
@@ -68,10 +67,12 @@ def _spans(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], 
 
 def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span]) -> LazyArray:
     properties = fields["properties"].state
-    dtype = _dtypes.from_torch(properties["dtype" if isinstance(properties, dict) else 0])
-    shape = checked_shape(fields["size"], dtype)
+    dtype = _files.dtype_from_torch(properties["dtype" if isinstance(properties, dict) else 0])
+    shape = _files.checked_shape(fields["size"], dtype)
     states = (chunk.state for chunk in fields["chunks"])
-    boxes = [Chunk(naturals(state["offsets"]), naturals(state["sizes"])) for state in states]
+    boxes = [
+        Chunk(checked_sizes(state["offsets"]), checked_sizes(state["sizes"])) for state in states
+    ]
     chunks = [(box, spans[name, box.offsets]) for box in boxes if all(box.sizes)]
     if faults := coverage_faults(shape, [box for box, _ in chunks]):
         raise ValueError(f"It {faults[0]}.")
@@ -114,8 +115,8 @@ def _as_optimizers(node: Any) -> Any:
     if not isinstance(node, dict):
         return list(map(_as_optimizers, node)) if isinstance(node, list) else node
     node = {key: _as_optimizers(child) for key, child in node.items()}
-    if flattened.is_flattened(node):
-        return flattened.nest(node)
+    if is_flattened(node):
+        return nest_optimizer(node)
     groups = node.get("param_groups")
     if node.keys() <= {"state", "param_groups"} and isinstance(groups, list):
         listed = (group.get("params", ()) for group in groups if isinstance(group, dict))
@@ -123,6 +124,43 @@ def _as_optimizers(node: Any) -> Any:
         state = {keys.get(key, key): entry for key, entry in node.get("state", {}).items()}
         return {"state": state, "param_groups": groups}
     return node
+
+
+def is_flattened(node: Any) -> bool:
+    """Whether `node` is an optimizer's state dict under `flatten_optimizer_state_dict`.
+
+    The keys of such a dict are "state.<name>.<field>" and "param_groups.<name>.<setting>".
+    """
+    if not isinstance(node, Mapping):
+        return False
+    sections = {str(key).partition(".")[:2] for key in node}
+    return sections - {("state", ".")} == {("param_groups", ".")}
+
+
+def nest_optimizer(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a flattened state dict in the usual form. Equal settings make one group."""
+    sections: dict[str, Any] = {"state": {}, "param_groups": {}}
+    for key, value in flat.items():
+        section, _, rest = key.partition(".")
+        name, _, field = rest.rpartition(".")
+        sections[section].setdefault(name, {})[field] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for name, settings in sections["param_groups"].items():
+        values = {k: np.asarray(v).tolist() if is_array(v) else v for k, v in settings.items()}
+        groups.setdefault(repr(values), {**settings, "params": []})["params"].append(name)
+    return {"state": sections["state"], "param_groups": list(groups.values())}
+
+
+def flatten_optimizer(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """Reverses `nest_optimizer`."""
+    settings = {name: group for group in nested["param_groups"] for name in group["params"]}
+    return {
+        f"{section}.{name}.{field}": value
+        for section, entries in (("state", nested["state"]), ("param_groups", settings))
+        for name, entry in entries.items()
+        for field, value in entry.items()
+        if field != "params"
+    }
 
 
 def save(tree: Any, folder: Path) -> None:
@@ -182,4 +220,4 @@ def _describe(name: str, value: Any) -> tuple[Placeholder, Placeholder]:
 
 
 def _record(cls: str, **fields: Any) -> Placeholder:
-    return Call(f"torch.distributed.checkpoint.{cls}", (), fields, making=pickle.NEWOBJ)
+    return Call(f"torch.distributed.checkpoint.{cls}", (), fields, call_opcode=pickle.NEWOBJ)

@@ -1,85 +1,129 @@
-"""Ranges of bytes in files and the arrays that lie in them, checked when they are made."""
+"""Ranges of bytes in files, and the arrays that lie in them.
 
+Every size and offset that a file states is checked here before it is used.
+"""
+
+import contextlib
 import dataclasses
 import errno
 import math
 import mmap
 import operator
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fnopt._common.errors import decoding
+from fnopt._common.errors import decoding, warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape
 from fnopt._common.transfers import to_host
 from fnopt._storage import PathLike, on_disk
 
-# Small enough to be copied on while it is still in the processor's cache.
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**20  # A block this small stays in the processor's cache while it is copied.
 _PAGE_BYTES = 4096
 MAX_EXPANSION_BYTES = 2**30
+
+# The dtypes that NumPy, with JAX's additions, and PyTorch both have under these names.
+DTYPES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
+)
+# NumPy has no dtype for these, so they are read as their bits.
+PACKED_DTYPES = {
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), "uint8"),
+    "bits16": "uint16",
+}
+
+
+class Checksum:
+    """The CRC-32 of a zip's record. It is verified whenever reads cover the record in order."""
+
+    def __init__(self, name: str, start: int, size: int, expected: int) -> None:
+        self._name, self._start, self._end, self._expected = name, start, start + size, expected
+        self._progress = start, 0  # One tuple, so that threads never see half of an update.
+
+    def update(self, start: int, data: Any) -> None:
+        """Takes note of the bytes that were read at the file's offset `start`."""
+        position, crc = (start, 0) if start == self._start else self._progress
+        if start == position:
+            self._progress = position, crc = position + len(data), zlib.crc32(data, crc)
+            if position == self._end and crc != self._expected:
+                raise ValueError(f"It is damaged: the record {self._name!r} fails its checksum.")
 
 
 class Span(NamedTuple):
     """`size` bytes of a file, from `start`."""
 
     path: Path
+    version: tuple[int, int]  # The file's size and time of modification when it was opened.
     start: int
     size: int
+    checksum: Checksum | None = None
 
     def part(self, start: int, size: int) -> "Span":
-        """A range within this one."""
-        start, size = naturals((start, size))
+        """Returns a range within this one."""
+        start, size = checked_sizes((start, size))
         if start + size > self.size:
             raise ValueError(
                 f"It is truncated or damaged: bytes {start:,} to {start + size:,} are needed, "
                 f"and there are {self.size:,}."
             )
-        return Span(self.path, self.start + start, size)
+        return self._replace(start=self.start + start, size=size)
 
     def head(self, most: int) -> bytes:
-        """The first bytes."""
-        return self.part(0, min(most, self.size)).read()
+        """Returns the first bytes."""
+        return self.part(0, min(most, self.size)).read().tobytes()
 
-    def read(self) -> bytes:
-        """All the bytes."""
-        with self.path.open("rb") as file:
+    def read(self) -> np.ndarray:
+        """Returns all the bytes, in a new buffer."""
+        data = np.empty(self.size, np.uint8)
+        with self._opened() as file:
             file.seek(self.start)
-            return self._complete(file.read(self.size), self.size)
-
-    def read_runs(self, length: int, stride: int) -> bytes:
-        """The first `length` of every `stride` bytes, end to end."""
-        starts = range(self.start, self.start + self.size, stride)
-        with self.path.open("rb", buffering=0) as file:
-            runs = [os.pread(file.fileno(), length, start) for start in starts]
-        return self._complete(b"".join(runs), length * len(starts))
-
-    def _complete(self, data: bytes, size: int) -> bytes:
-        if len(data) < size:
-            raise ValueError(f"{self.path.name!r} was cut short while it was being read.")
+            for offset in range(0, self.size, _BLOCK_BYTES):
+                file.readinto(block := data[offset : offset + _BLOCK_BYTES])  # type: ignore[attr-defined]
+                if self.checksum:
+                    self.checksum.update(self.start + offset, block)
         return data
+
+    def read_rows(self, length: int, stride: int) -> bytes:
+        """Returns the first `length` of every `stride` bytes, joined."""
+        starts = range(self.start, self.start + self.size, stride)
+        with self._opened() as file:
+            return b"".join(os.pread(file.fileno(), length, start) for start in starts)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        """Opens the file, and raises afterwards unless it is still the one that was parsed."""
+        with self.path.open("rb") as file:
+            try:
+                yield file
+            finally:
+                if _version(os.fstat(file.fileno())) != self.version:
+                    raise ValueError(f"{self.path.name!r} has changed since it was opened.")
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Fills a `LazyArray` from one range of a file, a block at a time. `strides` count bytes.
+    """Fills a `LazyArray` from a storage, a block at a time. `offset` and `strides` count bytes.
 
-    PyTorch notes a conjugation or negation beside a tensor and does not apply it:
-    those are the `pending` functions.
+    PyTorch can record a conjugation or a negation beside a tensor without applying it. Those
+    are the `pending` functions.
     """
 
-    span: Span
+    storage: Span
     dtype: np.dtype
+    offset: int
     strides: Shape
     pending: tuple[np.ufunc, ...] = ()
 
     def __call__(self, chunk: Chunk, out: np.ndarray) -> None:
-        with decoding(f"Cannot read {self.span.path}"):
-            self._copy_block(out, sum(map(operator.mul, chunk.offsets, self.strides)))
+        with decoding(f"Cannot read {self.storage.path}"):
+            self._copy_block(out, self.offset + sum(map(operator.mul, chunk.offsets, self.strides)))
         for function in self.pending:
             function(out, out=out)
 
@@ -87,10 +131,11 @@ class View:
         size = _extent(out.shape, self.strides, self.dtype)
         axis = max(range(out.ndim), key=lambda i: self.strides[i] * (out.shape[i] > 1), default=0)
         if size <= _BLOCK_BYTES:
-            span, strides = self.span.part(start, size), list(self.strides)
+            span, strides = self.storage.part(start, size), list(self.strides)
             row = size - (out.shape[axis] - 1) * strides[axis] if out.ndim else size
             if row < size and strides[axis] - row >= _PAGE_BYTES:  # Some columns of wide rows.
-                block, strides[axis] = span.read_runs(row, strides[axis]), row
+                block: Any = span.read_rows(row, strides[axis])
+                strides[axis] = row
             else:
                 block = span.read()
             out[...] = np.ndarray(out.shape, self.dtype, block, 0, strides)
@@ -102,15 +147,16 @@ class View:
 
 
 def located(path: PathLike) -> Path:
-    """Where to read what was last written to `path`."""
+    """Returns the local path at which to read what was last written to `path`."""
     current = on_disk(path).current().path
     # In a model hub's cache a file is a link, and only the link has its suffix and neighbours.
     return current if current.is_dir() else Path(path).expanduser().absolute()
 
 
 def open_file(path: Path) -> Span:
-    """All of a file, which must hold data of its own."""
-    span = Span(path, 0, path.stat().st_size)
+    """Returns all of a regular file."""
+    status = path.stat()
+    span = Span(path, _version(status), 0, status.st_size)
     if not path.is_file():
         raise OSError(errno.EINVAL, "It is not a regular file.")
     if span.head(24) == b"version https://git-lfs.":
@@ -118,8 +164,8 @@ def open_file(path: Path) -> Span:
     return span
 
 
-def inside(folder: Path, name: str) -> Span:
-    """The file that a checkpoint refers to as `name`."""
+def open_inside(folder: Path, name: str) -> Span:
+    """Opens the file that a checkpoint refers to as `name`, unless it lies outside `folder`."""
     # Links are not resolved, since a model hub's cache is made of links that lead outside.
     relative = PureWindowsPath(name)  # It knows both kinds of separator.
     if relative.anchor or ".." in relative.parts:
@@ -136,8 +182,8 @@ def map_file(path: Path) -> mmap.mmap:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def naturals(values: Sequence[int]) -> Shape:
-    """Returns sizes or offsets that a file states, if they can be such."""
+def checked_sizes(values: Sequence[int]) -> Shape:
+    """Returns the sizes or offsets that a file states, unless one is negative or too large."""
     if len(values) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in values):
         raise ValueError("It is damaged: a size or an offset is not a whole number in range.")
     return tuple(values)
@@ -151,23 +197,33 @@ def strided(
     strides: Sequence[int],
     pending: tuple[np.ufunc, ...] = (),
 ) -> LazyArray:
-    """Checks a view against its storage. As in PyTorch, `offset` and `strides` count elements."""
-    shape, (offset, *strides) = checked_shape(shape, dtype), naturals((offset, *strides))
+    """Returns a view that must fit its storage. `offset` and `strides` count elements."""
+    shape, (offset, *strides) = checked_shape(shape, dtype), checked_sizes((offset, *strides))
     if not math.prod(shape):
-        return LazyArray(shape, dtype, View(storage.part(0, 0), dtype, (0,) * len(shape)))
+        return LazyArray(shape, dtype, View(storage.part(0, 0), dtype, 0, (0,) * len(shape)))
     steps = tuple(dtype.itemsize * s * (n > 1) for n, s in zip(shape, strides, strict=True))
     span = storage.part(offset * dtype.itemsize, _extent(shape, steps, dtype))
     if math.prod(shape) * dtype.itemsize - span.size > MAX_EXPANSION_BYTES:
         raise ValueError(f"A tensor expands {span.size:,} bytes to {shape}, past the 1 GiB limit.")
-    return LazyArray(shape, dtype, View(span, dtype, steps, pending))
+    return LazyArray(shape, dtype, View(storage, dtype, offset * dtype.itemsize, steps, pending))
 
 
 def checked_shape(shape: Shape, dtype: np.dtype) -> Shape:
     """Returns a shape that a file states, if NumPy can hold it."""
-    shape = naturals(shape)
+    shape = checked_sizes(shape)
     if math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
         raise ValueError(f"It is damaged: no array has the shape {shape}.")
     return shape
+
+
+def dtype_from_torch(qualified: str) -> np.dtype:
+    """Returns the dtype for a name such as "torch.float32"."""
+    name = qualified.removeprefix("torch.")
+    if name in PACKED_DTYPES:
+        warn(f"NumPy lacks {qualified}, so it is read as {PACKED_DTYPES[name]}.")
+    elif name not in DTYPES:
+        raise ValueError(f"The dtype {qualified!r} is not supported.")
+    return np.dtype(PACKED_DTYPES.get(name, name))
 
 
 def row_major(shape: Shape) -> Shape:
@@ -185,3 +241,7 @@ def _extent(shape: Shape, strides: Shape, dtype: np.dtype) -> int:
     """The bytes from a view's first element to the end of its last."""
     last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     return last + dtype.itemsize if all(shape) else 0
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

@@ -1,17 +1,35 @@
-"""Turns a pickle into a description of what it would do, and such a description into a pickle.
+"""Reads and writes pickles without running any code from them.
+
+`parse` turns a pickle into a description of the calls that it would make, `build` makes the few
+kinds of object that are safe to make, and `dumps` turns such a description back into a pickle.
 
 Python's unpickler is not used even with a list of allowed globals: it allocates whatever
 sizes a file claims, and lets a file set attributes on the globals themselves.
 """
 
+import argparse
 import dataclasses
 import itertools
 import pickle
 import pickletools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fnopt._common.paths import MAX_DEPTH
+from fnopt.interop.formats._files import DTYPES, PACKED_DTYPES
+
+# Turns a placeholder, whose arguments are already built, into its object. It may decline by
+# returning the placeholder.
+Maker: TypeAlias = Callable[[Any], Any]
 
 MAX_INSTRUCTIONS = 2**25
+MAX_REPEATS = 2**23
+_DTYPE_NAMES = {f"torch.{name}" for name in (*DTYPES, *PACKED_DTYPES)}
 PERSISTENT_ID = "persistent id"
 _INDIRECT = "operator.call"  # A call of what another call returned.
 
@@ -38,10 +56,10 @@ class Placeholder:
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Call(Placeholder):
-    """A placeholder that knows the instructions which make its object and add its items."""
+    """A parsed placeholder. It keeps its opcodes, so that `dumps` can write it as it was."""
 
-    making: bytes = pickle.REDUCE
-    adding: bytes = pickle.SETITEMS
+    call_opcode: bytes = pickle.REDUCE
+    items_opcode: bytes = pickle.SETITEMS
 
 
 _LITERALS = {
@@ -92,16 +110,16 @@ def parse(stream: Any) -> Any:
                 added = pop_from({"APPEND": -1, "SETITEM": -2}.get(name) or marks.pop())
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].items).extend(added)
                 if isinstance(stack[-1], Call) and name.startswith("APPEND"):
-                    stack[-1].adding = pickle.APPENDS
+                    stack[-1].items_opcode = pickle.APPENDS
             case "GLOBAL" | "STACK_GLOBAL":
                 module, attribute = str(arg).split(" ", 1) if arg else pop_from(-2)
                 module = "builtins" if module == "__builtin__" else module
                 stack.append(Placeholder(".".join((module, attribute))))
             case "REDUCE" | "NEWOBJ":
-                stack.append(_call(*pop_from(-2), making=opcode.code.encode("latin1")))
+                stack.append(_call(*pop_from(-2), call_opcode=opcode.code.encode("latin1")))
             case "NEWOBJ_EX":
                 cls, args, keywords = pop_from(-3)
-                stack.append(_call(cls, (*args, keywords), making=pickle.NEWOBJ))
+                stack.append(_call(cls, (*args, keywords), call_opcode=pickle.NEWOBJ))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
@@ -116,10 +134,10 @@ def parse(stream: Any) -> Any:
     return stack.pop()
 
 
-def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
+def dumps(value: Any, replace: Callable[[Any], Any] = lambda node: node) -> bytes:
     """Pickles plain data, and what `parse` made of protocol 2, as `weights_only` allows.
 
-    `spell` sees each node first, and may replace it.
+    `replace` is called on each node first, and returns what to write for it.
     """
     memo: dict[int, tuple[bytes, Any]] = {}  # It holds each node, so that no id is used again.
 
@@ -134,7 +152,7 @@ def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
         yield instruction
 
     def instructions(node: Any) -> Iterator[bytes]:
-        match node := spell(node):
+        match node := replace(node):
             case _ if id(node) in memo:
                 yield pickle.LONG_BINGET + memo[id(node)][0]
             case tuple():
@@ -154,7 +172,7 @@ def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
             case Placeholder():
                 yield from made(node)
             case bytes():
-                # Python spells empty bytes another way, which `weights_only` refuses.
+                # Python pickles empty bytes in another way, which `weights_only` refuses.
                 yield from made(Placeholder("_codecs.encode", (node.decode("latin1"), "latin1")))
             case _:
                 yield pickle.dumps(node, 2)[2:-1]
@@ -167,11 +185,11 @@ def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
                 call.args if call.name == _INDIRECT else (Placeholder(call.name), call.args)
             )
             yield from instructions(callee)
-            yield from marked(args, pickle.TUPLE + getattr(call, "making", pickle.REDUCE))
+            yield from marked(args, pickle.TUPLE + getattr(call, "call_opcode", pickle.REDUCE))
         if isinstance(call, Call):
             yield remember(call)
         if call.items:
-            yield from marked(call.items, call.adding)
+            yield from marked(call.items, call.items_opcode)
         if call.state is not None:
             yield from instructions(call.state)
             yield pickle.BUILD
@@ -179,12 +197,146 @@ def dumps(value: Any, spell: Callable[[Any], Any] = lambda node: node) -> bytes:
     return b"".join((pickle.PROTO, b"\x02", *instructions(value), pickle.STOP))
 
 
-def _call(callee: Placeholder, args: tuple[Any, ...], *, making: bytes) -> Call:
+def _call(callee: Placeholder, args: tuple[Any, ...], *, call_opcode: bytes) -> Call:
     if not isinstance(args, tuple):
         raise ValueError("Its pickle is damaged: a call has no tuple of arguments.")
     if callee.name == "copy_reg._reconstructor" and args[1].name.startswith("builtins."):
-        cls, _, value = args  # How protocol 1 spells NEWOBJ.
-        return _call(cls, () if value is None else (value,), making=pickle.NEWOBJ)
+        cls, _, value = args  # Protocol 1 has this in place of NEWOBJ.
+        return _call(cls, () if value is None else (value,), call_opcode=pickle.NEWOBJ)
     if callee.args is None:
-        return Call(callee.name, args, making=making)
-    return Call(_INDIRECT, (callee, args), making=making)
+        return Call(callee.name, args, call_opcode=call_opcode)
+    return Call(_INDIRECT, (callee, args), call_opcode=call_opcode)
+
+
+class _Built(NamedTuple):
+    """A value, with the number of nodes and of levels that it has as a tree."""
+
+    value: Any
+    size: int = 1
+    height: int = 0
+
+
+def build(parsed: Any, makers: Mapping[str, Maker]) -> Any:
+    """Replaces each placeholder that has a maker. The result has no cycle.
+
+    A few bytes of pickle can nest shared lists into a vast tree, so every repeated use
+    counts with the size of what it repeats.
+    """
+    seen: dict[int, _Built] = {}
+    repeats = 0
+
+    def visit(node: Any, depth: int) -> _Built:
+        nonlocal repeats
+        made = seen.get(id(node))
+        if depth + (made.height if made else 0) > MAX_DEPTH:
+            raise ValueError(f"Its pickle is nested past the limit of {MAX_DEPTH} levels.")
+        if made:
+            repeats += made.size
+            if repeats > MAX_REPEATS:
+                raise ValueError(f"Its pickle repeats values past the limit of {MAX_REPEATS:,}.")
+        elif isinstance(node, tuple | list | Placeholder):
+            seen[id(node)] = _Built(Placeholder("a reference to an enclosing object"))
+            parts = [visit(part, depth + 1) for part in _parts(node)]
+            values, sizes, heights = zip(*parts, strict=True) if parts else ((), (), (0,))
+            made = seen[id(node)] = _Built(
+                _make(node, values, makers), 1 + sum(sizes), 1 + max(heights)
+            )
+        elif isinstance(node, str | bytes | bytearray) and len(node) >= 64:
+            made = seen[id(node)] = _Built(node, len(node) // 64)
+        return made or _Built(node)
+
+    return visit(parsed, 0).value
+
+
+def _parts(node: Any) -> Sequence[Any]:
+    return (node.state, *(node.args or ()), *node.items) if isinstance(node, Placeholder) else node
+
+
+def _make(node: Any, parts: tuple[Any, ...], makers: Mapping[str, Maker]) -> Any:
+    if not isinstance(node, Placeholder):
+        return type(node)(parts)
+    if node.args is None:
+        return node.name if node.name in _DTYPE_NAMES else Placeholder(node.name)
+    end = 1 + len(node.args)
+    call = Placeholder(node.name, parts[1:end], parts[0], list(parts[end:]))
+    return makers[node.name](call) if node.name in makers else call
+
+
+def _dict(call: Any) -> dict[Any, Any]:
+    # A defaultdict's argument is its factory. A Counter's is its content.
+    content = [arg for arg in call.args if isinstance(arg, dict | list)]
+    return dict(*content) | dict(zip(call.items[::2], call.items[1::2], strict=True))
+
+
+def _namespace(cls: type) -> Maker:
+    def make(call: Any) -> Any:
+        namespace = cls()
+        vars(namespace).update(call.state or {})
+        return namespace
+
+    return make
+
+
+def _bytes(call: Any) -> bytes:
+    # Given a number, `bytes` would allocate that much.
+    return b"".join(call.args)
+
+
+def _numpy_dtype(call: Any) -> Any:
+    kind = call.args[0]
+    if isinstance(kind, Placeholder):  # A dtype from outside NumPy is given by its class.
+        name = kind.name.removeprefix("ml_dtypes.")
+        return np.dtype(name) if name in DTYPES else call
+    if not re.fullmatch(r"[biufcSU]\d{1,6}", kind):
+        return call
+    return np.dtype(kind).newbyteorder(call.state[1])
+
+
+def _numpy_array(call: Any, data: Any, dtype: Any, shape: Any, order: Any) -> Any:
+    if not isinstance(dtype, np.dtype):
+        return call
+    return np.frombuffer(data, dtype).reshape(shape, order=order).astype(dtype.newbyteorder("="))
+
+
+def _numpy_reconstruct(call: Any) -> Any:
+    _, shape, dtype, fortran, data = call.state
+    return _numpy_array(call, data, dtype, shape, "F" if fortran else "C")
+
+
+def _numpy_scalar(call: Any) -> Any:
+    dtype, data = call.args
+    return np.frombuffer(data, dtype)[0] if isinstance(dtype, np.dtype) and data else call
+
+
+def _path(flavour: type) -> Maker:
+    return lambda call: str(flavour(*call.args))
+
+
+SAFE_MAKERS: dict[str, Maker] = {
+    "builtins.dict": _dict,
+    "collections.OrderedDict": _dict,
+    "collections.defaultdict": _dict,
+    "collections.Counter": _dict,
+    "collections.deque": lambda call: call.items,
+    "builtins.set": lambda call: set(*call.args).union(call.items),
+    "builtins.frozenset": lambda call: frozenset(*call.args),
+    "builtins.complex": lambda call: complex(*call.args),
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "_codecs.encode": lambda call: call.args[0].encode("latin1"),
+    "argparse.Namespace": _namespace(argparse.Namespace),
+    "types.SimpleNamespace": _namespace(types.SimpleNamespace),
+    "torch.Size": lambda call: tuple(*call.args),
+    "torch.device": lambda call: ":".join(map(str, call.args)),
+    "torch.torch_version.TorchVersion": lambda call: "".join(call.args),
+    "numpy.dtype": _numpy_dtype,
+}
+for _core in ("numpy.core", "numpy._core"):
+    SAFE_MAKERS[f"{_core}.multiarray._reconstruct"] = _numpy_reconstruct
+    SAFE_MAKERS[f"{_core}.multiarray.scalar"] = _numpy_scalar
+    SAFE_MAKERS[f"{_core}.numeric._frombuffer"] = lambda call: _numpy_array(call, *call.args)
+for _module in ("pathlib", "pathlib._local"):
+    for _kind, _flavour in (("Posix", PurePosixPath), ("Windows", PureWindowsPath)):
+        SAFE_MAKERS[f"{_module}.{_kind}Path"] = SAFE_MAKERS[f"{_module}.Pure{_kind}Path"] = _path(
+            _flavour
+        )

@@ -1,24 +1,26 @@
 """Tells the formats apart by their content, and reads any of them."""
 
 import functools
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fnopt._common.errors import decoding, naming
+from fnopt._common.errors import decoding, naming, warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern
 from fnopt._storage import PathLike
 from fnopt.interop.formats import _dcp, _safetensors, _torch
-from fnopt.interop.formats._files import Span, View, inside, located, map_file, open_file
+from fnopt.interop.formats._files import Span, View, located, map_file, open_file, open_inside
 from fnopt.interop.formats._pickle import Placeholder
 from fnopt.interop.formats._trees import map_leaves, select
 
-# What stands for a folder, in order of preference.
+_READING_THREADS = 4
+_THREADED_BYTES = 2**20  # A smaller storage is read faster than a thread can be handed it.
+# The files from which a folder is read, in order of preference.
 _ENTRY_POINTS = (
     _dcp.METADATA,
     "*.safetensors.index.json",
@@ -29,60 +31,65 @@ _ENTRY_POINTS = (
 )
 
 
-def read(path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None) -> Any:
+def read(
+    path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None, mmap: bool = False
+) -> Any:
     """Reads a PyTorch checkpoint as plain containers of NumPy arrays, without torch.
 
     No code from the file is run. An object of an unknown class becomes a placeholder
     with its `name`, `args` and `state`, and causes a warning.
 
-    The tensors of a `torch.save` or safetensors file are mapped, and read when they are
-    first touched. Changing one never changes the file, but the file must not be
-    rewritten in place while they are in use.
+    The arrays own their memory, and those of a `torch.save` file are verified against the
+    file's checksums. Tensors that shared a storage still share their memory.
 
     Args:
         path: A `torch.save` file, a DCP folder, a safetensors file, an index of
             shards, or a folder with one such index or safetensors file.
         keys: Names, prefixes or patterns to read. The result keeps its nesting.
+        mmap: Whether to map a `torch.save` or safetensors file, so that each array is read when
+            it is first used. Nothing is verified then, and rewriting the file in place, as
+            `torch.save` does, changes the arrays or crashes the process.
 
     Raises:
         ValueError: If the checkpoint is damaged or past a limit, or a key matches nothing.
         OSError: If one of its files is missing or cannot be read.
     """
     tree = open_tree(path)
-    if keys is not None:
-        with naming(f"Cannot read {path}"):
-            tree = select(tree, keys)
-    return in_memory(tree, path)
+    with naming(f"Cannot read {path}"):
+        tree = tree if keys is None else select(tree, keys)
+    leaves: list[Any] = []
+    _map_all(leaves.append, tree)
+    if unknown := {leaf.name for leaf in leaves if isinstance(leaf, Placeholder)}:
+        warn(f"{path} refers to {listing(unknown)}. Each is a placeholder, since no code is run.")
+    lazy = dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, LazyArray))
+    views = {x: x.fill for x in lazy if isinstance(x.fill, View) and not x.fill.pending}
+    with naming(f"Cannot read {path}"):
+        buffers = _buffers({view.storage for view in views.values()}, mmap=mmap)
+    arrays = {x: np.asarray(x) for x in lazy if x not in views}
+    for x, view in views.items():
+        arrays[x] = np.ndarray(x.shape, x.dtype, buffers[view.storage], view.offset, view.strides)
+    return _map_all(lambda leaf: arrays[leaf] if isinstance(leaf, LazyArray) else leaf, tree)
 
 
-def in_memory(tree: Any, path: PathLike) -> Any:
-    """Maps or reads the arrays of what `open_tree` returned for `path`."""
-    mapped = functools.cache(map_file)
-    unknown = set()
+def _buffers(storages: set[Span], *, mmap: bool) -> dict[Span, Any]:
+    """Reads or maps each storage once, however many tensors are views of it."""
+    if mmap:
+        mapped = functools.cache(map_file)
+        return {s: np.frombuffer(mapped(s.path), np.uint8, s.size, s.start) for s in storages}
+    with ThreadPoolExecutor(_READING_THREADS) as threads:
+        large = {s: threads.submit(s.read) for s in storages if s.size >= _THREADED_BYTES}
+        return {s: large[s].result() if s in large else s.read() for s in storages}
 
-    @functools.cache  # Tied weights come back as one array.
-    def load(array: LazyArray) -> np.ndarray:
-        if isinstance(view := array.fill, View) and not view.pending:
-            file, start = mapped(view.span.path), view.span.start
-            return np.ndarray(array.shape, array.dtype, file, start, view.strides)
-        return np.asarray(array)
+
+def _map_all(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_leaves`, but it also reaches the leaves within each placeholder."""
 
     def visit(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Placeholder):
-            unknown.add(leaf.name)
-            return Placeholder(leaf.name, *map_leaves(visit, (leaf.args, leaf.state, leaf.items)))
-        return load(leaf) if isinstance(leaf, LazyArray) else leaf
+            leaf = Placeholder(leaf.name, *_map_all(function, (leaf.args, leaf.state, leaf.items)))
+        return function(leaf)
 
-    result = map_leaves(visit, tree)
-    # `visit` refers to itself, so these would keep the file open until the next collection.
-    load.cache_clear()
-    mapped.cache_clear()
-    if unknown:
-        warnings.warn(
-            f"{path} refers to {listing(unknown)}. Each is a placeholder, since no code is run.",
-            stacklevel=3,
-        )
-    return result
+    return map_leaves(visit, tree)
 
 
 def open_tree(path: PathLike) -> Any:
@@ -145,7 +152,7 @@ def _open_index(file: Span) -> dict[str, Any]:
     for name, shard in index["weight_map"].items():
         with decoding(repr(shard)):
             if shard not in shards:
-                shards[shard] = _open_data(inside(file.path.parent, shard))
+                shards[shard] = _open_data(open_inside(file.path.parent, shard))
             if name not in shards[shard]:
                 raise ValueError(f"It lacks {name!r}, which the index lists.")
             arrays[name] = shards[shard][name]

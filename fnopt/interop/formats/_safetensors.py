@@ -5,18 +5,38 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
-from fnopt.interop.formats import _dtypes
-from fnopt.interop.formats._files import Span, naturals, raw_bytes, row_major, strided
+from fnopt.interop.formats import _files
+from fnopt.interop.formats._files import Span, checked_sizes
 from fnopt.interop.formats._trees import is_array, named_leaves
 
 MAX_JSON_BYTES = 100_000_000
 
-_NAMES = {code: name for name, code in _dtypes.SAFETENSORS.items()} | {"F4": "float4_e2m1fn_x2"}
+# The code that a header has for each dtype.
+CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+}
+_NAMES = {code: name for name, code in CODES.items()} | {"F4": "float4_e2m1fn_x2"}
 _METADATA = "__metadata__"
 
 
@@ -42,7 +62,7 @@ def load_json(text: Span) -> Any:
     """Parses a header or an index that is within the limit of size."""
     if text.size > MAX_JSON_BYTES:
         raise ValueError(f"Its JSON has {text.size:,} bytes, past the limit of 100 MB.")
-    return json.loads(text.read())
+    return json.loads(text.read().tobytes())
 
 
 def save(tree: Any, path: Path) -> None:
@@ -53,17 +73,17 @@ def save(tree: Any, path: Path) -> None:
     end = 0
     for name, array in arrays:
         start, end = end, end + _size(array)
-        code = _dtypes.SAFETENSORS[array.dtype.name]
+        code = CODES[array.dtype.name]
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, array in arrays:
-            file.write(raw_bytes(array))
+            file.write(_files.raw_bytes(array))
 
 
-def save_shards(tree: Any, folder: Path, max_bytes: int) -> None:
+def save_shards(tree: Any, folder: Path, max_bytes: float, stem: str) -> None:
     """Writes the files that transformers loads. Each has at most `max_bytes`, or one array."""
     shards: list[dict[str, Any]] = [{}]
     sizes = [0]
@@ -74,14 +94,14 @@ def save_shards(tree: Any, folder: Path, max_bytes: int) -> None:
         shards[-1][name] = leaf
         sizes[-1] += _size(leaf)
     if len(shards) == 1:
-        save(shards[0], folder / "model.safetensors")
+        save(shards[0], folder / f"{stem}.safetensors")
         return
     weight_map: dict[str, str] = {}
     for i, shard in enumerate(shards, 1):
-        save(shard, path := folder / f"model-{i:05}-of-{len(shards):05}.safetensors")
+        save(shard, path := folder / f"{stem}-{i:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(shard, path.name)
     index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _arrays(tree: Any) -> dict[str, Any]:
@@ -101,14 +121,14 @@ def _size(array: Any) -> int:
 def _array(entry: dict[str, Any], data: Span) -> LazyArray:
     if entry["dtype"] not in _NAMES:
         raise ValueError(f"The dtype {entry['dtype']!r} is not supported.")
-    dtype: np.dtype = _dtypes.from_torch(f"torch.{_NAMES[entry['dtype']]}")
-    shape, (start, stop) = naturals(entry["shape"]), naturals(entry["data_offsets"])
+    dtype = _files.dtype_from_torch(_NAMES[entry["dtype"]])
+    shape, (start, stop) = checked_sizes(entry["shape"]), checked_sizes(entry["data_offsets"])
     if entry["dtype"] == "F4":  # The header counts half bytes.
         shape = (*shape[:-1], shape[-1] // 2)
     if stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"It is damaged: {dtype}{list(shape)} is not {stop - start:,} bytes.")
-    return strided(data.part(start, stop - start), dtype, 0, shape, row_major(shape))
+    return _files.strided(data.part(start, stop - start), dtype, 0, shape, _files.row_major(shape))
 
 
 def _fits(name: str, leaf: Any) -> bool:
-    return name != _METADATA and is_array(leaf) and leaf.dtype.name in _dtypes.SAFETENSORS
+    return name != _METADATA and is_array(leaf) and leaf.dtype.name in CODES

@@ -5,6 +5,7 @@ a zip. Before that it was five pickles, and then each storage after its length.
 """
 
 import dataclasses
+import functools
 import io
 import itertools
 import math
@@ -20,10 +21,16 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from fnopt._common.lazy import LazyArray
-from fnopt.interop.formats import _dtypes, _pickle
-from fnopt.interop.formats._files import Span, map_file, open_file, raw_bytes, row_major, strided
-from fnopt.interop.formats._objects import PLAIN, Maker, build
-from fnopt.interop.formats._pickle import PERSISTENT_ID, Call, Placeholder
+from fnopt.interop.formats import _files, _pickle
+from fnopt.interop.formats._files import Checksum, Span, strided
+from fnopt.interop.formats._pickle import (
+    PERSISTENT_ID,
+    SAFE_MAKERS,
+    Call,
+    Maker,
+    Placeholder,
+    build,
+)
 from fnopt.interop.formats._trees import is_array
 
 MAGIC = b"PK\x03\x04"
@@ -37,7 +44,23 @@ _ZIP64_EXTRA_BYTES = 20
 _ALIGNMENT = 64
 _REBUILD = "torch._utils._rebuild_tensor"
 _REBUILD_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
-_STORAGE_DTYPES = {storage: np.dtype(name) for name, storage in _dtypes.STORAGES.items()}
+# PyTorch's older dtypes each have a class of storage. The rest lie in an untyped one.
+_STORAGES = {
+    "bool": "torch.BoolStorage",
+    "uint8": "torch.ByteStorage",
+    "int8": "torch.CharStorage",
+    "int16": "torch.ShortStorage",
+    "int32": "torch.IntStorage",
+    "int64": "torch.LongStorage",
+    "bfloat16": "torch.BFloat16Storage",
+    "float16": "torch.HalfStorage",
+    "float32": "torch.FloatStorage",
+    "float64": "torch.DoubleStorage",
+    "complex64": "torch.ComplexFloatStorage",
+    "complex128": "torch.ComplexDoubleStorage",
+}
+_UNTYPED_STORAGE = "torch.storage.UntypedStorage"
+_STORAGE_DTYPES = {storage: np.dtype(name) for name, storage in _STORAGES.items()}
 _FLAGS: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
 
 
@@ -52,6 +75,7 @@ def _records(file: Span) -> Callable[[str], Span]:
     with zipfile.ZipFile(cast(BinaryIO, _Window(file))) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
+    @functools.cache
     def locate(name: str) -> Span:
         if name not in records:
             raise ValueError(f"It is a zip without {name!r}: damaged, or not from torch.save.")
@@ -60,7 +84,10 @@ def _records(file: Span) -> Callable[[str], Span]:
             raise ValueError(f"Its record {name!r} is compressed, which torch.save never does.")
         header = file.part(info.header_offset, _LOCAL_HEADER.size)
         skipped = header.size + sum(_LOCAL_HEADER.unpack(header.read()))
-        return file.part(info.header_offset + skipped, info.file_size)
+        record = file.part(info.header_offset + skipped, info.file_size)
+        # PyTorch stores 0 when it is told to compute no checksums.
+        checksum = Checksum(name, record.start, record.size, info.CRC) if info.CRC else None
+        return record._replace(checksum=checksum)
 
     if "byteorder" in records and locate("byteorder").head(8) != b"little":
         raise ValueError("It is not little-endian.")
@@ -68,12 +95,12 @@ def _records(file: Span) -> Callable[[str], Span]:
 
 
 def load_legacy(file: Span) -> Any:
-    """The same, for a file from before PyTorch 1.6."""
+    """Like `load`, for a file from before PyTorch 1.6."""
     # Nothing says where the pickles end. A map reads only as far as they go.
-    with map_file(file.path) as stream:
+    with _files.map_file(file.path) as stream:
         _, _, system, parsed, keys = (_pickle.parse(stream) for _ in range(5))
         position = stream.tell()
-    if not build(system, PLAIN)["little_endian"]:
+    if not build(system, SAFE_MAKERS)["little_endian"]:
         raise ValueError("It is not little-endian.")
 
     # A length counts elements, whose size only the references in the pickle tell.
@@ -81,7 +108,7 @@ def load_legacy(file: Span) -> Any:
     build(parsed, {PERSISTENT_ID: lambda call: references.append(call.args)})
     classes = {args[2]: args[1] for args in references if args[0] == "storage"}
     storages = {}
-    for key in build(keys, PLAIN):
+    for key in build(keys, SAFE_MAKERS):
         length = int.from_bytes(file.part(position, 8).read(), "little")
         size = length * _storage_dtype(classes[key]).itemsize
         storages[key] = file.part(position + 8, size)
@@ -105,10 +132,10 @@ def save(tree: Any, path: Path) -> None:
 def revise(source: Path, path: Path, edit: Callable[[Any], Any]) -> None:
     """Writes a file with `edit(tree)` for the tree in `source`.
 
-    Whatever `edit` passes on as it got it is pickled as it was, even an object of a class
-    that `load` does not make.
+    The parts that `edit` leaves unchanged are pickled exactly as they were, including objects
+    that `load` could only give as placeholders.
     """
-    locate = _records(open_file(source))
+    locate = _records(_files.open_file(source))
     if locate("data.pkl").head(2) != pickle.PROTO + b"\x02":
         raise ValueError(f"{source} was saved with another pickle protocol than PyTorch's own, 2.")
     parsed = parse(locate("data.pkl"))
@@ -118,7 +145,7 @@ def revise(source: Path, path: Path, edit: Callable[[Any], Any]) -> None:
 
 
 def _revised(parsed: Any, old: Any, new: Any) -> Any:
-    """`new`, with the parsed form of each part that it shares with `old`."""
+    """Returns `new`, with the parsed form in place of each part that is unchanged from `old`."""
     if new is old:
         return parsed
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -137,9 +164,9 @@ def dump(tree: Any, file: BinaryIO, find_storage: Callable[[str], Span] | None =
     """
     storages: dict[int | str, tuple[str, Any]] = {}
 
-    def spell(node: Any) -> Any:
+    def replace(node: Any) -> Any:
         if is_array(node):
-            return _spell(node, storages.setdefault(id(node), (str(len(storages)), node))[0])
+            return _rebuild_call(node, storages.setdefault(id(node), (str(len(storages)), node))[0])
         match node:
             case Call(name, (tag, cls, key, *rest)) if name == PERSISTENT_ID and find_storage:
                 span = find_storage(key)
@@ -148,7 +175,7 @@ def dump(tree: Any, file: BinaryIO, find_storage: Callable[[str], Span] | None =
                 return Placeholder(name, (tag, cls, key, *rest))
         return node
 
-    pickled, origin = _pickle.dumps(tree, spell), file.tell()
+    pickled, origin = _pickle.dumps(tree, replace), file.tell()
     # Given a stream that cannot tell its position, zipfile counts offsets from the zip's own
     # start. DCP needs that, as it puts many zips in one file.
     stream = cast(BinaryIO, types.SimpleNamespace(write=file.write, flush=file.flush))
@@ -158,7 +185,7 @@ def dump(tree: Any, file: BinaryIO, find_storage: Callable[[str], Span] | None =
         for key, array in storages.values():
             info = _aligned(f"archive/data/{key}", file.tell() - origin)
             with archive.open(info, "w", force_zip64=True) as record:
-                record.write(raw_bytes(array))
+                record.write(_files.raw_bytes(array))
 
 
 def _makers(find_storage: Callable[[str], Span]) -> dict[str, Maker]:
@@ -176,7 +203,7 @@ def _makers(find_storage: Callable[[str], Span]) -> dict[str, Maker]:
         function, _, args, _ = call.args
         return _TENSORS.get(function.name, lambda _: call)(Placeholder(function.name, args))
 
-    return PLAIN | _TENSORS | {PERSISTENT_ID: storage, _REBUILD_SUBCLASS: subclass}
+    return SAFE_MAKERS | _TENSORS | {PERSISTENT_ID: storage, _REBUILD_SUBCLASS: subclass}
 
 
 def _storage_dtype(cls: Placeholder) -> np.dtype:
@@ -184,14 +211,21 @@ def _storage_dtype(cls: Placeholder) -> np.dtype:
     return _STORAGE_DTYPES.get(cls.name, np.dtype("uint8"))
 
 
-def _spell(array: Any, key: str) -> Placeholder:
+def _rebuild_call(array: Any, key: str) -> Placeholder:
     """The call that makes `array` of the storage `key`, which holds its elements in order."""
     name, shape = array.dtype.name, tuple(array.shape)
-    typed = name in _dtypes.STORAGES
-    cls = Placeholder(_dtypes.STORAGES.get(name, _dtypes.UNTYPED_STORAGE))
+    typed = name in _STORAGES
+    cls = Placeholder(_STORAGES.get(name, _UNTYPED_STORAGE))
     length = math.prod(shape) * (1 if typed else array.dtype.itemsize)
     storage = Placeholder(PERSISTENT_ID, ("storage", cls, key, "cpu", length))
-    args = storage, 0, shape, row_major(shape), False, Placeholder("collections.OrderedDict", ())
+    args = (
+        storage,
+        0,
+        shape,
+        _files.row_major(shape),
+        False,
+        Placeholder("collections.OrderedDict", ()),
+    )
     if typed:
         return Placeholder(f"{_REBUILD}_v2", args)
     return Placeholder(f"{_REBUILD}_v3", (*args, Placeholder(f"torch.{name}")))
@@ -200,13 +234,13 @@ def _spell(array: Any, key: str) -> Placeholder:
 def _tensor(args: Any, dtype: np.dtype, flags: Any = None) -> LazyArray:
     storage, offset, shape, strides = args[:4]
     pending = tuple(_FLAGS[flag] for flag, is_set in (flags or {}).items() if is_set)
-    return strided(storage.fill.span, dtype, offset, shape, strides, pending)
+    return strided(storage.fill.storage, dtype, offset, shape, strides, pending)
 
 
 def _untyped(call: Any) -> Any:
     if not isinstance(dtype := call.args[6], str):
         return call
-    return _tensor(call.args, _dtypes.from_torch(dtype), *call.args[7:])
+    return _tensor(call.args, _files.dtype_from_torch(dtype), *call.args[7:])
 
 
 _TENSORS: dict[str, Maker] = {
@@ -228,7 +262,7 @@ def _aligned(name: str, position: int) -> zipfile.ZipInfo:
 
 
 class _Window(io.RawIOBase):
-    """A span as a file of its own."""
+    """Presents a span to `zipfile` as if it were a whole file."""
 
     def __init__(self, span: Span) -> None:
         self._span, self._position = span, 0
@@ -239,6 +273,6 @@ class _Window(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         rest = self._span.part(self._position, self._span.size - self._position)
-        data = rest.read() if size < 0 else rest.head(size)
+        data = rest.head(rest.size if size < 0 else size)
         self._position += len(data)
         return data

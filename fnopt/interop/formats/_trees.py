@@ -1,9 +1,10 @@
-"""Walks what checkpoints hold.
+"""Walks the containers that PyTorch's checkpoints hold.
 
-Unlike `jax.tree`, this keeps the order of a dict, whose keys may be of mixed types.
+Unlike `jax.tree`, these functions keep the order of a dict, and allow keys of mixed types.
 """
 
 import argparse
+import functools
 import itertools
 import types
 from collections import Counter
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 
 from fnopt._common.names import listing, name_of, walk
+from fnopt._common.paths import MAX_DEPTH
 from fnopt._common.patterns import Pattern, matches
 from fnopt.interop.formats._pickle import Placeholder
 
@@ -88,23 +90,26 @@ def select(tree: Any, keys: Pattern | Iterable[Pattern]) -> Any:
     return selected
 
 
-def plain(tree: Any) -> Any:
+def plain(tree: Any, depth: int = 0) -> Any:
     """Reduces any pytree, or what `read` returns, to dicts, lists and tuples around leaves."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"It is nested past the limit of {MAX_DEPTH} levels, or contains itself.")
+    child = functools.partial(plain, depth=depth + 1)
     match tree:
         case Mapping():
             keys = [_plain_key(key) for key in tree]
             if twice := [key for key, times in Counter(keys).items() if times > 1]:
                 raise ValueError(f"Several keys of one dict would be spelled {listing(twice)}.")
-            return dict(zip(keys, map(plain, tree.values()), strict=True))
+            return dict(zip(keys, map(child, tree.values()), strict=True))
         case list() | tuple() if not hasattr(tree, "_fields"):
-            return (list if isinstance(tree, list) else tuple)(map(plain, tree))
+            return (list if isinstance(tree, list) else tuple)(map(child, tree))
         case set() | frozenset():
-            return plain(sorted(tree, key=repr))
+            return plain(sorted(tree, key=repr), depth)
         case argparse.Namespace() | types.SimpleNamespace():
-            return plain(vars(tree))
+            return plain(vars(tree), depth)
         case Placeholder(name, args, state, items):
             parts = {"class": name, "args": args or None, "state": state, "items": items or None}
-            return plain({key: part for key, part in parts.items() if part is not None})
+            return plain({key: part for key, part in parts.items() if part is not None}, depth)
         case np.generic():
             return tree.item()
         case np.ndarray() if tree.dtype.kind in "SU" and not np.ma.is_masked(tree):
@@ -115,7 +120,7 @@ def plain(tree: Any) -> Any:
             return str(tree)
     if tree is None or jax.tree_util.all_leaves([tree]):
         return tree
-    children = {name_of(path): plain(x) for path, x in walk(tree, lambda node: node is not tree)}
+    children = {name_of(path): child(x) for path, x in walk(tree, lambda node: node is not tree)}
     return children.get("", children)  # A Flax box adds no key.
 
 

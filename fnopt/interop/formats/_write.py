@@ -1,29 +1,41 @@
-"""Writes a tree in any of the formats, whole or not at all."""
+"""Writes a tree in any of the formats, atomically, from one process or from a whole job."""
 
+import errno
+import functools
+import json
+import math
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from fnopt._common.errors import naming
+from fnopt._common.lazy import LazyArray
+from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
+from fnopt._common.transfers import summed_over_processes, to_host
 from fnopt._storage import DiskLocation, Kind, PathLike, on_disk
-from fnopt.interop.formats import _dcp, _dtypes, _safetensors, _torch
-from fnopt.interop.formats._gather import is_spread, on_first_process
+from fnopt.interop.formats import _dcp, _safetensors, _torch
+from fnopt.interop.formats._files import DTYPES
+from fnopt.interop.formats._read import open_tree
 from fnopt.interop.formats._trees import is_array, map_leaves, plain
 
-_FILE = Kind("file", False, lambda taken: taken.path.is_file())
-_DCP = Kind("DCP folder", True, lambda taken: (taken.path / _dcp.METADATA).is_file())
-_MODEL = Kind("folder of one model", True, lambda taken: _is_model(taken))
-_WEIGHTS = "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"
-# What each format makes, and the function that writes plain data at a path.
-FORMATS: dict[str, tuple[Kind, Callable[[Any, Path], None]]] = {
-    "torch": (_FILE, _torch.save),
-    "dcp": (_DCP, _dcp.save),
-    "safetensors": (_FILE, _safetensors.save),
+# For each format, the function that writes plain data at a path.
+FORMATS: dict[str, Callable[[Any, Path], None]] = {
+    "torch": _torch.save,
+    "dcp": _dcp.save,
+    "safetensors": _safetensors.save,
 }
+FILE = Kind("file", False, lambda taken: taken.path.is_file())
+_DCP = Kind("DCP folder", True, lambda taken: (taken.path / _dcp.METADATA).is_file())
+_MODEL = Kind("folder of one model", True, lambda taken: _is_model(taken.path))
+_WEIGHTS = "{}.safetensors", "{}-*-of-*.safetensors", "{}.safetensors.index.json"
+_MESSAGE_BYTES = 4096
+_ERROR_CHARACTERS = 300  # JSON needs at most 12 bytes for a character.
 
 
 def write(
@@ -44,13 +56,15 @@ def write(
     writes. Otherwise each process that calls it writes by itself.
 
     Args:
-        path: The file to write, or the folder for DCP and for shards.
+        path: The file to write, or the folder for DCP. For safetensors it may be a model's
+            folder, which gets the weights for `from_pretrained` and keeps its other files. A
+            folder with an `adapter_config.json` gets them as PEFT's adapter.
         tree: A pytree of arrays, numbers, strings and bytes. For safetensors, only arrays.
         format: For `torch.load`, `torch.distributed.checkpoint.load` or safetensors. By
             default, `"safetensors"` for a path with that suffix, and otherwise `"torch"`.
-        overwrite: Whether to replace a file, a DCP folder or a folder's shards at `path`.
-        max_shard_size: Bytes, or a size such as `"5GB"`. Writes safetensors files and their
-            index for `from_pretrained`, and keeps the folder's other files.
+        overwrite: Whether to replace a file, a DCP checkpoint or a folder's weights at `path`.
+        max_shard_size: Bytes, or a size such as `"5GB"`. Makes `path` a model's folder, with
+            safetensors files of at most this size and their index.
 
     Raises:
         ValueError: If the format cannot hold a leaf, or `path` is a URL.
@@ -64,46 +78,68 @@ def write(
             raise ValueError(f"The format must be one of {tuple(FORMATS)}, but it is {format!r}.")
         if max_shard_size is not None and format != "safetensors":
             raise ValueError(f"max_shard_size is for safetensors, but the format is {format!r}.")
-        max_bytes = None if max_shard_size is None else _byte_count(max_shard_size)
+        max_bytes = math.inf if max_shard_size is None else _byte_count(max_shard_size)
         tree, location = plain(tree), on_disk(path)
         map_leaves(_check_leaf, tree)
         _check_order(tree)
 
-        def publish(tree: Any) -> None:
-            if max_bytes is not None:
-                _publish_shards(tree, location, max_bytes, overwrite=overwrite)
-                return
-            kind, save = FORMATS[format]
-            with location.stage(kind, overwrite=overwrite) as draft:
-                save(tree, draft.path)
-                draft.publish()
+        def publish_tree(tree: Any) -> None:
+            folder, save = location.current().path, FORMATS[format]
+            kind, replaced = (_DCP, ["*.distcp", "*.metadata"]) if format == "dcp" else (FILE, [])
+            may_replace = overwrite
+            is_folder = max_shard_size is not None or folder.is_dir() or str(path).endswith("/")
+            if format == "safetensors" and is_folder:
+                # PEFT loads an adapter only from a single file.
+                is_adapter = (folder / "adapter_config.json").is_file()
+                stem, most = ("adapter_model", math.inf) if is_adapter else ("model", max_bytes)
+                save = functools.partial(_safetensors.save_shards, max_bytes=most, stem=stem)
+                kind, replaced = _MODEL, [pattern.format(stem) for pattern in _WEIGHTS]
+                may_replace |= not any(any(folder.glob(pattern)) for pattern in replaced)
 
-        if is_spread(tree):
-            on_first_process(publish, tree)
+            def fill(draft: Path) -> None:
+                save(tree, draft)
+                with naming("It could not be read again"):
+                    open_tree(draft)
+
+            publish(location, kind, fill, replaced, overwrite=may_replace)
+
+        if _is_spread(tree):
+            on_first_process(publish_tree, tree)
         else:
-            publish(tree)
+            publish_tree(tree)
 
 
-def _publish_shards(tree: Any, location: DiskLocation, max_bytes: int, *, overwrite: bool) -> None:
-    """Replaces the whole folder, so that no reader sees shards of two writes."""
-    old = location.current().path
-    # Weights may join a config, with or without `overwrite`.
-    with location.stage(_MODEL, overwrite=overwrite or not _has_weights(old)) as draft:
-        _safetensors.save_shards(tree, draft.path, max_bytes)
-        if location.path.is_dir():
-            weights = shutil.ignore_patterns(*_WEIGHTS)
-            shutil.copytree(location.path, draft.path, True, weights, dirs_exist_ok=True)
+def publish(
+    location: DiskLocation,
+    kind: Kind,
+    fill: Callable[[Path], None],
+    replaced: Sequence[str],
+    *,
+    overwrite: bool,
+) -> None:
+    """Lets `fill` write a draft, and then moves it to `location` in one step.
+
+    Of a folder that is already there, the entries that match `replaced` are dropped. The rest
+    are the user's, and are carried over unless the draft has one of the same name.
+    """
+    with location.stage(kind, overwrite=overwrite) as draft:
+        fill(draft.path)
+        for old in location.path.iterdir() if location.path.is_dir() else ():
+            new = draft.path / old.name
+            if new.exists() or any(fnmatchcase(old.name, pattern) for pattern in replaced):
+                continue
+            if old.is_dir() and not old.is_symlink():
+                shutil.copytree(old, new, symlinks=True)
+            else:
+                shutil.copy2(old, new, follow_symlinks=False)
         draft.publish()
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
-
-
-def _is_model(taken: DiskLocation) -> bool:
-    """A folder with others in it, such as a run's output, is too much to copy and replace."""
-    folders = [path for path in taken.path.glob("[!.]*") if path.is_dir()]
-    return not folders and (_has_weights(taken.path) or (taken.path / "config.json").is_file())
+def _is_model(folder: Path) -> bool:
+    """A folder with subfolders, such as a run's output, is too much to copy and replace."""
+    marks = "config.json", "adapter_config.json", *(name.format("model") for name in _WEIGHTS)
+    has_subfolders = any(path.is_dir() for path in folder.glob("[!.]*"))
+    return not has_subfolders and any(any(folder.glob(pattern)) for pattern in marks)
 
 
 def _byte_count(size: int | str) -> int:
@@ -118,7 +154,7 @@ def _check_leaf(name: str, leaf: Any) -> None:
     if isinstance(leaf, np.ma.MaskedArray):
         raise ValueError(f"{name!r} is a masked array. Write its `data` and its `mask` apart.")
     if is_array(leaf):
-        if leaf.dtype.name not in _dtypes.SHARED:
+        if leaf.dtype.name not in DTYPES:
             raise ValueError(f"{name!r} is {leaf.dtype}, which PyTorch lacks.")
     elif leaf is not None and type(leaf) not in (bool, int, float, complex, str, bytes):
         raise ValueError(
@@ -128,7 +164,7 @@ def _check_leaf(name: str, leaf: Any) -> None:
 
 
 def _check_order(node: Any) -> None:
-    """Refuses a state dict of fnopt, which is known by the `count` in its groups."""
+    """Refuses a state dict that is still in fnopt's order. Only fnopt's groups have a `count`."""
     match node:
         case {"state": _, "param_groups": [{"count": _, "params": [str(), *_]}, *_]}:
             raise ValueError(
@@ -138,3 +174,107 @@ def _check_order(node: Any) -> None:
         case dict() | list() | tuple():
             for child in node.values() if isinstance(node, dict) else node:
                 _check_order(child)
+
+
+def on_first_process(work: Callable[[Any], None], tree: Any) -> None:
+    """Calls `work(tree)` on process 0, with each JAX array replaced by a lazy one.
+
+    Every process must call this. Only process 0 knows which chunk it needs next, so it announces
+    each one, and the others help to gather it. A last message tells them that `work` has
+    returned, or carries its error, which they raise too.
+    """
+    arrays: list[jax.Array] = []
+    lazy: dict[int, LazyArray] = {}
+
+    def fill(number: int, chunk: Chunk, out: np.ndarray) -> None:
+        if not arrays[number].is_fully_addressable:
+            _broadcast({"array": number, "chunk": chunk})
+        out[...] = _gather(arrays[number], chunk)
+
+    def deferred(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        # Each name counts, since processes may differ in which arrays are one object.
+        arrays.append(leaf)
+        read = functools.partial(fill, len(arrays) - 1)
+        return lazy.setdefault(id(leaf), LazyArray(leaf.shape, leaf.dtype, read))
+
+    tree = map_leaves(deferred, tree)
+    if jax.process_index() > 0:
+        return _help_to_gather(arrays)
+    try:
+        work(tree)
+    except BaseException as error:
+        number = getattr(error, "errno", None if isinstance(error, ValueError) else errno.ECANCELED)
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        _broadcast({"errno": number, "error": f"On process 0: {text[:_ERROR_CHARACTERS]}"})
+        raise
+    _broadcast({})
+    return None
+
+
+def _help_to_gather(arrays: list[jax.Array]) -> None:
+    while "array" in (message := _broadcast({})):
+        _gather(arrays[message["array"]], Chunk(*map(tuple, message["chunk"])))
+    if message.get("errno"):
+        raise OSError(message["errno"], message["error"])
+    if message:
+        raise ValueError(message["error"])
+
+
+def _broadcast(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the first process's message."""
+    if jax.process_count() == 1:
+        return message
+    sent = np.frombuffer(json.dumps(message).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    return json.loads(summed_over_processes(sent * (jax.process_index() == 0)).tobytes())
+
+
+def _gather(array: jax.Array, chunk: Chunk) -> np.ndarray:
+    """Brings one chunk to the host, such as one layer of a stack.
+
+    A slice of the global array would gather all of it on each device first. So each shard is
+    cut on its own device, to a window of a common size that covers its part of the chunk.
+    """
+    if chunk == whole(array.shape):
+        return to_host(array)
+    shard_shape = np.array(array.sharding.shard_shape(array.shape))
+    sizes = np.minimum(shard_shape, chunk.sizes)
+
+    def window(shard: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        """Where a shard begins, and where its window begins within it."""
+        origin = np.array(shard.offsets)
+        return origin, np.clip(chunk.offsets - origin, 0, shard_shape - sizes)
+
+    def at(offsets: np.ndarray) -> Chunk:
+        return Chunk(tuple(offsets.tolist()), tuple(sizes.tolist()))
+
+    # An offloaded array cannot be cut in the host's memory.
+    memory = array.addressable_shards[0].device.default_memory().kind
+    cuts = []
+    with jax.set_mesh(None):
+        for local in array.addressable_shards:
+            data = jax.device_put(local.data, local.data.sharding.with_memory_kind(memory))
+            cuts.append(_slice(data, *at(window(from_slices(local.index, array.shape))[1])))
+    shape = tuple((array.shape // shard_shape * sizes).tolist())
+    sharding = array.sharding.with_memory_kind(memory)
+    windows = to_host(jax.make_array_from_single_device_arrays(shape, sharding, cuts))
+    out = np.empty(chunk.sizes, array.dtype)
+    indices = array.sharding.devices_indices_map(array.shape).values()
+    for shard in {from_slices(index, array.shape) for index in indices}:
+        origin, start = window(shard)
+        if min((part := intersect(at(origin + start), chunk)).sizes) > 0:
+            own = windows[slices(at(origin // shard_shape * sizes), whole(windows.shape))]
+            out[slices(part, chunk)] = own[slices(part, at(origin + start))]
+    return out
+
+
+_slice = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
+
+
+def _is_spread(tree: Any) -> bool:
+    """Whether some array in plain data is split over several processes."""
+    leaves: list[Any] = []
+    map_leaves(lambda _, leaf: leaves.append(leaf), tree)
+    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
+    return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)

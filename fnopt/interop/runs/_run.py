@@ -15,7 +15,7 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
 from fnopt._storage import PathLike, on_disk
-from fnopt.interop.formats import in_memory, is_array, located, map_leaves, on_first_process
+from fnopt.interop.formats import is_array, located, map_leaves, on_first_process
 from fnopt.interop.mapping import ParamMap
 from fnopt.interop.runs._open import open_run, rule_of_all, summary
 from fnopt.interop.runs._order import Names, names_of
@@ -80,7 +80,7 @@ class Run:
     def weights(self) -> dict[str, Any]:
         """The model's or the adapter's state dict, mapped, with one name for a tied weight."""
         self._check_unchanged()
-        return in_memory(self._weights, self._saved.source)
+        return dict(self._weights)
 
     def resume(
         self, like: PyTree = None, *, mapping: ParamMap | None = None, **overrides: Any

@@ -168,7 +168,7 @@ class TrainerRun(SavedRun):
                 (path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(old, path / name)
         for shard in shards:
-            _, save = FORMATS["safetensors" if shard.endswith(".safetensors") else "torch"]
+            save = FORMATS["safetensors" if shard.endswith(".safetensors") else "torch"]
             save({name: weights[name] for name in weights if file_of[name] == shard}, path / shard)
 
         [optimizer], [schedulers] = optimizers, self.schedulers
