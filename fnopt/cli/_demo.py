@@ -43,8 +43,12 @@ def run(args: argparse.Namespace) -> int:
         kind = "a run on another text" if saved["text"] else "a run that is not the demo's"
         raise ValueError(f"{directory} holds {kind}. Choose another --dir.")
 
-    mesh = jax.sharding.Mesh(jax.devices(), "devices")
-    found, saved = manager.resume({"state": _fresh_state(mesh)})
+    mesh, key = jax.sharding.Mesh(jax.devices(), "devices"), jax.random.key(0)
+    plan = sharding.plan(jax.eval_shape(init, key), mesh)
+    tx = fnopt.adamw(schedule, weight_decay=0.1, groups=[NO_DECAY], max_grad_norm=1.0)
+    params = plan.abstract if found is not None else sharding.materialize(init, key, plan=plan)
+    state = TrainState.create(apply_fn=Transformer().apply, params=params, tx=tx)
+    found, saved = manager.resume({"state": state, "text": digest})
     state = saved.pop("state")
     if found is not None and found < args.steps:
         print(f"Resuming from step {found}.")
@@ -57,6 +61,16 @@ def run(args: argparse.Namespace) -> int:
 
     def batch(data: np.ndarray, count: int, seed: int) -> jax.Array:
         return jax.device_put(windows(data, count, seed), split_rows)
+
+    @jax.jit
+    def sharded_loss(params: PyTree, batch: Array) -> Array:
+        return loss(plan.gather(params), batch)  # The model is small enough to be one unit.
+
+    @partial(jax.jit, donate_argnums=0)
+    def train_step(state: TrainState, batch: Array) -> tuple[TrainState, Array]:
+        value, grads = jax.value_and_grad(sharded_loss)(state.params, batch)
+        state, metrics = state.apply_gradients(grads=grads, metrics=True)
+        return state, jnp.stack([value, metrics.grad_norm, metrics.lr[0]])
 
     size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     program = train_step.lower(state, batch(train, rows, 0)).as_text()
@@ -72,15 +86,15 @@ def run(args: argparse.Namespace) -> int:
     with checkpoint.Preemption(signal.SIGTERM, signal.SIGINT) as notice, manager, progress:
         for step in progress.track(steps, description="Training"):
             state, measured = train_step(state, batch(train, rows, step))
-            loss, norm, rate = measured.tolist()
-            losses.append(loss)
+            value, norm, rate = measured.tolist()
+            losses.append(value)
             if notice.reached(step):
                 manager.save(step, {"state": state, "text": digest})
                 print(f"Stopped. Step {step} is saved in {printable(directory)}. A rerun resumes.")
                 return 130
             if step in (1, args.steps) or step % _REPORT_EVERY == 0:
                 manager.save_async(step, {"state": state, "text": digest})
-                test_loss = loss(state.params, test_batch)
+                test_loss = sharded_loss(state.params, test_batch)
                 print(
                     f"step {step:5}  loss {np.mean(losses):.3f}  held out {test_loss:.3f}  "
                     f"gradient norm {norm:.3f}  lr {rate:.2e}",
@@ -92,14 +106,6 @@ def run(args: argparse.Namespace) -> int:
     text = sample(jax.device_get(state.params), held_out, length=300)
     print("\n".join(printable(line.expandtabs()) for line in text.split("\n")))
     return 0
-
-
-def _fresh_state(mesh: jax.sharding.Mesh) -> TrainState:
-    key = jax.random.key(0)
-    plan = sharding.plan(jax.eval_shape(init, key), mesh)
-    params = sharding.materialize(init, key, plan=plan)
-    tx = fnopt.adamw(schedule, weight_decay=0.1, groups=[NO_DECAY], max_grad_norm=1.0)
-    return TrainState.create(apply_fn=Transformer().apply, params=params, tx=tx)
 
 
 class Block(nn.Module):
@@ -141,14 +147,6 @@ def loss(params: PyTree, batch: Array) -> Array:
     tokens = batch.astype(jnp.int32)
     logits = _logits(params, tokens[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
-
-@partial(jax.jit, donate_argnums=0)
-def train_step(state: TrainState, batch: Array) -> tuple[TrainState, Array]:
-    """Returns the new state, and a vector of the loss, the gradient norm and the learning rate."""
-    value, grads = jax.value_and_grad(loss)(state.params, batch)
-    state, metrics = state.apply_gradients(grads=grads, metrics=True)
-    return state, jnp.stack([value, metrics.grad_norm, metrics.lr[0]])
 
 
 def sample(params: PyTree, prompt: np.ndarray, length: int) -> str:

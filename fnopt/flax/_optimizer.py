@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from fnopt._common.names import PyTree
-from fnopt.optim.step import Metrics, counter
+from fnopt.flax._train_state import initial_state, initial_step
+from fnopt.optim.step import Metrics
 from fnopt.optim.transforms import optimizer_of, step
 
 
@@ -16,7 +16,8 @@ class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer`, for any `tx` of fnopt or optax.
 
     Donate the model and the optimizer to `nnx.jit`, and both are updated in place.
-    `opt_state`, if given, takes the place of `tx.init(nnx.state(model, wrt))`.
+    `opt_state`, if given, takes the place of `tx.init(nnx.state(model, wrt))`. For an abstract
+    model, such as `plan.abstract`, the optimizer is abstract too: a template to load into.
     """
 
     def __init__(
@@ -28,15 +29,15 @@ class Optimizer(nnx.Optimizer):
         opt_state: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        optimizer = optimizer_of(tx)
+        optimizer_of(tx)  # Refuses what is no transformation.
 
         def init(params: PyTree) -> PyTree:
-            state = optimizer.init(params) if opt_state is None else opt_state
+            state = initial_state(tx, params) if opt_state is None else opt_state
             return jax.tree.map(_as_placed, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
         super().__init__(model, optax.GradientTransformation(init, tx.update), wrt=wrt, **kwargs)
         self.tx = tx
-        self.step.set_value(counter(self._arrays(model), ()).astype(jnp.uint32))
+        self.step.set_value(initial_step(self._arrays(model), "uint32"))
 
     def update(self, model: object, grads: PyTree, /, **options: Any) -> Metrics | None:
         """Steps `model`. It returns the metrics if `metrics=True`, and never NNX's updates."""

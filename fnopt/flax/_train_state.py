@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import jax
 import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from fnopt import sharding
 from fnopt._common.names import PyTree
 from fnopt.optim.step import Options, counter
 from fnopt.optim.transforms import optimizer_of, step
@@ -37,12 +39,11 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """Returns the state at step 0, with `opt_state` if given and else with a fresh one.
 
-        `step` is an array beside the parameters, so the second step reuses the first trace.
+        For abstract `params`, such as `plan.abstract`, it is abstract too: a template to load into.
         """
-        optimizer = optimizer_of(tx)
         if opt_state is None:
-            opt_state = optimizer.init(params["params"] if _has_fp8(params) else params)
-        return cls(counter(params, ()), apply_fn, params, tx, opt_state, **kwargs)
+            opt_state = initial_state(tx, params["params"] if _has_fp8(params) else params)
+        return cls(initial_step(params, "int32"), apply_fn, params, tx, opt_state, **kwargs)
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Any:
         """Takes a step. A keyword that names a field replaces it, and the others go to `tx.step`.
@@ -58,6 +59,29 @@ class TrainState(train_state.TrainState):
 
 
 TrainState.__module__ = "fnopt.flax"  # Pickles record it.
+
+
+def initial_state(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+    """Returns `tx.init(params)`, which is abstract, and sharded like them, if `params` are."""
+    optimizer, leaves = optimizer_of(tx), jax.tree.leaves(params)
+    if not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        return optimizer.init(params)
+    if _replicated(params):
+        return sharding.init_optimizer(tx, params)
+    return jax.eval_shape(optimizer.init, params)
+
+
+def initial_step(params: PyTree, dtype: str) -> Any:
+    """Returns a zero on the devices of `params`, so that the second step reuses the first trace."""
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
+        return jax.ShapeDtypeStruct((), dtype, sharding=_replicated(params))
+    return counter(params, ()).astype(dtype)
+
+
+def _replicated(params: PyTree) -> jax.NamedSharding | None:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
+    mesh = next((s.mesh for s in shardings if isinstance(s, jax.NamedSharding)), None)
+    return None if mesh is None else jax.NamedSharding(mesh, jax.P())
 
 
 def _step_with_fp8(

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import tree_util
+from jax.sharding import Sharding
 
 from fnopt._common.names import Key, PyTree, box_types, flatten, index, key_of, map_named
 from fnopt._common.optimizer_state import mirrors
@@ -20,10 +21,11 @@ def arrays(tree: PyTree) -> dict[str, Shaped]:
     return {name: x for name, x in leaves.items() if hasattr(x, "shape") and hasattr(x, "dtype")}
 
 
-def abstract(array: Shaped) -> jax.ShapeDtypeStruct:
-    """Returns the shape, dtype and sharding that `array` has, or would have in JAX."""
+def abstract(array: Shaped, sharding: Sharding | None = None) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype that `array` has in JAX, with this sharding or its own."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=getattr(array, "sharding", None))
+    sharding = sharding or getattr(array, "sharding", None)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
 
 
 def keys(tree: PyTree) -> dict[str, Key]:

@@ -1,4 +1,4 @@
-"""Decides how one array is split over a mesh."""
+"""Decides how one array is split over a mesh, and gathers it for a layer to compute with."""
 
 import math
 from collections.abc import Mapping, Sequence, Set
@@ -6,14 +6,19 @@ from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 
+from fnopt._common.tiling import Shape
 from fnopt.sharding._model import Shaped
 
 Axes: TypeAlias = tuple[str, ...]
 Axis: TypeAlias = str | Sequence[str] | None
 
 STRATEGIES = ("full", "hybrid", "replicate", "optimizer_state")
+_MOST_LAYERS = 256
 
 
 class Settings(NamedTuple):
@@ -27,10 +32,34 @@ class Settings(NamedTuple):
 class Placement(NamedTuple):
     """Where one parameter and its optimizer state go."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     sharding: NamedSharding
     state_sharding: NamedSharding
+    gathered: NamedSharding
     reason: str | None  # Why the parameter is not split over its unit's axes.
+
+    def gather(self, x: Array, dtype: DTypeLike | None) -> Array:
+        """Gathers the parameter, or one layer of it, and sends its gradient back in shards."""
+        stored_dtype, sliced = x.dtype, len(self.shape) - x.ndim
+
+        def to(x: Array, sharding: NamedSharding) -> Array:
+            return _constrained(x, sharding.mesh, [_axes_of(e) for e in sharding.spec[sliced:]])
+
+        if not jnp.issubdtype(stored_dtype, jnp.inexact):
+            return to(x, self.gathered)
+        if dtype is None or not jnp.issubdtype(stored_dtype, jnp.floating):
+            dtype = stored_dtype
+
+        def forward(x: Array) -> Array:
+            # The first constraint keeps the cast in front of the all-gather.
+            return to(to(x.astype(dtype), self.sharding), self.gathered)
+
+        gather = jax.custom_vjp(forward)
+        gather.defvjp(
+            lambda x: (forward(x), None),
+            lambda _, grad: (to(grad, self.sharding).astype(stored_dtype),),
+        )
+        return gather(x)
 
 
 def validated(mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: int) -> Settings:
@@ -91,26 +120,49 @@ def existing_specs(
     return specs
 
 
+def stacked_names(arrays: Mapping[str, Shaped]) -> set[str]:
+    """Returns the arrays that may be stacks of layers, whose first axis a scan would slice.
+
+    A stack of matrices has at least three axes. Its vectors have the same number of layers.
+    """
+    depths = {x.shape[:1] for x in arrays.values() if x.ndim > 2 and x.shape[0] <= _MOST_LAYERS}
+    return {name for name, x in arrays.items() if x.shape[:1] in depths}
+
+
 def place(
-    shape: tuple[int, ...], existing: list[Axes], annotated: bool, mesh: Mesh, unit: Settings
+    shape: Shape, existing: list[Axes], mesh: Mesh, unit: Settings, annotated: bool, stacked: bool
 ) -> Placement:
     """Adds the unit's axes to the ones that the array is split over already."""
     axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))
-    divisible = [d for d, n in enumerate(shape) if n % _size(mesh, existing[d] + axes) == 0]
+    candidates = range(stacked, len(shape))
+    divisible = [d for d in candidates if shape[d] % _size(mesh, existing[d] + axes) == 0]
     split, reason = existing, None
     if axes and math.prod(shape) < unit.min_size:
         reason = f"fewer than {unit.min_size} elements"
     elif axes and not divisible:
-        reason = f"no dimension is divisible by {_size(mesh, axes)}"
+        reason = f"no dimension{' after the layers' * stacked} is divisible by {_size(mesh, axes)}"
     elif axes:
-        # A dimension that tensor parallelism splits is the last resort.
-        best = max(divisible, key=lambda d: (not existing[d], shape[d]))
+        # Shards along the first dimension are gathered without a change of layout. A dimension
+        # that tensor parallelism splits is the last resort.
+        best = min(divisible, key=lambda d: bool(existing[d]))
         split = [entry + axes if d == best else entry for d, entry in enumerate(existing)]
-    whole = [tuple(a for a in entry if annotated or a not in unit.axes) for entry in existing]
+    gathered = [tuple(axis for axis in entry if axis not in unit.axes) for entry in existing]
+    whole = existing if annotated else gathered
     state = whole if unit.strategy == "replicate" else split
     if unit.strategy in ("replicate", "optimizer_state"):
-        split, reason = whole, f"strategy {unit.strategy!r}"
-    return Placement(shape, _sharding(mesh, split), _sharding(mesh, state), reason)
+        split, gathered, reason = whole, whole, f"strategy {unit.strategy!r}"
+    return Placement(shape, *(_sharding(mesh, x) for x in (split, state, gathered)), reason)
+
+
+def _constrained(x: Array, mesh: Mesh, entries: list[Axes]) -> Array:
+    """Reshards over the Explicit axes, and asks XLA for the sharding over the Auto axes."""
+    if mesh.explicit_axes:
+        explicit = [tuple(a for a in entry if a in mesh.explicit_axes) for entry in entries]
+        x = jax.reshard(x, _sharding(mesh, explicit))
+    if mesh.auto_axes:
+        auto = [tuple(a for a in entry if a in mesh.auto_axes) for entry in entries]
+        x = jax.lax.with_sharding_constraint(x, _sharding(mesh, auto))
+    return x
 
 
 def _axes_of(entry: Axis) -> Axes:

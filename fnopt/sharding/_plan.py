@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from rich.filesize import decimal
 
 from fnopt._common.names import Key, PyTree, listing, name_difference
@@ -65,13 +67,15 @@ class Plan:
             if key in overrides
         }
         members: dict[Key, list[str]] = {key: [] for key in self._settings}
-        self._placements, keys = {}, _model.keys(model.tree)
+        self._placements: dict[str, Placement] = {}
+        keys, stacked = _model.keys(model.tree), _placement.stacked_names(arrays)
         for name, array in arrays.items():
             key = keys[name]
             unit = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in members)
             members[unit].append(name)
+            settings, annotated = self._settings[unit], name in model.annotations
             self._placements[name] = _placement.place(
-                array.shape, existing[name], name in model.annotations, mesh, self._settings[unit]
+                array.shape, existing[name], mesh, settings, annotated, name in stacked
             )
         self.units = tuple(self._unit(key, names) for key, names in members.items() if names)
 
@@ -80,6 +84,49 @@ class Plan:
         """The model's tree with a `NamedSharding` for each array, as `out_shardings` takes it."""
         shardings = {name: placement.sharding for name, placement in self._placements.items()}
         return _model.rebuilder(self._model.tree)(shardings)
+
+    @property
+    def abstract(self) -> PyTree:
+        """The model's tree with a sharded `jax.ShapeDtypeStruct` for each array."""
+        arrays = _model.arrays(self._model.tree).items()
+        sharded = {name: _model.abstract(x, self._placements[name].sharding) for name, x in arrays}
+        return _model.rebuilder(self._model.tree)(sharded)
+
+    def gather(self, tree: PyTree, name: str = "", *, dtype: DTypeLike | None = None) -> PyTree:
+        """Returns weights as a layer computes with them: cast, and whole on every device.
+
+        Call it where the weights are used. XLA then sends weights and their gradients, and no
+        activations. Axes of tensor parallelism stay. Inside `jax.checkpoint` or `scan_layers`,
+        the weights are freed after the layer, and gathered again for the backward pass.
+
+        Args:
+            tree: An array, subtree or module of the plan's tree, or a part of one. It may lack
+                the leading axes that a scan has sliced off.
+            name: Its name in the plan's tree, such as `"layers"`.
+            dtype: The dtype in which floats are sent and used, and their gradients are summed.
+        """
+        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(f"dtype must be a floating-point type, but it is {dtype!r}.")
+        arrays = _model.arrays(tree)
+
+        def full_name(prefix: str, leaf: str) -> str:
+            return ".".join(filter(None, (prefix, leaf)))
+
+        def fits(prefix: str, leaf: str) -> bool:
+            found, shape = self._placements.get(full_name(prefix, leaf)), arrays[leaf].shape
+            return found is not None and found.shape[len(found.shape) - len(shape) :] == shape
+
+        if wrong := [leaf for leaf in arrays if not fits(name, leaf)]:
+            names = [".".join(key) for key in _model.subtrees(self._model.tree)]
+            fitting = [prefix for prefix in names if all(fits(prefix, leaf) for leaf in arrays)]
+            advice = "Names that fit this tree" if fitting else "No name fits this tree. It has"
+            raise ValueError(
+                f"The plan has no {full_name(name, wrong[0])!r} whose shape ends in "
+                f"{arrays[wrong[0]].shape}. {advice}: {listing(fitting or self._placements)}."
+            )
+        placements = {leaf: self._placements[full_name(name, leaf)] for leaf in arrays}
+        gathered = {leaf: placements[leaf].gather(x, dtype) for leaf, x in arrays.items()}
+        return _model.rebuilder(tree)(gathered)
 
     def wrap(self, pattern: Selector, **overrides: Any) -> "Plan":
         """Returns a plan in which the subtrees that match are units with these options.
@@ -164,9 +211,9 @@ def plan(
 ) -> Plan:
     """Plans how to shard a model, without touching its arrays.
 
-    An array of `min_size` elements or more is split on its largest divisible
-    dimension, and any other is replicated. An axis that a Flax annotation or the
-    array's present sharding uses for tensor parallelism stays where it is.
+    An array of `min_size` elements or more is split on its first divisible dimension, and any
+    other is replicated. The first dimension of stacked layers is never split. An axis that a
+    Flax annotation or the array's present sharding uses for tensor parallelism stays where it is.
 
     Args:
         params: A tree of arrays or of `jax.ShapeDtypeStruct`s, or an NNX or Equinox module.

@@ -15,8 +15,7 @@ from fnopt import interop
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, slices, whole
 from fnopt.interop import ParamMap, formats
-from fnopt.interop.formats import _files
-from tests.interop.helpers import assert_same
+from tests.interop.helpers import assert_same, record_reads
 from tests.interop.saved_runs import tensors
 
 ADAMW = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
@@ -100,7 +99,7 @@ def test_random_maps_agree_with_numpy(tmp_path):
         assert_same(jax.tree.map(np.asarray, found), dict(sorted(params.items())))
         assert_same(mapping.params_to_torch(params), weights)
 
-        formats.FORMATS["torch"][1]([weights, params], tmp_path / "both")
+        formats.FORMATS["torch"]([weights, params], tmp_path / "both")
         lazy_weights, lazy_params = formats.open_tree(tmp_path / "both")
         for name, entry in mapping.optimizer_from_torch(optimizer(lazy_weights))["state"].items():
             assert_boxes_agree(entry["exp_avg"], params[name], rng)
@@ -285,9 +284,7 @@ def test_parameters_of_one_tensor_must_agree():
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    sizes, complete = [], _files.Span._complete
-    monkeypatch.setattr(_files.Span, "_complete", lambda *a: sizes.append(a[2]) or complete(*a))
-    return sizes
+    return record_reads(monkeypatch)
 
 
 @pytest.mark.parametrize("format", ["torch", "dcp"])

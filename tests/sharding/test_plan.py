@@ -24,12 +24,20 @@ def unit_names(plan):
     return [unit.name for unit in plan.units]
 
 
-def test_the_largest_divisible_dimension_is_split_and_the_rest_explained():
+def test_the_first_divisible_dimension_is_split_and_the_rest_explained():
     tree = shaped(a=(7, 4), b=(2, 64), c=(7,), d=(8, 4))
     plan = sharding.plan(tree, make_mesh(x=4), min_size=0)
     assert specs(plan) == {"a": (None, "x"), "b": (None, "x"), "c": (), "d": ("x", None)}
     assert "c      (7,)   no dimension is divisible by 4" in str(plan)
     assert "fewer than 4096 elements" in str(sharding.plan(tree, make_mesh(x=4)))
+
+
+def test_the_axis_of_stacked_layers_is_never_split():
+    layers = shaped(w=(8, 4, 16), odd=(8, 3, 3), scale=(8, 4), gate=(8,))
+    plan = sharding.plan(layers | shaped(embed=(12, 16)), make_mesh(x=4), min_size=0)
+    stacks = {"w": (None, "x", None), "odd": (), "scale": (None, "x"), "gate": ()}
+    assert specs(plan) == stacks | {"embed": ("x", None)}
+    assert "no dimension after the layers is divisible by 4" in str(plan)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +129,7 @@ def test_tensor_parallel_axes_are_kept():
         "plain": w,
     }
     expected = dict.fromkeys(["boxed", "logical", "placed"], ("data", "model"))
-    expected |= {"bias": (("model", "data"),), "plain": (None, "data")}
+    expected |= {"bias": (("model", "data"),), "plain": ("data", None)}
     plan = sharding.plan(tree, mesh)
     assert specs(plan) == expected
     again = sharding.plan(sharding.fully_shard(tree, plan), mesh, axis="data", strategy="replicate")
@@ -140,9 +148,9 @@ def test_random_shapes_split_evenly_whenever_they_can(seed):
     rng = random.Random(seed)
     shapes = {f"w{i}": tuple(rng.choices(range(1, 25), k=rng.randrange(4))) for i in range(30)}
     plan = sharding.plan(shaped(**shapes), make_mesh(x=4), min_size=16)
-    elements = 0
+    elements, depths = 0, {shape[:1] for shape in shapes.values() if len(shape) > 2}
     for name, shape in shapes.items():
-        can = math.prod(shape) >= 16 and any(n % 4 == 0 for n in shape)
+        can = math.prod(shape) >= 16 and any(n % 4 == 0 for n in shape[shape[:1] in depths :])
         assert ("x" in specs(plan)[name]) == can
         elements += math.prod(shape) // (4 if can else 1)
     assert plan.units[0].bytes_per_device == 4 * elements

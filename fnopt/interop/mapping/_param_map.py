@@ -13,7 +13,7 @@ from fnopt._common.names import PyTree, flatten, listing, map_named, name_differ
 from fnopt._common.patterns import matches
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
 from fnopt._common.transfers import to_device_like
-from fnopt.interop.formats import flattened
+from fnopt.interop.formats import flatten_optimizer, is_flattened, nest_optimizer
 from fnopt.interop.mapping import _hints, _links, _optimizer, _rules
 from fnopt.interop.mapping._links import Link
 from fnopt.interop.mapping._rules import Layouts, Parts, Piece, Rename, Stack, bare
@@ -151,8 +151,8 @@ class ParamMap:
             names: PyTorch's names for integer keys, if it has no `param_names`: a
                 mapping, or a list in the order of its groups.
         """
-        if flattened.is_flattened(saved):
-            saved = flattened.nest(saved)
+        if is_flattened(saved):
+            saved = nest_optimizer(saved)
         name_of = names_by_key(saved, names)
         links = _optimizer.links_by_key(name_of, self._links, self.unmatched_torch)
         try:
@@ -174,9 +174,9 @@ class ParamMap:
                 is flattened, so is the result.
             names: As in `optimizer_from_torch`, for `like`.
         """
-        if flattened.is_flattened(like):
-            nested = self.optimizer_to_torch(state_dict, flattened.nest(like), names=names)
-            return flattened.flatten(nested)
+        if is_flattened(like):
+            nested = self.optimizer_to_torch(state_dict, nest_optimizer(like), names=names)
+            return flatten_optimizer(nested)
         name_of = names_by_key(like, names)
         links = _optimizer.links_by_key(name_of, self._links, self.unmatched_torch)
         return _optimizer.to_torch(state_dict, like, links)

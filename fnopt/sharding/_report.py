@@ -1,0 +1,217 @@
+"""Reads from a compiled program what each device sends, and which line of code makes it do so."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from rich.filesize import decimal
+
+from fnopt._common.names import flatten
+from fnopt._common.tables import Table
+from fnopt._common.tiling import Shape
+
+# The bytes that one device of a ring of `n` sends for each byte of its operand.
+_RING_COST = {
+    "all-gather": lambda n: n - 1,
+    "reduce-scatter": lambda n: (n - 1) / n,
+    "all-reduce": lambda n: 2 * (n - 1) / n,
+    "all-to-all": lambda n: (n - 1) / n,
+    "ragged-all-to-all": lambda n: (n - 1) / n,
+    "collective-broadcast": lambda n: n > 1,
+    "collective-permute": lambda _: 1,
+}
+_COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) .*\{\n((?:\s.*\n)*?)\}", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*|$)", re.M)
+_ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
+_ROWS_SHOWN = 30
+
+
+class Collective(NamedTuple):
+    """One array that the devices exchange, with all the times that they do so in a step."""
+
+    kind: str
+    dtype: str
+    shape: Shape  # On one device: after an all-gather, and before any other collective.
+    count: int  # type: ignore[assignment]
+    sent_bytes: int
+    line: str
+    has_weight_shape: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `report` returns. Print it for a table.
+
+    Attributes:
+        sent_bytes: What one device sends in a step, at the cost of a ring.
+        scratch_bytes: The memory that one device needs beside the arguments and results.
+        collectives: The `Collective`s, those that send the most first.
+        unknown_loops: How many loops with collectives run a number of times that depends on
+            the data. Each is counted as running once.
+    """
+
+    sent_bytes: int
+    scratch_bytes: int
+    collectives: tuple[Collective, ...]
+    unknown_loops: int
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> Table:
+        def row(c: Collective) -> tuple:
+            other = "ACTIVATIONS" if math.prod(c.shape) > 1 else "a number"
+            what = "weights" if c.has_weight_shape else other
+            return decimal(c.sent_bytes), c.kind, f"{c.dtype}{list(c.shape)}", c.count, what, c.line
+
+        rows, rest = list(map(row, self.collectives[:_ROWS_SHOWN])), self.collectives[_ROWS_SHOWN:]
+        if rest:
+            rows.append((decimal(sum(c.sent_bytes for c in rest)), f"{len(rest)} more", *[""] * 4))
+        others = sum(c.sent_bytes for c in self.collectives if not c.has_weight_shape)
+        caption = (
+            f"Each device sends {decimal(self.sent_bytes)} in a step, {decimal(others)} of it in "
+            f"arrays with no parameter's shape, and needs {decimal(self.scratch_bytes)} of scratch."
+        )
+        if self.unknown_loops:
+            caption += " A loop whose length depends on the data is counted as running once."
+        return Table(caption, ("sent", "collective", "array", "count", "looks like", "line"), rows)
+
+
+def report(compiled: jax.stages.Compiled) -> Report:
+    """Counts what a compiled step sends between devices, with its loops multiplied out.
+
+    Of a `lax.cond`, the branch that sends the most is counted. An array is taken for a weight
+    or a gradient if it has the shape of a float in the step's first argument, or of one layer
+    of it. Any other is shown as activations.
+
+    Args:
+        compiled: The result of `jax.jit(step).lower(params, ...).compile()`.
+    """
+    if not isinstance(compiled, jax.stages.Compiled):
+        raise TypeError(
+            "report needs jax.jit(step).lower(*args).compile(), "
+            f"but it got a {type(compiled).__name__}."
+        )
+    program, shards = _Program(compiled.as_text() or ""), _parameter_shards(compiled)
+    collectives = []
+    for sent, count in program.transfers(program.entry).items():
+        is_weight = any(_is_made_of(sent.shape, shard, sent.devices) for shard in shards)
+        facts = sent.kind, sent.dtype, sent.shape, count, round(count * sent.bytes), sent.line
+        collectives.append(Collective(*facts, is_weight))
+    collectives.sort(key=lambda c: -c.sent_bytes)
+    scratch = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+    total = sum(c.sent_bytes for c in collectives)
+    return Report(total, scratch, tuple(collectives), program.unknown_loops)
+
+
+class _Transfer(NamedTuple):
+    kind: str
+    dtype: str
+    shape: Shape
+    devices: int
+    bytes: float
+    line: str
+
+
+class _Program:
+    """The text of a compiled HLO module."""
+
+    def __init__(self, text: str) -> None:
+        computations = _COMPUTATION.findall(text)
+        self.entry = next(name for is_entry, name, _ in computations if is_entry)
+        self.unknown_loops = 0
+        self._bodies = {name: body for _, name, body in computations}
+        self._devices = math.prod(map(int, re.findall(r"num_partitions=(\d+)", text)[:1]))
+        files = text.partition("\nFileNames\n")[2].partition("\n\n")[0]
+        self._files = dict(re.findall(r'(\d+) "(.*)"', files))
+        locations = re.findall(r"^(\d+) \{file_name_id=(\d+) \S+ line=(\d+)", text, re.M)
+        self._locations = {key: (file, line) for key, file, line in locations}
+        frames = re.findall(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text, re.M)
+        self._frames = {int(key): (location, int(parent)) for key, location, parent in frames}
+
+    def transfers(self, computation: str) -> Counter[_Transfer]:
+        """Counts the transfers in one run of a computation, and in all that it calls."""
+        found: Counter[_Transfer] = Counter()
+        types = {}
+        for name, result, opcode, operands, attributes in _INSTRUCTION.findall(
+            self._bodies[computation]
+        ):
+            types[name], kind = result, opcode.removesuffix("-start")
+            called = re.findall(r"%[\w.-]+", re.sub(r'"[^"]*"', "", attributes))
+            callees = [self.transfers(callee) for callee in called if callee in self._bodies]
+            if kind in _RING_COST:
+                arrays = [types[operand] for operand in re.findall(r"%[\w.-]+", operands)]
+                arrays = arrays[:1] if kind == "ragged-all-to-all" else arrays
+                found.update(self._sent(kind, " ".join(arrays), attributes))
+            elif opcode == "conditional":
+                found += max(callees, key=lambda c: sum(t.bytes * n for t, n in c.items()))
+            elif not opcode.endswith(("-done", "-update")):
+                inner = sum(callees, Counter[_Transfer]())
+                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
+                self.unknown_loops += opcode == "while" and not trips and bool(inner)
+                found.update({t: n * int(trips[1]) if trips else n for t, n in inner.items()})
+        return found
+
+    def _sent(self, kind: str, types: str, attributes: str) -> Iterator[_Transfer]:
+        devices, line = self._group_size(attributes), self._line(attributes)
+        for dtype, sizes in _ARRAY.findall(types):
+            shape = [int(size) for size in sizes.split(",") if size]
+            bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 8
+            sent = math.prod(shape) * bits / 8 * _RING_COST[kind](devices)
+            if kind == "all-gather":
+                shape[int(re.findall(r"dimensions=\{(\d+)", attributes)[0])] *= devices
+            yield _Transfer(kind, dtype, tuple(shape), devices, sent, line)
+
+    def _group_size(self, attributes: str) -> int:
+        """XLA writes the groups of devices as lists, as a reshaped range, or as mesh axes."""
+        groups = attributes.partition("replica_groups=")[2]
+        if listed := re.match(r"\{\{([\d,]+)\}", groups):
+            return listed[1].count(",") + 1
+        if reshaped := re.match(r"\[\d+,(\d+)\]", groups):
+            return int(reshaped[1])
+        if mesh := re.match(r"mesh\[(.*?)\].*? \{(.*?)\}", groups):
+            sizes = dict(re.findall(r"'(.*?)'=(\d+)", mesh[1]))
+            axes = re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", mesh[2])
+            return math.prod(int(part or sizes[axis]) for axis, part in axes)
+        return self._devices
+
+    def _line(self, attributes: str) -> str:
+        """Returns the innermost line of the call stack that is in no library, if there is one."""
+        frame = next(map(int, re.findall(r"stack_frame_id=(\d+)", attributes)), 0)
+        lines = []
+        while frame in self._frames:
+            location, parent = self._frames[frame]
+            file, line = self._locations[location]
+            lines.append((Path(self._files[file]), line))
+            frame = parent - 1  # XLA prints each parent's number one too high.
+        package = Path(__file__).parents[1]
+        lines.sort(key=lambda x: "site-packages" in x[0].parts or package in x[0].parents)
+        return f"{lines[0][0].name}:{lines[0][1]}" if lines else ""
+
+
+def _parameter_shards(compiled: jax.stages.Compiled) -> set[Shape]:
+    """Returns the shapes of a device's shard of each parameter, and of one layer of that shard."""
+    (arrays, _), (shardings, _) = compiled.args_info, compiled.input_shardings
+    sharding_of = flatten(shardings[:1])
+    return {
+        sharding_of[name].shard_shape(x.shape)[sliced:]
+        for sliced in (0, 1)
+        for name, x in flatten(arrays[:1]).items()
+        if name in sharding_of and jnp.issubdtype(x.dtype, jnp.floating)
+    }
+
+
+def _is_made_of(shape: Shape, shard: Shape, devices: int) -> bool:
+    """Whether `shape` is one shard or `devices` of them, in any order of the axes."""
+    wholes = [(*shard[:i], shard[i] * devices, *shard[i + 1 :]) for i in range(len(shard))]
+    sizes = sorted(size for size in shape if size != 1)
+    return bool(sizes) and any(sizes == sorted(n for n in x if n != 1) for x in [shard, *wholes])
