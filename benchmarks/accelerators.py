@@ -1,4 +1,4 @@
-"""Compiles the step for an H100 and a TPU v5e that need not be there, and reads the programs.
+"""Compiles training steps for an H100 and a TPU v5e that need not be there, and reads the programs.
 
 Run it with `make accelerators`, which sets up the compilers and cuts off the network.
 """
@@ -17,8 +17,12 @@ import optax
 from jax.experimental import topologies
 
 import fnopt
+from benchmarks import large_model
+from benchmarks.options import parse_sections
 from benchmarks.shapes import transformer_layers
 from fnopt._common.tables import Table
+from tests.sharding import counted
+from tests.sharding.transformer import Sizes
 
 STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
 INT8 = {"state_dtype": "int8", "rounding": "stochastic"}
@@ -66,12 +70,13 @@ def why_no_tpu():
     return "libtpu is not installed." + (f" pip said: {errors[-1]}" if errors else "")
 
 
-def devices_of(target):
+def devices_of(target, count=4):
     if target == "tpu":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     config = Path(__file__).with_name("h100.txtpb").read_text()
+    hosts = f"1x{-(-count // 8)}x{min(count, 8)}"
     return topologies.get_topology_desc(
-        platform="cuda", target_config=config, topology="1x1x4"
+        platform="cuda", target_config=config, topology=hosts
     ).devices
 
 
@@ -80,7 +85,7 @@ def measure(case, shapes, devices):
     tx, dtype, _ = CASES[case]
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     plan = fnopt.sharding.plan(params, jax.sharding.Mesh(devices, "x"), min_size=0)
-    params = jax.tree.map(lambda x, s: x.update(sharding=s), params, plan.shardings)
+    params = plan.abstract
     state = fnopt.sharding.init_optimizer(tx, params, offload=case in OFFLOADED)
     scalar = jax.ShapeDtypeStruct((), "float32", sharding=jax.NamedSharding(plan.mesh, jax.P()))
     options = {"grad_scale": scalar, "found_inf": scalar} if case == "loss-scale" else {}
@@ -159,14 +164,8 @@ def misses(target, case, report, baseline, shapes, devices):
     return [f"{target}, {case}: {promise}" for promise, kept in promises.items() if not kept]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", default=["h100", "tpu"], choices=["h100", "tpu"])
-    parser.add_argument("--cases", nargs="+", default=["adamw"], choices=list(CASES)[1:])
-    parser.add_argument("--layers", nargs="+", default=[12, 84], type=int, help="of 12 leaves each")
-    parser.add_argument("--devices", default=4, type=int, choices=[1, 4])
-    args = parser.parse_args()
-
+def optimizer(args):
+    """The optimizer's step alone, beside optax's."""
     broken = []
     for target in args.targets:
         if target == "tpu" and (reason := why_no_tpu()):
@@ -202,7 +201,70 @@ def main():
             print(Table(caption, header, rows).text(), end="\n\n", flush=True)
             for case in args.cases:
                 broken += misses(target, case, reports[case], reports["optax"], shapes, devices)
-    if broken:
+    return broken
+
+
+def hand_counts(_):
+    """`sharding.report` on programs whose traffic was counted by hand."""
+    results = {name: counted.measure(name, devices_of("h100")) for name in counted.PROGRAMS}
+    rows = [(name, found.sent_bytes, expected) for name, (found, expected) in results.items()]
+    print(
+        Table("Bytes sent by one of 4 H100s", ("program", "report", "by hand"), rows).text(), "\n"
+    )
+    return [f"report of {name}" for name, found, expected in rows if found != expected]
+
+
+def traffic(_):
+    """What a whole step sends at a real batch size."""
+    sizes, explicit = Sizes(16, 1024, 2816, 16, 16, 4096), jax.sharding.AxisType.Explicit
+    variants = {
+        "gather": {},
+        "gather, Explicit axes": {"axis_type": explicit},
+        "without gather": {"gathered": False},
+    }
+    reports = large_model.whole_step("H100", sizes, devices_of("h100"), 32, 2048, variants)
+    return too_much_sent(reports, sizes, 4)
+
+
+def scratch(_):
+    """The scratch of a whole step, with a batch so small that the gradient is most of it."""
+    sizes = Sizes(64, 1024, 2816, 16, 16, 4096)
+    variants = {
+        "one batch": {},
+        "accumulate": {"microbatches": 2},
+        "optax.microbatch": {"microbatches": 2, "with_optax": True},
+    }
+    reports = large_model.whole_step("H100", sizes, devices_of("h100"), 8, 16, variants)
+    limit = 4.5 * sizes.parameters() / 4
+    return [
+        f"scratch, {n}" for n in ("one batch", "accumulate") if reports[n].scratch_bytes > limit
+    ]
+
+
+def llama(_):
+    """Llama 3 8B's shapes on 8 H100s, and 70B's on 64."""
+    broken = []
+    for name, (sizes, count) in large_model.MODELS.items():
+        reports = large_model.large_step(name, devices_of("h100", count))
+        broken += too_much_sent(reports, sizes, count)
+    return broken
+
+
+def too_much_sent(reports, sizes, devices):
+    limit = 1.05 * large_model.least_bytes(sizes, devices)
+    gathered = {name: r for name, r in reports.items() if name.startswith("gather")}
+    return [f"bytes sent, {name}, {sizes}" for name, r in gathered.items() if r.sent_bytes > limit]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    options = parser.add_argument_group("for the section optimizer")
+    options.add_argument("--targets", nargs="+", default=["h100", "tpu"], choices=["h100", "tpu"])
+    options.add_argument("--cases", nargs="+", default=["adamw"], choices=list(CASES)[1:])
+    options.add_argument("--layers", nargs="+", default=[12, 84], type=int, help="12 leaves each")
+    options.add_argument("--devices", default=4, type=int, choices=[1, 4])
+    sections, args = parse_sections(parser, optimizer, hand_counts, traffic, scratch, llama)
+    if broken := [miss for section in sections for miss in section(args)]:
         raise SystemExit("Missed: " + "; ".join(broken))
 
 

@@ -27,17 +27,6 @@ def gpt2(layers, width):
     return transformer_layers(layers, width) | ends
 
 
-def llama(layers):
-    """Llama 2's shapes, which come to 70B parameters at 80 layers."""
-    width, hidden, vocabulary = 8192, 28672, 32000
-    block = dict.fromkeys(("query", "out"), (width, width))
-    block |= dict.fromkeys(("key", "value"), (width, width // 8))
-    block |= dict.fromkeys(("gate", "up"), (width, hidden)) | {"down": (hidden, width)}
-    block |= dict.fromkeys(("attention_norm", "mlp_norm"), (width,))
-    ends = {"embed": (vocabulary, width), "norm": (width,), "head": (width, vocabulary)}
-    return {f"layers.{i}.{n}": shape for i in range(layers) for n, shape in block.items()} | ends
-
-
 def large_shapes(scale):
     """A transformer's 19 layers and its embeddings: 230 arrays and about 1 GB."""
     width = 1024

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.device import checks, timings
-from benchmarks.device.parts import FAILED, OK, SKIPPED, run
+from benchmarks.device import timings
 from benchmarks.options import parser_for
 from fnopt._common.tables import Table
+from tests.device import checks
+from tests.device.parts import FAILED, OK, SKIPPED, run
 
 SECONDS, SECONDS_EACH = 460, 180
 
@@ -34,6 +35,7 @@ def parts(small, folder):
         },
         "step": partial(timings.step, small),
         "background save": partial(timings.background_save, small, folder),
+        "whole step": partial(timings.whole_step, small),
     }
 
 

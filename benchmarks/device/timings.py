@@ -1,16 +1,18 @@
-"""Times on the first device, with a row for each contender. One that cannot run drops out."""
+"""Times on the devices, with a row for each contender. One that cannot run drops out."""
 
 import math
 import statistics
 from functools import partial
 
 import jax
+from rich.filesize import decimal
 
 import fnopt
 from benchmarks import contenders, shapes
 from benchmarks.contenders import random_tree, through_step, through_update, transform
-from benchmarks.device.parts import OK, Row, Unavailable, row_of_error
 from benchmarks.measuring import speedup, take_turns
+from tests.device.parts import OK, Row, Unavailable, start
+from tests.sharding import transformer
 
 # DistilGPT2's step is so short on a large GPU that Python's dispatch would set the pace.
 WIDE_GPT2 = shapes.gpt2(6, 2048)
@@ -73,6 +75,46 @@ def step(small):
     return [Row("step", "", what), *(rows[name] for name in entries)]
 
 
+def whole_step(small):
+    """A transformer's training step, sharded over all the devices."""
+    on_cpu, count = jax.default_backend() == "cpu", jax.device_count()
+    sizes = transformer.TINY if small or on_cpu else transformer.Sizes(16, 1024, 2816, 16, 16, 4096)
+    rows, tokens = 4 * count, 16 if small or on_cpu else 1024
+    init, tx = partial(transformer.init, sizes), fnopt.adamw()
+    plan = fnopt.sharding.plan(jax.eval_shape(init), jax.sharding.Mesh(jax.devices(), "data"))
+    batch = transformer.make_batch(sizes, rows, tokens)
+    batch = jax.device_put(batch, jax.NamedSharding(plan.mesh, jax.P("data")))
+    reports = {}
+
+    def make(name, gather, **options):
+        params = fnopt.sharding.materialize(init, plan=plan)
+        carry = [params, fnopt.sharding.init_optimizer(tx, params)]
+        step = transformer.train_step(sizes, gather, tx, dtype="bfloat16", **options)
+        compiled = step.lower(*carry, batch).compile()
+        reports[name] = fnopt.sharding.report(compiled)
+
+        def run(steps):
+            for _ in range(steps):
+                carry[:] = jax.block_until_ready(compiled(*carry, batch))[:2]
+
+        return run
+
+    variants = {
+        "gather": {},
+        "without gather": {"gather": transformer.only_cast},
+        "accumulate": {"microbatches": 2},
+        "optax.microbatch": {"microbatches": 2, "with_optax": True},
+    }
+    makers = {n: partial(make, n, **{"gather": plan.gather} | x) for n, x in variants.items()}
+    runs, found = start("whole step", makers, lambda run: run(1))
+    for name, times in take_turns(runs, rounds=3, steps=3).items():
+        sent, scratch = decimal(reports[name].sent_bytes), decimal(reports[name].scratch_bytes)
+        details = f"{1e3 * statistics.median(times):.1f} ms, {sent} sent, {scratch} of scratch"
+        found[name] = Row(f"whole step: {name}", OK, details)
+    what = f"{sizes.parameters():,} parameters, {rows} x {tokens} tokens, {count} devices"
+    return [Row("whole step", "", what), *(found[name] for name in variants)]
+
+
 def background_save(small, folder):
     from benchmarks.checkpoint import SAVERS, stalls
 
@@ -87,15 +129,3 @@ def background_save(small, folder):
     for name, seconds in stalls(savers, tree, repeats=3)[0].items():
         rows[name] = Row(f"background save: {name}", OK, f"the loop loses {1e3 * seconds:,.1f} ms")
     return [Row("background save", "", shapes.describe(tree)), *(rows[name] for name in SAVERS)]
-
-
-def start(part, makers, try_out):
-    """Returns the contenders that could be made and tried out, and a row for each of the others."""
-    started, rows = {}, {}
-    for name, make in makers.items():
-        try:
-            try_out(contender := make())
-            started[name] = contender
-        except Exception as error:
-            rows[name] = row_of_error(f"{part}: {name}", error)
-    return started, rows

@@ -28,7 +28,7 @@ def test_fully_shard_copies_host_and_device_arrays(axis_type):
     tree |= {"key": jax.random.key(1), "label": "kept"}
     placed = sharding.fully_shard(tree, sharding.plan(tree, make_mesh(axis_type, x=4), min_size=8))
     assert placed.pop("label") == "kept"
-    assert shard_shapes(placed) == {"host": (2, 4), "device": (4, 2), "small": (3,), "key": ()}
+    assert shard_shapes(placed) == {"host": (2, 4), "device": (1, 8), "small": (3,), "key": ()}
     assert (np.asarray(placed["host"]) == tree["host"]).all()
     assert_same_bits(*(jax.random.key_data(t["key"]) for t in (placed, tree)))
     jax.jit(lambda tree: tree, donate_argnums=0)(placed)

@@ -93,13 +93,17 @@ def count_tokens(batch):
     return batch["mask"].sum()
 
 
-def train_step(sizes, gather, tx, microbatches=1, dtype="float32"):
+def train_step(sizes, gather, tx, microbatches=1, dtype="float32", with_optax=False):
     loss_of = partial(loss, sizes, gather, dtype=dtype)
-    accumulated = accumulate(loss_of, microbatches, weight=count_tokens)
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, batch):
-        differentiate = accumulated if microbatches > 1 else jax.value_and_grad(loss_of)
+        differentiate = jax.value_and_grad(loss_of)
+        if with_optax:
+            rows, mean = len(batch["x"]) // microbatches, optax.microbatching.AccumulationType.MEAN
+            differentiate = optax.microbatch(differentiate, 1, rows, mean)
+        elif microbatches > 1:
+            differentiate = accumulate(loss_of, microbatches, weight=count_tokens)
         value, grads = differentiate(params, batch)
         return *tx.step(grads, params, state), value
 
@@ -115,4 +119,6 @@ def compile_step(sizes, devices, rows, tokens, *, gathered=True, axis_type=None,
     batch = jax.tree.map(lambda x: x.update(sharding=by_rows), batch)
     step = train_step(sizes, plan.gather if gathered else only_cast, tx, **options)
     state = fnopt.sharding.init_optimizer(tx, plan.abstract)
-    return step.lower(plan.abstract, state, batch).compile()
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = step.trace(plan.abstract, state, batch)
+    return traced.lower().compile()

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import fnopt
-from benchmarks.contenders import through_step, through_update
 
 # More like leaves than one GPU kernel takes, and sizes that end in a part of a vector or a block.
 LARGE = {f"w{i}": (192, 768) for i in range(14)} | {"odd": (1031, 517), "bias": (7,)}
@@ -36,6 +36,18 @@ LIMITS = {
     # rescaling its input, which changes only those, moves it by 2%. One iteration less is 30%.
     "Muon's error": 0.05,
 }
+
+
+def through_step(tx, **options):
+    return lambda grads, carry: tx.step(grads, *carry, **options)
+
+
+def through_update(tx):
+    def step(grads, carry):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return step
 
 
 class Case(NamedTuple):

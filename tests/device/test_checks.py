@@ -1,4 +1,4 @@
-"""`benchmarks.device` goes on past what fails, and its checks can fail."""
+"""The checks that `benchmarks.device` runs can fail, and their runner goes on past a failure."""
 
 import os
 import time
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 import fnopt
-from benchmarks.contenders import through_step
-from benchmarks.device import checks, parts, timings
+from tests.device import checks, parts
+from tests.device.checks import through_step
 
 SHAPES = {"w1": (48, 192)}
 
@@ -39,7 +39,7 @@ def test_a_part_that_hangs_is_stopped_and_one_that_never_ran_has_not_passed():
 
 def test_a_contender_that_cannot_run_drops_out_alone():
     makers = {"absent": partial(import_module, "no_such_package"), "present": lambda: int}
-    started, rows = timings.start("step", makers, lambda run: run(1))
+    started, rows = parts.start("step", makers, lambda run: run(1))
     assert started == {"present": int}
     assert rows == {"absent": ("step: absent", "skipped", "no_such_package is not installed")}
 

@@ -84,3 +84,15 @@ def _work(parts, sender):
 
 def _failed(rows):
     return any(row.outcome == FAILED for row in rows)
+
+
+def start(part, makers, try_out):
+    """Returns the contenders that could be made and tried out, and a row for each of the others."""
+    started, rows = {}, {}
+    for name, make in makers.items():
+        try:
+            try_out(contender := make())
+            started[name] = contender
+        except Exception as error:
+            rows[name] = row_of_error(f"{part}: {name}", error)
+    return started, rows
