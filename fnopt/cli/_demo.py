@@ -38,10 +38,14 @@ def run(args: argparse.Namespace) -> int:
     if Path(directory).is_file():
         raise ValueError(f"--dir must be a folder, but {directory} is a file.")
     manager = checkpoint.Manager(directory)
-    found, saved = manager.resume({"text": None}, allow_partial=True)
-    if found is not None and saved["text"] != digest:
-        kind = "a run on another text" if saved["text"] else "a run that is not the demo's"
-        raise ValueError(f"{directory} holds {kind}. Choose another --dir.")
+    found = manager.latest_step()
+    if found is not None:
+        try:
+            found, saved = manager.resume({"text": ""}, keys="text")
+        except ValueError as error:
+            raise ValueError(f"{directory} holds a run that is not the demo's: {error}") from error
+        if saved["text"] != digest:
+            raise ValueError(f"{directory} holds a run on another text. Choose another --dir.")
 
     mesh, key = jax.sharding.Mesh(jax.devices(), "devices"), jax.random.key(0)
     plan = sharding.plan(jax.eval_shape(init, key), mesh)

@@ -1,5 +1,6 @@
 """A Llama-like transformer with scanned layers, trained as the manual shows."""
 
+import contextlib
 import math
 from functools import partial
 from typing import NamedTuple
@@ -119,6 +120,5 @@ def compile_step(sizes, devices, rows, tokens, *, gathered=True, axis_type=None,
     batch = jax.tree.map(lambda x: x.update(sharding=by_rows), batch)
     step = train_step(sizes, plan.gather if gathered else only_cast, tx, **options)
     state = fnopt.sharding.init_optimizer(tx, plan.abstract)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = step.trace(plan.abstract, state, batch)
-    return traced.lower().compile()
+    with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
+        return step.lower(plan.abstract, state, batch).compile()
