@@ -23,7 +23,7 @@ import tensorstore as ts
 
 from fnopt._common.errors import DamageError
 from fnopt._storage._client import Client, connect
-from fnopt._storage._location import RECORD, SCRATCH, Kind, check_size
+from fnopt._storage._location import RECORD, SCRATCH, Kind
 
 _OVERTAKEN = "Another writer saved or deleted there in the meantime."
 _REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
@@ -82,11 +82,13 @@ class BucketLocation:
 
     def read(self, most: int) -> bytes | None:
         content, _ = self.client.read(self.key)
-        check_size(self.name, len(content or b""), most)
-        return content
+        return content and content[:most]
 
     def children(self) -> list[str]:
         return sorted(_children(self.client.checked_keys(f"{self.key}/")) - {"", ".DS_Store"})
+
+    def confirm_empty(self) -> None:
+        self.client.prove_listing(f"{self.key}/", f"{secrets.token_hex(8)}-{_scratch_name()}")
 
     def kvstore(self) -> dict[str, Any]:
         return self.client.spec | {"path": f"{self.key}/"}
@@ -113,6 +115,7 @@ class BucketLocation:
         draft.discard()
 
     def join(self, token: str) -> "BucketLocation":
+        self.client.check_credentials(f"{self.key}/")
         return dataclasses.replace(self, stamp=f"{token}-")
 
     def delete(self) -> None:
@@ -142,7 +145,7 @@ class BucketDraft:
         self._target, self._kind, self._overwrite, self._views = target, kind, overwrite, kind.views
         self._folder, self._may_have_committed = _Folder(target), False
         self.token, self.published = secrets.token_hex(8), False
-        self._stamp = target.join(self.token).stamp
+        self._stamp = f"{self.token}-"
         self._generation, self._probe = b"", ""  # `claim` sets these three.
         self._replaces: set[str] | None = None
 
@@ -159,7 +162,9 @@ class BucketDraft:
             self._withdraw_if_deleted()
             if self.published:
                 views = self._write_views(record, listed)
-                self._folder.remove(key for key in listed - views - {RECORD} if not self._uses(key))
+                others = _foreign(listed, self._replaces or set())
+                old = (listed - others) | self._kind.written_files(self._target, listed)
+                self._folder.remove(key for key in old - views - {RECORD} if not self._uses(key))
         except (OSError, ValueError) as error:
             text = "%s is saved, but its files for Orbax may be stale, and old data remains: %s"
             logging.getLogger("fnopt.checkpoint").warning(text, self._target, error)
@@ -223,12 +228,16 @@ class BucketDraft:
         if self._views.stand_alone(self._target):
             reason = f"A {self._kind.noun} of Orbax's cannot be replaced safely in a bucket."
             raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
-        return _children(keys)
+        replaced = _children(self._kind.written_files(self._target, set(keys)))
+        if others := _foreign(keys, replaced):
+            reason = f"It has {min(others)}, which no save wrote, beside a damaged checkpoint."
+            raise FileExistsError(errno.EEXIST, f"{reason} Move that file.")
+        return replaced
 
     def _honours_conditions(self) -> bool:
         """Makes two writes that the server must refuse, to an object that does not matter."""
         client = self._target.client
-        key = self._probe = f"{self._stamp}{SCRATCH}{secrets.token_hex(16)}"
+        key = self._probe = self._stamp + _scratch_name()
         present = client.answer(self._folder.start_write(key, b"probe")).generation
         middle = len(present) // 2  # A generation is opaque, but has its framing at the ends.
         digit = b"1" if present[middle : middle + 1] == b"0" else b"0"
@@ -309,6 +318,10 @@ class _Folder:
 
     def remove(self, keys: Iterable[str]) -> None:
         self.write((key, None) for key in keys)
+
+
+def _scratch_name() -> str:
+    return f"{SCRATCH}{secrets.token_hex(16)}"
 
 
 def _marker(token: str, condemned: Iterable[str] = ()) -> bytes:

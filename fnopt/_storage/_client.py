@@ -4,7 +4,7 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorstore as ts
@@ -12,8 +12,9 @@ import tensorstore as ts
 from fnopt._common.errors import DamageError
 from fnopt._storage._tensorstore import cause_of
 
-# About 16 seconds in all. TensorStore's own default is a quarter of an hour.
-RETRIES = {"max_retries": 7, "initial_delay": "125ms", "max_delay": "8s"}
+# About five minutes in all, since a bucket throttles its clients while it scales up.
+RETRIES = {"max_retries": 16, "initial_delay": "125ms", "max_delay": "32s"}
+# A request that takes longer is given up unless the server answers a ping.
 PATIENCE_SECONDS = 20
 
 _DENIED = "Check the credentials, and that they may list, read, write and delete there."
@@ -47,27 +48,15 @@ class Client:
     def __init__(self, scheme: str, bucket: str, environment: dict[str, str]) -> None:
         self.url, self._environment = f"{scheme}://{bucket}", environment
         self.spec: dict[str, Any] = {"driver": "gcs", "bucket": bucket}
-        resources: dict[str, Any] = {f"{x}_request_retries": RETRIES for x in ("gcs", "s3", "http")}
         if scheme == "s3":
             self.spec |= _s3_options(environment)
-            if environment.get("AWS_ACCESS_KEY_ID"):
-                # The whole chain starts here too, but logs errors if there is no ~/.aws.
-                resources["aws_credentials"] = {"type": "environment"}
-        self.context = ts.Context(resources)
-        own_queue = {f"{self.spec['driver']}_request_concurrency": {"limit": 4}}
-        try:
-            self.store, self._express = (
-                ts.KvStore.open(self.spec, context=context).result()
-                for context in (self.context, ts.Context(own_queue, parent=self.context))
-            )
-        except ValueError as error:
-            raise ValueError(cause_of(str(error))) from None
+        self._connect()
         # The generation of an object that does not exist, for which TensorStore has no name.
         self.absent = ts.KvStore.open("memory://").result().read("none").result().stamp.generation
 
     def read(self, key: str) -> tuple[bytes | None, bytes]:
         """An object's bytes, or `None` if there is none, and its generation."""
-        result = self.answer(self.store.read(key))
+        result = self._ask(lambda: self.store.read(key))
         return result.value if result.state == "value" else None, result.stamp.generation
 
     def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
@@ -81,8 +70,9 @@ class Client:
     def keys(self, prefix: str) -> list[str]:
         """What follows `prefix` in every key that starts with it."""
         # By a range, since a store at `prefix` would leave out the key that equals it.
-        keys = self.store.list(ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)))
-        return [key.decode().removeprefix(prefix) for key in self.answer(keys)]
+        span = ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+        keys = self._ask(lambda: self.store.list(span))
+        return [key.decode().removeprefix(prefix) for key in keys]
 
     def checked_keys(self, prefix: str) -> set[str]:
         """Like `keys`. But where Google refuses a page, TensorStore ends the listing in silence."""
@@ -92,6 +82,52 @@ class Client:
             if not keys:
                 self._confirm_access(prefix)
         return keys
+
+    def prove_listing(self, prefix: str, probe: str) -> None:
+        """Raises if Google refuses listings, by writing the object `probe` and looking for it."""
+        if self.spec["driver"] != "gcs":
+            return
+        try:
+            self.write([(prefix + probe, b"probe")])
+        except PermissionError:
+            return  # Whoever cannot write cannot start a run afresh either.
+        try:
+            if probe not in self.keys(prefix):
+                raise _refusal(403, "a listing lacks an object that was just written")
+        finally:
+            self.write([(prefix + probe, None)])
+
+    def check_credentials(self, prefix: str) -> None:
+        """Makes one request, so that rotated credentials are renewed before data is written."""
+        self.read(f"{prefix}ping")
+
+    def _connect(self) -> None:
+        """Opens the bucket in a new context, which looks the credentials up again."""
+        driver = self.spec["driver"]
+        resources: dict[str, Any] = {f"{x}_request_retries": RETRIES for x in (driver, "http")}
+        if driver == "s3" and self._environment.get("AWS_ACCESS_KEY_ID"):
+            # The whole chain starts here too, but logs errors if there is no ~/.aws.
+            resources["aws_credentials"] = {"type": "environment"}
+        self.context = ts.Context(resources)
+        for_pings = {
+            f"{driver}_request_concurrency": {"limit": 4},
+            f"{driver}_request_retries": RETRIES | {"max_retries": 2},
+        }
+        try:
+            self.store, self._pings = (
+                ts.KvStore.open(self.spec, context=context).result()
+                for context in (self.context, ts.Context(for_pings, parent=self.context))
+            )
+        except ValueError as error:
+            raise ValueError(cause_of(str(error))) from None
+
+    def _ask(self, request: Callable[[], Any]) -> Any:
+        """Makes a request. If it is denied, the credentials may be old, so it tries fresh ones."""
+        try:
+            return self.answer(request())
+        except PermissionError:
+            self._connect()
+            return self.answer(request())
 
     def _confirm_access(self, prefix: str) -> None:
         # Whoever may not list is not told that an object is absent either. And a bucket that
@@ -124,9 +160,12 @@ class Client:
     def _outlast(self, future: Any) -> None:
         """Waits for as long as the server shows life. TensorStore alone would wait for good."""
         while not _ends_soon(future):
-            ping = self._express.read("ping", byte_range=slice(0, 0))
-            if not _ends_soon(ping) and not future.done():
-                raise TimeoutError(errno.ETIMEDOUT, "The server does not answer.")
+            ping = self._pings.read("ping", byte_range=slice(0, 0))
+            if not _ends_soon(ping):
+                if not future.done():
+                    raise TimeoutError(errno.ETIMEDOUT, "The server does not answer.")
+            elif "CURL error" in (failure := str(ping.exception())) and not future.done():
+                raise _translated(failure, self.spec.get("endpoint"))
 
 
 def _s3_options(environment: dict[str, str]) -> dict[str, Any]:
@@ -164,6 +203,8 @@ def _translated(text: str, endpoint: str | None) -> DamageError | OSError:
 
 
 def _refusal(status: int, answer: str) -> OSError:
+    if status == 400 and answer.endswith("Token"):  # S3 answers so for an expired session.
+        status = 401
     if status in _REFUSALS:
         code, cause, remedy = _REFUSALS[status]
         return OSError(code, f"{cause} ({answer}). {remedy}")

@@ -28,7 +28,7 @@ from typing import Any, BinaryIO, ClassVar
 import tensorstore as ts
 
 from fnopt._common.errors import NotSyncedError
-from fnopt._storage._location import Kind, PathLike, check_size
+from fnopt._storage._location import Kind, PathLike
 from fnopt._storage._tensorstore import wait
 
 _MARK = ".orbax-checkpoint-tmp-"
@@ -66,19 +66,21 @@ class DiskLocation:
     def read(self, most: int) -> bytes | None:
         try:
             with self.path.open("rb") as file:
-                check_size(self.name, os.fstat(file.fileno()).st_size, most)
-                return file.read()
+                return file.read(min(most, os.fstat(file.fileno()).st_size))
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
 
     def children(self) -> list[str]:
         try:
-            names = [path.name for path in self.path.iterdir()]
+            names = os.listdir(self.path)  # noqa: PTH208  `iterdir` is many times slower.
         except FileNotFoundError:
             return []
         except NotADirectoryError:
             raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder.") from None
         return sorted({name.removesuffix(f"{_MARK}previous") for name in names} - {".DS_Store"})
+
+    def confirm_empty(self) -> None:
+        """A disk reports a listing that fails, so there is nothing to confirm."""
 
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self.path}/"}
@@ -141,16 +143,19 @@ class DiskDraft:
 
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:
         for name, content in (files or {}).items():
+            (self.path / name).parent.mkdir(exist_ok=True)
             (self.path / name).write_bytes(content)
-        for path in (*self.path.rglob("*"), self.path):
-            _sync(path)
+        _sync_all(self.path)
         if not self.path.with_name("lock").exists():
             raise OSError(errno.ENOLCK, "Another writer took this one for dead, and cleared it.")
         target = self._target.path
         if taken := _is_taken(target, self._kind):  # Again, as writing may have taken minutes.
             self._kind.check_replaceable(self._target, overwrite=self._overwrite)
         self._identity = self.path.stat()
-        if taken and self._kind.is_folder:
+        if self._kind.is_folder and target.is_symlink():  # The folder behind it is not ours.
+            _replace_folder(self.path, target)
+        elif self._kind.is_folder and taken:
+            self._keep_other_files()
             _replace_folder(self.path, target)
         else:
             _move(self.path, target)
@@ -164,6 +169,24 @@ class DiskDraft:
             ) from error
         with contextlib.suppress(OSError):  # There seldom is one, and the next writer tries too.
             _beside(target, "previous").rename(self.path)
+
+    def _keep_other_files(self) -> None:
+        """Links into the draft each file of the old folder that the old writer did not make."""
+        old = self._target.path
+        found = (p for p in old.rglob("*") if p.is_symlink() or not p.is_dir())
+        files = {path.relative_to(old).as_posix() for path in found if path.name != ".DS_Store"}
+        others = files - self._kind.written_files(self._target, files)
+        for name in others:
+            if os.path.lexists(link := self.path / name):
+                reason = f"It has a file {name} that no save wrote, and that is in the way."
+                raise FileExistsError(errno.EEXIST, f"{reason} Move that file.")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(old / name, link, follow_symlinks=False)
+            except OSError:  # Not every file system has hard links.
+                shutil.copy2(old / name, link, follow_symlinks=False)
+        if others:
+            _sync_all(self.path)
 
 
 @functools.cache
@@ -303,6 +326,12 @@ def _remove(scratch: Path) -> None:
         pass  # Another writer has seized it.
     except OSError as error:
         logging.getLogger("fnopt.checkpoint").warning("Cannot delete %s: %s", scratch, error)
+
+
+def _sync_all(root: Path) -> None:
+    for path in (*root.rglob("*"), root):
+        if not path.is_symlink() and (path.is_file() or path.is_dir()):
+            _sync(path)
 
 
 def _sync(path: Path) -> None:

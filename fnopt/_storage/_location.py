@@ -35,10 +35,13 @@ class Location(Protocol):
         """Where to read what was last published here."""
 
     def read(self, most: int) -> bytes | None:
-        """A file's bytes, or `None` if there is no such file. Over `most` is a `ValueError`."""
+        """The first `most` bytes of a file, or `None` if there is no such file."""
 
     def children(self) -> list[str]:
         """The names within a folder, which are none if there is no such folder."""
+
+    def confirm_empty(self) -> None:
+        """Raises if a folder may look empty only because the storage refuses to list it."""
 
     def kvstore(self) -> dict[str, Any]:
         """Describes a folder to TensorStore."""
@@ -94,6 +97,9 @@ class Kind(NamedTuple):
     is_folder: bool
     found_at: Callable[[Any], bool]  # Takes a `Location` that has some content.
     views: Views | None = None  # Only a kind that has them can go in a bucket.
+    # Given a `Location` and the relative paths of its files, those that its writer made. An
+    # overwrite keeps the others. By default it replaces the whole folder.
+    written_files: Callable[[Any, set[str]], set[str]] = lambda _, files: files
 
     def check_replaceable(self, taken: Location, *, overwrite: bool) -> None:
         """Raises unless what is at `taken` may be replaced."""
@@ -107,9 +113,3 @@ class Kind(NamedTuple):
         """The error for a place that holds something else."""
         reason = f"It exists and is no {self.noun}. Choose another path."
         return FileExistsError(errno.EEXIST, reason)
-
-
-def check_size(name: str, size: int, most: int) -> None:
-    """Refuses a file that is past the limit of `Location.read`."""
-    if size > most:
-        raise ValueError(f"{name} has {size:,} bytes, past the limit of {most:,}.")

@@ -9,10 +9,10 @@ import numpy as np
 from fnopt._common import paths
 from fnopt._common.errors import naming, raise_all, warn
 from fnopt._common.names import PyTree, index
+from fnopt._common.optimizer_state import vector_names
 from fnopt._common.patterns import Pattern
 from fnopt._common.tiling import slices, whole
 from fnopt._common.transfers import to_host
-from fnopt._common.vectors import vector_names
 from fnopt._storage import PathLike, locate
 from fnopt.checkpoint import plan
 from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
@@ -50,36 +50,90 @@ def load(
 
     Raises:
         ValueError: With every mismatch between checkpoint and template, before any
-            data is read; or on damage.
+            data is read; if the template would stay untouched; if a cast
+            overflows; or on damage.
         OSError: If the checkpoint cannot be read.
     """
     if like is None and (allow_partial or strict or cast):
         raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
-    planner = planner or LoadPlanner()
+    options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
     with naming(f"Cannot load {path}"), reading(locate(path)) as source:
-        saved = plan.renamed(source.entries, rename or str)
-        leaves = {} if like is None else {n: x for n, (_, x) in index(like, _is_none).items()}
-        known = {name: item.entry for name, item in saved.items()} | leaves
-        chosen, problems = set(known), list[str]()
-        if keys is not None:
-            patterns = [keys] if isinstance(keys, str) or callable(keys) else keys
-            chosen, problems = plan.choose(patterns, known)
+        return Load(source, like, keys=keys, rename=rename, planner=planner, **options).run()
 
+
+class Load:
+    """One load, with the arguments of `load`. Making it checks the template, and reads no data.
+
+    Attributes:
+        unread: The saved names that `keys` pick and the template lacks.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        like: PyTree,
+        *,
+        keys: Pattern | Iterable[Pattern] | None = None,
+        rename: Callable[[str], str] | None = None,
+        allow_partial: bool = False,
+        strict: bool = False,
+        cast: bool = False,
+        planner: LoadPlanner | None = None,
+    ) -> None:
+        self._source, self._planner, self._is_flat = source, planner or LoadPlanner(), bool(rename)
+        saved = plan.renamed(source.entries, rename or str)
+        self._like, self._leaves, self.unread = like, _leaves_of(like), []
+        patterns = [keys] if isinstance(keys, str) or callable(keys) else keys
+        patterns = None if patterns is None else list(patterns)
+        known = {name: item.entry for name, item in saved.items()} | self._leaves
+        chosen, problems = (set(known), []) if patterns is None else plan.choose(patterns, known)
         if like is None:
             raise_all(problems)
-            loaded = _run(source, plan.plan_all(saved, chosen), leaves, planner)
-            if rename:
-                return loaded
-            return paths.nest((saved[name].entry.path, leaf) for name, leaf in loaded.items())
+            self._fills, self._has_template = plan.plan_all(saved, chosen), False
+            return
 
-        like = plan.with_saved_containers(like, saved, chosen)
-        leaves = {name: leaf for name, (_, leaf) in index(like, _is_none).items()}
-        expected = {n: x if x is None else planner.expect(n, x) for n, x in leaves.items()}
-        options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
-        fills, more = plan.plan_into(saved, chosen, expected, vector_names(like), **options)
-        raise_all(problems + more)
-        loaded = _run(source, fills, leaves, planner)
-        return jax.tree.unflatten(jax.tree.structure(like, _is_none), (leaves | loaded).values())
+        self._like, self._has_template = plan.with_saved_containers(like, saved, chosen), True
+        if self._like is not like:
+            self._leaves = {name: leaf for name, (_, leaf) in index(self._like, _is_none).items()}
+        expected = {
+            n: x if x is None else self._planner.expect(n, x) for n, x in self._leaves.items()
+        }
+        self._fills, more = plan.plan_into(
+            saved,
+            chosen,
+            expected,
+            vector_names(self._like),
+            allow_partial=allow_partial,
+            cast=cast,
+        )
+        unread = (n for n in saved if n in chosen and expected.get(n) is None)
+        self.unread = [
+            n for n in unread if n not in self._fills and not is_empty_entry(saved[n].entry)
+        ]
+        problems += more + [
+            f"Unexpected key in checkpoint: {name}." for name in self.unread if strict
+        ]
+        if not problems and patterns:
+            nodes = {name: node for name, (_, node) in index(self._like, paths.is_empty).items()}
+            _, problems = plan.choose(patterns, nodes, " in `like`")
+        if not self._fills and (self.unread or jax.tree.leaves(self._like)):
+            problems = problems or ["The checkpoint fills no leaf of `like`."]
+            problems[-1] += plan.prefix_hint(saved, self._leaves)
+        raise_all(problems)
+
+    def run(self) -> PyTree:
+        """Reads the data, and returns the tree."""
+        loaded = _run(self._source, self._fills, self._leaves, self._planner)
+        if self._has_template:
+            structure = jax.tree.structure(self._like, _is_none)
+            return jax.tree.unflatten(structure, (self._leaves | loaded).values())
+        if self._is_flat:
+            return loaded
+        return paths.nest((self._fills[name].saved.entry.path, x) for name, x in loaded.items())
+
+
+def _leaves_of(like: PyTree) -> dict[str, Any]:
+    return {} if like is None else {name: leaf for name, (_, leaf) in index(like, _is_none).items()}
 
 
 def metadata(path: PathLike) -> Metadata:

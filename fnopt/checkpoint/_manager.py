@@ -1,5 +1,6 @@
 """Keeps the checkpoints of a training run."""
 
+import collections
 import contextlib
 import dataclasses
 import errno
@@ -9,18 +10,19 @@ import operator
 import reprlib
 from collections.abc import Iterator, Mapping
 from concurrent import futures
+from types import EllipsisType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from fnopt._common.errors import DamageError, naming, warn
 from fnopt._common.names import PyTree, listing
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import format
-from fnopt.checkpoint._load import load, verify
+from fnopt.checkpoint._load import Load, load, verify
 from fnopt.checkpoint._save import SAVER
 from fnopt.checkpoint._write import Destination
 from fnopt.checkpoint.distributed import Call
 from fnopt.checkpoint.plan import SavePlanner
-from fnopt.checkpoint.run import Metrics, Retention, Run, Step
+from fnopt.checkpoint.run import ATTEMPTS, Metrics, Retention, Run, Step, encode_step
 
 
 class Manager:
@@ -30,29 +32,37 @@ class Manager:
     The other methods change nothing and wait for nobody, so another program may watch a run
     through a `Manager` of its own. Leaving `with manager:` calls `wait`.
 
+    Each step records the arguments from `keep` to `mode`. One that is left out has the value
+    that the run recorded, or in a new run its default. The newest step without a NaN is always
+    kept.
+
     Args:
         directory: The folder, which the first save creates, or a gs:// or s3:// URL.
-        keep: How many of the highest steps to keep, or `None` for all.
+        keep: How many of the highest steps to keep, or `None` for all. The default is 3.
         keep_every: Also keep each step that is a multiple of this.
         keep_best: Also keep this many of the best steps by `metric`.
         metric: The name, among a step's `metrics`, of the one that ranks it.
-        mode: Whether the lowest or the highest value of `metric` is the best.
+        mode: Whether the lowest or the highest value of `metric` is the best. The default is
+            `"min"`.
     """
 
     def __init__(
         self,
         directory: PathLike,
         *,
-        keep: int | None = 3,
-        keep_every: int | None = None,
-        keep_best: int = 0,
-        metric: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        keep: int | EllipsisType | None = ...,
+        keep_every: int | EllipsisType | None = ...,
+        keep_best: int | EllipsisType = ...,
+        metric: str | EllipsisType | None = ...,
+        mode: Literal["min", "max"] | EllipsisType = ...,
     ) -> None:
-        self._retention = Retention(keep, keep_every, keep_best, metric, mode)
+        policy = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
+        self._policy: dict[str, Any] = {name: value for name, value in policy if value is not ...}
+        Retention(**self._policy)  # It checks the arguments.
         with naming(f"Cannot open {directory}"):
             self._run = Run(locate(directory))
         self._background: Call | None = None
+        self._last_save = _LastSave()
 
     def save(
         self,
@@ -71,8 +81,11 @@ class Manager:
             step: A number from 0 up.
             tree: What `checkpoint.save` takes.
             metrics: Numbers by name, which commit with the step. Those of process 0 count.
-            overwrite: Whether to replace a sound step. Without `metrics`, its old ones stay.
+            overwrite: Whether to replace an undamaged step. Without `metrics`, its old ones stay.
             planner: As in `checkpoint.save`.
+
+        Raises:
+            OSError: If another manager has saved to the folder since this one last did.
         """
         SAVER.exchange.call(
             step, lambda call: self._save(call, step, tree, metrics, overwrite, planner)
@@ -103,30 +116,32 @@ class Manager:
             call.outcome.result()
 
     def steps(self) -> list[int]:
-        """The sound steps, lowest first. It warns of each damaged one."""
-        return sorted(self._metrics_by_step())
+        """The undamaged steps, lowest first. It warns of each damaged one."""
+        return sorted(step.number for step in self._steps())
 
     def latest_step(self) -> int | None:
-        """The highest sound step, or `None` if no save has ever finished.
+        """The highest undamaged step, or `None` if no save has ever finished.
 
         Raises:
-            ValueError: If there are steps and all are damaged.
+            ValueError: If all steps are damaged, or the folder has checkpoints but no step.
         """
-        step = self._run.steadily(lambda numbers: self._run.latest(numbers, warn))
+        step = self._run.retrying(lambda numbers: self._run.latest(numbers, warn))
         return step.number if step else None
 
     def best_step(self) -> int | None:
         """The step with the best `metric`, or `None` if none has a number for it."""
-        if self._retention.metric is None:
+        steps = self._steps()
+        retention = self._run.retention([step.number for step in steps], self._policy)
+        if retention.metric is None and steps:
             raise ValueError("Nothing ranks the steps. Pass `metric=` to the Manager.")
-        return next(iter(self._retention.ranked(self._metrics_by_step())), None)
+        return next(iter(retention.ranked(steps)), None)
 
     def metrics(self, step: SupportsIndex) -> dict[str, float]:
         """The metrics that were saved with a step."""
         return dict(self._existing(_number(step)).metrics)
 
     def load(
-        self, like: PyTree = None, *, step: SupportsIndex | None = None, **options: Any
+        self, like: PyTree = None, *, step: SupportsIndex | EllipsisType = ..., **options: Any
     ) -> Any:
         """Loads a step, by default the latest, with the options of `checkpoint.load`."""
 
@@ -134,7 +149,12 @@ class Manager:
             latest = self._run.latest(numbers, warn)
             return [self._load(latest.number, like, options)] if latest else []
 
-        if step is not None:
+        if step is None:
+            raise ValueError(
+                "`step` is None, as `best_step()` is when no step has the metric. To load the "
+                "latest step, leave `step` out."
+            )
+        if step is not ...:
             number = _number(step)
             try:
                 return self._load(number, like, options)
@@ -142,19 +162,20 @@ class Manager:
                 if self._run.inspect(number):
                     raise
                 raise self._run.absent(number) from None
-        if not (found := self._run.steadily(look)):
+        if not (found := self._run.retrying(look)):
             raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._run.location}.")
         return found[0]
 
     def resume(self, like: PyTree, **options: Any) -> tuple[int | None, Any]:
         """Returns the newest step that loads whole and its tree, or `(None, like)` in a new run.
 
-        Every process gets the same step. A damaged one is passed over with a warning, and this
-        manager then takes it for damaged. The options are those of `checkpoint.load`.
+        Every process gets the same step. A damaged one is skipped with a warning. The options are
+        those of `checkpoint.load`, but `strict` is true unless `keys` is given: a saved leaf that
+        no process asks for would be missing from every later step.
 
         Raises:
             ValueError: If `like` does not fit, if every step is damaged, if the run went back
-                to a lower step without `rewind`, or if the folder is itself a checkpoint.
+                to a lower step without `rewind`, or if the folder has checkpoints but no step.
             OSError: If the steps cannot be read.
         """
         return SAVER.exchange.call("resume", lambda call: self._resume(call, like, options))
@@ -168,20 +189,6 @@ class Manager:
 
     def __exit__(self, *_: object) -> None:
         self.wait()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain values in place of fnopt's private classes, and a subclass's own attributes."""
-        own = {
-            k: v for k, v in vars(self).items() if k not in ("_run", "_retention", "_background")
-        }
-        settings = {f"_{name}": value for name, value in vars(self._retention).items()}
-        return own | settings | {"_directory": str(self._run.location)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        names = [f.name for f in dataclasses.fields(Retention) if f"_{f.name}" in state]
-        settings = {name: state.pop(f"_{name}") for name in names}
-        Manager.__init__(self, state.pop("_directory"), **settings)
-        vars(self).update(state)
 
     def _save(
         self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
@@ -200,7 +207,7 @@ class Manager:
         return SAVER.save_async(call, destination, tree, planner, raises_early=True)
 
     def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
-        number, wanted = _number(step), self._retention.metric
+        number, wanted = _number(step), self._policy.get("metric")
         if metrics is not None:
             metrics = _checked(metrics)
             if wanted is not None and wanted not in metrics:
@@ -208,63 +215,88 @@ class Manager:
                     f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
                     f"and have {listing(metrics) or 'nothing'}."
                 )
-        return _NewStep(self._run, self._retention, number, metrics, overwrite)
+        return _NewStep(self._run, self._policy, self._last_save, number, metrics, overwrite)
 
     def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
         identity = self._run.identity(number)
         try:
             return load(self._path(number), like, **options)
         except DamageError:
-            self._run.pass_over(number, identity)
+            self._run.mark_damaged(number, identity)
             raise
 
     def _resume(self, call: Call, like: PyTree, options: dict[str, Any]) -> tuple[int | None, Any]:
         _check_resume_options(options)
         self._join()
-        ceiling = math.inf
+        self._last_save = _LastSave()
+        is_strict = options.get("strict", options.get("keys") is None) and like is not None
+        ceiling, attempts = math.inf, collections.Counter[tuple[int, int]]()
         while chosen := self._choose(call, ceiling):
-            (number, identity, witness), tree, damage = chosen, None, None
-            if self._run.identity(number) != identity:
+            number, identity = chosen
+            attempts[number, identity] += 1
+            if attempts[number, identity] > 1 or attempts.total() > ATTEMPTS:
                 raise ValueError(
                     f"Step {number} in {self._run.location} is not the one that process 0 found. "
                     "All processes must resume from one shared folder, which no other job writes."
                 )
             try:
-                tree = load(self._path(number), like, **options)
+                with naming(f"Cannot load {self._path(number)}"):
+                    return number, self._load_together(call, chosen, like, options, is_strict)
             except DamageError as error:
-                damage = str(error)
-            # Each process reads only its own shards, so only one may have met the damage.
-            if damage := call.first_of(damage):
-                warn(f"Step {number} is damaged, and is skipped. {damage}")
-                self._run.pass_over(number, identity)
+                warn(f"Step {number} is damaged, and is skipped. {error}")
+                self._run.mark_damaged(number, identity)
                 ceiling = number
-            elif witness is not None:
-                raise ValueError(
-                    f"Step {number} in {self._run.location} was left behind: the run went back, "
-                    f"and then saved step {witness}. To go on from there, call "
-                    f"`rewind({witness})`. To go on from step {number}, delete the folders of "
-                    "the steps that were saved after it."
-                )
-            else:
-                return number, tree
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # Or else a trainer has pruned it: choose again.
+                    raise
         return None, like
 
-    def _choose(self, call: Call, ceiling: float) -> Any:
-        """The latest step's number and identity, and the step that left it behind. Or `None`."""
-
-        def choose() -> tuple[Any, list[str]]:
-            warnings: list[str] = []
-            step = self._run.steadily(
-                lambda numbers: self._run.latest(numbers, warnings.append, ceiling)
-            )
-            if not step and warnings and format.is_checkpoint(self._run.location):
+    def _load_together(
+        self, call: Call, chosen: Any, like: PyTree, options: dict[str, Any], is_strict: bool
+    ) -> PyTree:
+        """Loads a step. If it is damaged or gone on any process, all raise that error."""
+        number, identity = chosen
+        failure: Exception | None = None
+        tree, unread = None, []
+        try:
+            with format.reading(self._run.folder(number)) as source:
+                if self._run.identity(number) != identity:
+                    raise OSError(errno.ESTALE, "It was replaced.")
+                loading = Load(source, like, **options | {"strict": False})
+                unread = loading.unread if is_strict else []
+                tree = loading.run()
+        except FileNotFoundError:
+            failure = OSError(errno.ESTALE, "It was deleted.")
+        except (DamageError, OSError) as error:
+            failure = error
+        call.raise_on_all(failure)
+        if lacking := call.on_first(lambda: unread):
+            here = list(set(lacking).difference(unread))
+            read = call.together(lambda: here, lambda rs: [list(set().union(*rs))] * len(rs))
+            if lost := set(lacking).difference(read):
                 raise ValueError(
-                    f"Cannot resume {self._run.location}: It is one checkpoint, and not a run. "
-                    "Give the Manager the folder above the steps. To go back to a step, `rewind`."
+                    f"It has {listing(lost)}, which the template lacks, so later steps would "
+                    "lack them too. Add them to the template, or pass `strict=False` to drop them."
                 )
-            return step and (step.number, step.identity, self._run.left_behind_by(step)), warnings
+        return tree
 
-        chosen, warnings = call.on_first(choose)
+    def _choose(self, call: Call, ceiling: float) -> Any:
+        """The number and identity of the step to resume from, or `None` in a new run."""
+
+        def look(numbers: list[int]) -> tuple[tuple[int, int], list[str]] | None:
+            warnings: list[str] = []
+            if not (step := self._run.latest(numbers, warnings.append, ceiling)):
+                return None
+            if (lower := self._run.abandoned_by(step)) is not None:
+                raise ValueError(
+                    f"Step {step.number} in {self._run.location} was left behind: the run went "
+                    f"back, and then saved step {lower}. To go on from there, call "
+                    f"`rewind({lower})`. To go on from step {step.number}, delete the folders of "
+                    "the steps that were saved after it."
+                )
+            return (step.number, step.identity), warnings
+
+        chosen, warnings = call.on_first(lambda: self._run.retrying(look) or (None, []))
         for text in warnings:
             warn(text)
         return chosen
@@ -277,9 +309,9 @@ class Manager:
                 raise ValueError(f"The processes rewind to different steps: {listing(set(asked))}.")
             with naming(f"Cannot rewind to step {number}"):
                 verify(self._path(self._existing(number).number))
-                for folder in (self._run.folder(n) for n in self._run.numbers() if n > number):
-                    if format.condition(folder.current()) != "other":
-                        folder.delete()
+                for higher in self._run.numbers():
+                    if higher > number and self._run.condition(higher) != "other":
+                        self._run.delete(higher)
             return asked
 
         self._join()
@@ -289,9 +321,8 @@ class Manager:
         if self._background:
             self._background.done.wait()
 
-    def _metrics_by_step(self) -> dict[int, Metrics]:
-        steps = self._run.steadily(lambda numbers: list(self._run.sound(numbers, warn)))
-        return {step.number: step.metrics for step in steps or ()}
+    def _steps(self) -> list[Step]:
+        return self._run.retrying(lambda numbers: list(self._run.undamaged(numbers, warn))) or []
 
     def _existing(self, number: int) -> Step:
         if (step := self._run.inspect(number)) is None:
@@ -302,37 +333,109 @@ class Manager:
         return str(self._run.folder(number))
 
 
+@dataclasses.dataclass
+class _LastSave:
+    """What process 0 saw at a manager's last save, by which it notices another manager's."""
+
+    numbers: set[int] | None = None
+    step: Step | None = None
+
+    def find_rival_step(self, run: Run, numbers: list[int]) -> int | None:
+        """A step that somebody else has saved since then, if there is one."""
+        if self.numbers is None:
+            return None
+        for number in set(numbers) - self.numbers:
+            if run.condition(number) == "finished":
+                return number
+        if self.step and run.identity(self.step.number) != self.step.identity:
+            return next((step.number for step in run.undamaged([self.step.number])), None)
+        return None
+
+
 class _NewStep(Destination):
-    """A step's folder, where only a sound step needs consent to be replaced."""
+    """A step's folder. Only an undamaged step needs `overwrite` to be replaced."""
+
+    records_nan = True
 
     def __init__(
-        self, run: Run, retention: Retention, number: int, metrics: Metrics | None, overwrite: bool
+        self,
+        run: Run,
+        policy: dict[str, Any],
+        last_save: _LastSave,
+        number: int,
+        metrics: Metrics | None,
+        overwrite: bool,
     ) -> None:
         super().__init__(str(run.folder(number)), overwrite=overwrite)
-        self._run, self._retention, self._number, self._metrics = run, retention, number, metrics
+        self._run, self._policy, self._last_save = run, policy, last_save
+        self._number, self._metrics = number, metrics
         self._warnings: list[str] = []
+
+    def locate(self) -> Location:
+        return self._run.folder(self._number)  # If that is a symlink, only the link is replaced.
 
     @contextlib.contextmanager
     def stage(self, location: Location) -> Iterator[Draft]:
-        self._run.location.clear_leftovers(r"\d+")
-        present = [number for number in self._run.numbers() if number == self._number]
-        old = next(self._run.sound(present, lambda _: None), None)
-        # Where nothing is, a rival's step that appears meanwhile is not this save's to replace.
-        condition = format.condition(location.current()) if present and not old else None
-        is_spoiled = condition in ("finished", "unfinished")
-        is_first = not old and condition != "finished"
-        kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
-        if is_spoiled and kind.views:  # Even one of Orbax's in a bucket has nothing left to lose.
-            kind = kind._replace(views=kind.views._replace(stand_alone=lambda _: False))
-        with location.stage(kind, overwrite=self.overwrite or is_spoiled) as draft:
-            self.record = self._run.record(
-                self._number, self._metrics, old, is_first, self._warnings.append
+        run, number = self._run, self._number
+        run.location.clear_leftovers(r"\d+")
+        numbers = self._numbers = run.numbers()
+        if (rival := self._last_save.find_rival_step(run, numbers)) is not None:
+            raise OSError(
+                errno.EBUSY,
+                f"Another program has saved step {rival} there since this manager last saved, and "
+                "the two would delete each other's steps. Stop one of them, or give each a folder.",
             )
+        self._last_save.numbers, self._last_save.step = {number, *numbers}, None
+        old = next(run.undamaged([number] if number in numbers else []), None)
+        # A rival's step that appears during this save must not be replaced, so look only now.
+        condition = run.condition(number) if number in numbers and not old else "other"
+        is_broken = condition != "other"
+        kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
+        if is_broken and kind.views:  # Even one of Orbax's in a bucket has nothing left to lose.
+            kind = kind._replace(views=kind.views._replace(stand_alone=lambda _: False))
+        with location.stage(kind, overwrite=self.overwrite or is_broken) as draft:
+            metrics = old.metrics if old and self._metrics is None else self._metrics or {}
+            behind = self._abandoned_steps(is_first_save=not old and condition != "finished")
+            self._step = Step(number, 0, metrics, behind, self._retention())
             yield draft
 
+    def record(self, has_nan: bool) -> dict[str, Any]:
+        self._step = self._step._replace(has_nan=has_nan)
+        return encode_step(self._step)
+
     def committed(self) -> list[str]:
-        self._run.prune(self._retention, self._number, self._warnings.append)
+        with contextlib.suppress(OSError):  # The step is saved, whatever happens now.
+            self._step = self._step._replace(identity=self._run.identity(self._number))
+            self._last_save.step = self._step
+        self._run.remember(self._step)
+        numbers = [self._number, *(number for number in self._numbers if number < self._number)]
+        is_explicit = any(name.startswith("keep") for name in self._policy)
+        if retention := self._step.retention:
+            self._run.prune(numbers, retention, self._warnings.append, is_explicit=is_explicit)
         return self._warnings
+
+    def _retention(self) -> Retention | None:
+        """The run's policy. An older step that cannot be read must not stop this save."""
+        try:
+            return self._run.retention(self._numbers, self._policy)
+        except (OSError, ValueError) as error:
+            self._warnings.append(
+                f"Step {self._number} is saved, but no older one is deleted. {error}"
+            )
+            return None
+
+    def _abandoned_steps(self, *, is_first_save: bool) -> dict[int, int]:
+        """The identity of each higher step that `resume` must refuse from now on."""
+        higher = list(self._run.undamaged(n for n in self._numbers if n > self._number))
+        if higher:
+            self._warnings.append(
+                f"Step {self._number} is saved below step {higher[0].number}, which stays the "
+                f"latest. If the run has gone back, `rewind({self._number})` deletes the steps "
+                "above it."
+            )
+        # Saving a step again abandons nothing. But it may push out the step that recorded it.
+        steps = (s for s in higher if is_first_save or self._run.abandoned_by(s) is not None)
+        return {step.number: step.identity for step in steps}
 
 
 def _number(step: SupportsIndex) -> int:

@@ -1,20 +1,19 @@
 """Turns a signal to any process into one step at which all of them stop.
 
-While nothing happens, `reached` sends no message. The process that gets a signal wakes a thread
-on each process. That thread reports the last step that its process has passed, and from then on
-`reached` waits for the highest report. So no process passes the step that is agreed.
-
 JAX has such a sync point too, but it hears only SIGTERM and fires only once.
 """
 
+import atexit
 import contextlib
 import ctypes
 import math
+import multiprocessing.util
 import operator
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Self, SupportsIndex
 
 import jax
@@ -26,7 +25,9 @@ from fnopt.checkpoint._save import SAVER
 class Preemption:
     """Within `with`, catches the signals by which a job is told to stop.
 
-    With several processes, each enters the block and calls `reached` at every step.
+    With several processes, each enters the block and calls `reached` at every step. Workers
+    that `multiprocessing` forks within the block, such as those of PyTorch's `DataLoader`,
+    outlive the signal, so that the loop can reach its last step.
 
     Args:
         *signals: Those to catch. By default, `signal.SIGTERM`.
@@ -47,19 +48,19 @@ class Preemption:
             raise TypeError(f"Preemption takes signals such as signal.SIGUSR1, not {signals!r}.")
         self._signals = [signal.Signals(number) for number in signals or [signal.SIGTERM]]
         self._open: contextlib.ExitStack | None = None
-        self._agreement: _Agreement | None = None
-        self._signalled = self._reached = False
+        self._agreement: Agreement
+        self._reached = False
 
     def __enter__(self) -> Self:
         if self._open:
             raise RuntimeError("This Preemption is in use. Make another for an inner block.")
-        self._signalled = self._reached = False
+        self._reached = False
         with contextlib.ExitStack() as stack:
-            if jax.process_count() > 1:
-                _, number = SAVER.exchange.call("Preemption", lambda call: call.id)
-                self._agreement = stack.enter_context(contextlib.closing(_Agreement(number)))
+            self._agreement = stack.enter_context(contextlib.closing(Agreement("Preemption")))
             for caught in self._signals:
-                stack.enter_context(_handling(caught, self._handle))
+                stack.enter_context(_handling(caught, self._agreement.request))
+            # The registry holds `self` weakly.
+            multiprocessing.util.register_after_fork(self, Preemption._shield_worker)
             self._open = stack.pop_all()
         return self
 
@@ -71,72 +72,103 @@ class Preemption:
     def reached(self, step: SupportsIndex) -> bool:
         """Whether to stop. It turns true at the same `step` on every process, and stays true."""
         if self._open and not self._reached:
-            number, signalled = operator.index(step), self._signalled
-            agreement = self._agreement
-            self._reached = agreement.is_past(number, signalled) if agreement else signalled
+            self._reached = self._agreement.is_reached(operator.index(step))
         elif not self._reached:
             raise RuntimeError("No signal is caught outside `with checkpoint.Preemption():`.")
         return self._reached
 
-    def _handle(self) -> None:
-        if self._agreement and not self._signalled:
-            self._agreement.announce()
-        self._signalled = True
+    def _shield_worker(self) -> None:
+        """Runs in a forked worker, and makes it ignore the signals unless its parent sends them.
+
+        A scheduler may signal every process of a job. A handler cannot tell who sent a signal,
+        and PyTorch replaces it anyway, so the signals are blocked and a thread takes them.
+        """
+        if not self._open or not hasattr(signal, "sigwaitinfo"):
+            return
+        parent, self._open = os.getppid(), None
+
+        def watch() -> None:
+            while (caught := signal.sigwaitinfo(self._signals)).si_pid != parent == os.getppid():
+                pass
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
+            signal.raise_signal(caught.si_signo)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        threading.Thread(target=watch, name="fnopt-preemption", daemon=True).start()
 
 
-class _Agreement:
-    """One process's part in finding the last step that any process has passed."""
+class Agreement:
+    """Finds one step for all processes, soon after any of them has asked for one.
 
-    def __init__(self, number: int) -> None:
-        self._prefix, self._rank = f"fnopt/preemption/{number}", jax.process_index()
-        self._lock = threading.Lock()
-        self._passed: float = -math.inf
-        self._last: float | None = None
-        self._has_reported = self._is_closed = False
-        self._thread = threading.Thread(target=self._listen, name="fnopt-preemption", daemon=True)
-        self._thread.start()
+    Until then it sends no message. A request goes to process 0, which wakes a thread on every
+    process. Each thread reports the last step that its process has passed, and from then on
+    `is_reached` waits for the highest report. So no process passes the step that is agreed.
+    """
 
-    def announce(self) -> None:
-        for rank in range(jax.process_count()):
-            distributed.post(f"{self._prefix}/wake/{rank}", True)
+    def __init__(self, name: str) -> None:
+        self._rank, self._count = jax.process_index(), jax.process_count()
+        self._is_requested = self._has_reported = self._is_closed = False
+        self._lock, self._passed = threading.Lock(), -math.inf
+        self._last: futures.Future[float] = futures.Future()
+        if self._count > 1:
+            distributed.client()  # It imports Orbax, which would be too slow in a signal handler.
+            _, number = SAVER.exchange.call(name, lambda call: call.id)
+            self._prefix = f"fnopt/{name}/{number}"
+            self._thread = threading.Thread(target=self._listen, name="fnopt-agree", daemon=True)
+            self._thread.start()
+            atexit.register(self.close)  # The thread must end before JAX disconnects.
 
-    def is_past(self, step: int, signalled: bool) -> bool:
-        if signalled:
-            self._report()
+    def request(self) -> None:
+        """Asks for a step. It is safe in a signal handler."""
+        if self._count > 1 and not self._is_requested and not self._has_reported:
+            distributed.post(f"{self._prefix}/wake/0", True)
+        self._is_requested = True
+
+    def is_reached(self, step: int) -> bool:
+        """Whether `step` is the agreed one or later. Every process calls this at every step."""
+        if self._count == 1:
+            return self._is_requested
         with self._lock:
-            if not self._has_reported:
+            if not self._has_reported and not self._is_requested:
                 self._passed = step
                 return False
-        if self._last is None:
-            self._last = self._get("last")
-        return step > self._last
+        return step > self._last.result()
 
     def close(self) -> None:
-        """Leaves what the others need, should one of them get a signal after this one is done."""
-        self._is_closed = True
-        distributed.post(f"{self._prefix}/wake/{self._rank}", True)
-        self._thread.join()
+        """Ends the thread. It leaves a report, should another process make a request later."""
+        if self._count > 1 and not self._is_closed:
+            self._is_closed = True
+            atexit.unregister(self.close)
+            if not self._last.done():
+                distributed.post(f"{self._prefix}/wake/{self._rank}", False)
+            self._thread.join()
 
     def _listen(self) -> None:
-        while not distributed.get(f"{self._prefix}/wake/{self._rank}", 60_000):
-            pass
-        self._report()
-        if self._rank == 0:
-            reports = (self._get(f"passed/{rank}") for rank in range(jax.process_count()))
-            last = math.inf if self._is_closed else max(reports)
-            distributed.post(f"{self._prefix}/last", last)
+        try:
+            self._last.set_result(self._agree())
+        except ConnectionError as error:
+            self._last.set_exception(error)
 
-    def _report(self) -> None:
+    def _agree(self) -> float:
+        """Returns the last step that any process has passed."""
+        is_woken = distributed.wait_for(f"{self._prefix}/wake/{self._rank}")
         with self._lock:
-            is_first, self._has_reported = not self._has_reported, True
-        if is_first:
+            self._has_reported = True
+        last = math.inf  # If process 0 has left its loop, there is no step to stop at.
+        if self._rank > 0:
             distributed.post(f"{self._prefix}/passed/{self._rank}", self._passed)
-
-    def _get(self, key: str) -> float:
-        while (step := distributed.get(f"{self._prefix}/{key}", 500)) is None:
-            if self._is_closed:
-                return math.inf
-        return step
+            if is_woken:
+                last = distributed.wait_for(f"{self._prefix}/last")
+        else:
+            others = range(1, self._count)
+            for rank in others:
+                distributed.post(f"{self._prefix}/wake/{rank}", True)
+            if is_woken:
+                reports = [distributed.wait_for(f"{self._prefix}/passed/{r}") for r in others]
+                last = max(self._passed, *reports)
+            distributed.post(f"{self._prefix}/last", last)
+        distributed.release(self._prefix)
+        return last
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """`save` and `save_async`: from the call to the commit, in the order of the calls."""
 
+import atexit
+import ctypes
 import functools
 import itertools
 import logging
@@ -30,8 +32,8 @@ def save(
     Args:
         path: A new or empty folder, or its gs:// or s3:// URL.
         tree: Any pytree of arrays, PRNG keys, numbers, strings and bytes.
-        overwrite: Whether to replace a checkpoint at `path`, with all else in its
-            folder. A folder that is no checkpoint is never replaced.
+        overwrite: Whether to replace a checkpoint at `path`. Other files in its folder
+            stay, and a folder that is no checkpoint is never replaced.
         planner: Chooses who writes replicated chunks, and may transform leaves.
 
     Raises:
@@ -49,7 +51,8 @@ def save_async(
     """Like `save`, but returns once the shards that this process writes are in host memory.
 
     The tree may then be changed or donated. Saves run in the order of the calls, and
-    Python does not exit before they end.
+    Python does not exit before they end. If one fails and nobody asks its future why, the
+    process exits with 1.
 
     Returns:
         A future whose `result()` waits for the commit, or raises what `save` would.
@@ -108,7 +111,7 @@ class Saver:
                 _hanging_up(call, save.snapshot)
                 rest = save.write
         outcome = self._hand_over(call, destination.path, rest)
-        outcome.add_done_callback(_log_failure)
+        outcome.add_done_callback(lambda _: outcome.report_failure())
         return outcome
 
     def _describe(
@@ -116,11 +119,9 @@ class Saver:
     ) -> Save:
         return _hanging_up(call, lambda: Save(call, destination, tree, planner or SavePlanner()))
 
-    def _hand_over(
-        self, call: Call, path: PathLike, rest: Callable[[], None]
-    ) -> futures.Future[None]:
+    def _hand_over(self, call: Call, path: PathLike, rest: Callable[[], None]) -> "_Outcome":
         """Runs the rest of a call on a thread of its own, after the saves before it."""
-        outcome = call.outcome = futures.Future()
+        outcome = call.outcome = _Outcome()
 
         def run() -> None:
             if not call.take_over():
@@ -173,10 +174,37 @@ def _without_locals(error: BaseException) -> BaseException:
     return error
 
 
-def _log_failure(outcome: futures.Future[None]) -> None:
-    # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
-    if error := outcome.exception():
-        logging.getLogger("fnopt.checkpoint").error("%s", str(error) or repr(error))
+class _Outcome(futures.Future[None]):
+    """The future of a save, which knows whether anybody has seen how the save ended."""
+
+    is_seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.is_seen = True
+        return error
+
+    def report_failure(self) -> None:
+        """Makes sure that a lost checkpoint is noticed, even if nobody asks for the result."""
+        if error := super().exception():
+            logging.getLogger("fnopt.checkpoint").error("%s", str(error) or repr(error))
+            _FAILURES[:] = [*(failed for failed in _FAILURES if not failed.is_seen), self]
+
+
+_FAILURES: list[_Outcome] = []
+
+
+@atexit.register
+def _fail_if_a_save_was_lost() -> None:
+    """Makes the process exit with 1, once Python's other exit handlers have run."""
+    if not all(failed.is_seen for failed in _FAILURES):
+        # Python's exit handlers cannot change the exit code. C's can, and they run afterwards.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 SAVER = Saver()

@@ -40,9 +40,17 @@ WINDOW_BYTES = 256 * 2**20
 class Destination:
     """Where a save goes. A manager's steps add to what is done before and after."""
 
+    records_nan = False  # Whether `record` needs to know if the tree has a NaN.
+
     def __init__(self, path: PathLike, *, overwrite: bool) -> None:
         self.path, self.overwrite = path, overwrite
-        self.record: dict[str, Any] = {}  # For the manifest.
+
+    def locate(self) -> Location:
+        return locate(self.path)
+
+    def record(self, has_nan: bool) -> dict[str, Any]:  # noqa: ARG002
+        """Runs on process 0 before the commit, and returns the manifest's field `run`."""
+        return {}
 
     def stage(self, location: Location) -> contextlib.AbstractContextManager[Draft]:
         """Runs on process 0, once the saves before this one have ended."""
@@ -59,11 +67,10 @@ class Save:
     def __init__(
         self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner
     ) -> None:
-        self._call, self._destination, self._location = call, destination, locate(destination.path)
+        self._call, self._destination, self._location = call, destination, destination.locate()
         contents = describe(tree, planner.transform)
         abstract = [n for n, x in contents.data.items() if isinstance(x, jax.ShapeDtypeStruct)]
         raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
-        format.check_values(contents.values.values())
         self._data, self._local = contents.data, local_plan(contents, jax.process_index())
         self._lowest_rank = planner.dedup_save_to_lowest_rank
         self._orders: list[Order] = []
@@ -72,6 +79,7 @@ class Save:
         self._entries: dict[str, Entry] = {}
         self._cells: dict[str, Shape] = {}
         self._draft: Draft
+        self._index: format.Index
 
     def plan(self, messages: PlanMessages) -> None:
         """Learns which chunks this process writes."""
@@ -116,21 +124,22 @@ class Save:
             warn(text)
 
     def _stage(self, cleanup: contextlib.ExitStack, reports: list[None]) -> list[str]:
+        self._index = format.Index(self._entries, self._cells)
         self._draft = cleanup.enter_context(self._destination.stage(self._location))
         return [self._draft.token] * len(reports)
 
-    def _write_part(self, token: str) -> str | None:
-        part = format.Part(jax.process_index(), self._orders, self._local.arrays)
-        folder = self._location.join(token)
+    def _write_part(self, token: str) -> tuple[str, bool]:
+        process, arrays = jax.process_index(), self._local.arrays
+        part = format.Part(process, self._orders, arrays, self._destination.records_nan)
+        folder = self._folder = self._location.join(token)
         root = format.write_part(folder, part, self._chunk_values(), self._entries, self._cells)
         self._check_wanted()
-        return root and base64.b64encode(root).decode()  # type: ignore[return-value]
+        return base64.b64encode(root or b"").decode(), bool(part.has_nan)
 
-    def _publish(self, reports: list[str | None]) -> list[list[str]]:
-        roots = {process: base64.b64decode(root) for process, root in enumerate(reports) if root}
-        folder = self._location.join(self._draft.token)
-        record = self._destination.record
-        self._draft.publish(format.finish(folder, roots, self._entries, self._cells, record))
+    def _publish(self, reports: list[tuple[str, bool]]) -> list[list[str]]:
+        roots = {rank: base64.b64decode(root) for rank, (root, _) in enumerate(reports) if root}
+        record = self._destination.record(any(has_nan for _, has_nan in reports))
+        self._draft.publish(self._index.finish(self._folder, roots, record))
         return [self._destination.committed()] * len(reports)
 
     def _check_wanted(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from rich import filesize
 
 from fnopt import checkpoint
-from fnopt._common import codes
+from fnopt._common import optimizer_state
 from fnopt._common.errors import naming, raise_all
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
@@ -20,7 +20,7 @@ from fnopt._common.tiling import Chunk
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import arrays_of
 from fnopt.checkpoint.format import Source, copy, is_checkpoint
-from fnopt.checkpoint.plan import choose, parted_codes
+from fnopt.checkpoint.plan import choose, unpaired_code_errors
 from fnopt.cli._output import byte_progress, count
 from fnopt.cli._sources import SUFFIXES, is_foreign, open_path, sortable, tree_of
 from fnopt.interop.formats import Placeholder, map_leaves, open_tree, plain, select, write
@@ -60,7 +60,9 @@ def _copy(args: argparse.Namespace, source: Source, destination: Location) -> in
     if args.keys:
         names, problems = choose(args.keys, source.entries)
         with naming(f"Cannot read {args.source}"):
-            raise_all(problems + parted_codes({name: source.entries[name] for name in names}))
+            raise_all(
+                problems + unpaired_code_errors({name: source.entries[name] for name in names})
+            )
     arrays = [a for n, a in arrays_of(source.entries).items() if n in names]
     sizes = [array.nbytes for array in arrays if array.same_as not in names]
     with (
@@ -97,7 +99,11 @@ def _convert(args: argparse.Namespace, tree: Any, format: Any) -> int:
 def _selected(tree: Any, keys: list[str]) -> Any:
     part = select(tree, keys)
     taken = _by_name(part).keys()
-    raise_all(codes.parted(codes.coded_names(_by_name(tree)) & taken, taken))
+    raise_all(
+        optimizer_state.unpaired_moment_errors(
+            optimizer_state.coded_names(_by_name(tree)) & taken, taken
+        )
+    )
     return part
 
 

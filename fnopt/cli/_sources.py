@@ -13,7 +13,7 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, whole
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
-from fnopt.checkpoint.format import Read, Source, condition, is_checkpoint, read, reading
+from fnopt.checkpoint.format import Read, Source, is_checkpoint, read, reading
 from fnopt.checkpoint.run import Run
 from fnopt.interop.formats import entry_points, is_array, located, open_tree, plain
 
@@ -64,7 +64,7 @@ def run_at(path: str) -> Run | None:
             return None
     if not run.location.is_remote and is_foreign(path):
         return None
-    has_steps = any(condition(run.folder(n).current()) != "other" for n in run.numbers())
+    has_steps = any(run.condition(n) != "other" for n in run.numbers())
     return run if has_steps else None
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from fnopt._common.errors import DamageError
 from fnopt._common.tables import printable
-from fnopt.checkpoint.format import condition
 from fnopt.checkpoint.run import Run, Step
 from fnopt.cli._output import count
 
 
 def print_steps(title: str, run: Run, *, as_json: bool) -> None:
     """Prints each step's state and metrics. It reads no array data."""
-    records = run.steadily(lambda numbers: _records(run, numbers)) or {}
+    records = run.retrying(lambda numbers: _records(run, numbers)) or {}
     if as_json:
         print(json.dumps(records, indent=2))
         return
@@ -38,7 +37,7 @@ def _records(run: Run, numbers: list[int]) -> dict[int, dict[str, Any]]:
         if step:
             records[number] = _record(step, left_behind.get((number, step.identity)))
             left_behind |= dict.fromkeys(step.behind.items(), number)
-        elif condition(run.folder(number)) == "unfinished":
+        elif run.condition(number) == "unfinished":
             records[number] = {"state": "unfinished", "metrics": {}}
     return records
 

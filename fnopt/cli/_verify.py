@@ -10,7 +10,7 @@ from fnopt._common.errors import DamageError, naming
 from fnopt._common.tables import printable
 from fnopt._storage import locate
 from fnopt.checkpoint.entries import arrays_of
-from fnopt.checkpoint.format import STALE, FnoptSource, check, condition, reading
+from fnopt.checkpoint.format import STALE, FnoptSource, check, reading
 from fnopt.cli._output import byte_progress, count
 from fnopt.cli._sources import run_at
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     codes = []
     for number in sorted(steps.numbers()):
         with contextlib.suppress(FileNotFoundError):  # The job may delete old steps meanwhile.
-            if condition(steps.folder(number).current()) == "finished":
+            if steps.condition(number) == "finished":
                 codes.append(_verify(f"{args.path.rstrip('/')}/{number}"))
     if not codes:
         raise FileNotFoundError(errno.ENOENT, f"No step is saved in {args.path}.")

@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _write
+from fnopt.checkpoint import _write, distributed
 from tests import processes
 from tests.checkpoint import soak
 from tests.checkpoint.helpers import assert_same, data_files, flip, spread
@@ -68,6 +69,34 @@ def resumed_past_damage(folder):
     return step, [str(w.message)[:17] for w in caught], manager.steps(), manager.metrics(2)
 
 
+def resumed_with_own_names(folder):
+    manager, own = checkpoint.Manager(folder / "own"), f"rng{jax.process_index()}"
+    manager.save(1, {own: 1, "w": np.ones(2), "extra": np.ones(2)})
+    with pytest.raises(ValueError, match="It has 'extra', which the template lacks"):
+        manager.resume({own: 0, "w": np.zeros(2)})
+    extra = {"extra": np.zeros(2)} if jax.process_index() else {}
+    return manager.resume({own: 0, "w": np.zeros(2)} | extra)[1][own]
+
+
+def messages_and_leftovers(folder):
+    """Counts the posts after a signal to both processes, and the keys that stay behind."""
+    client, posts, post = distributed.client(), [], distributed.post
+    multihost_utils.sync_global_devices("before")
+    before = {key for key, _ in client.key_value_dir_get("fnopt")}
+    multihost_utils.sync_global_devices("counted")
+    spy = mock.patch.object(distributed, "post", lambda *args: posts.append(args) or post(*args))
+    with spy, checkpoint.Preemption() as notice:
+        assert not any(map(notice.reached, range(1000)))
+        idle = len(posts)
+        multihost_utils.sync_global_devices("idle")
+        signal.raise_signal(signal.SIGTERM)
+        assert notice.reached(1000)
+    time.sleep(0.3 * jax.process_index())  # The other process has to wait in the save.
+    checkpoint.Manager(folder / "leftovers").save(1, 1)
+    total = multihost_utils.process_allgather(np.int32(len(posts))).sum()
+    return idle, int(total) <= 3 * 2, {key for key, _ in client.key_value_dir_get("fnopt")} - before
+
+
 def failures(folder):
     """Only process 0 takes its failure at once, so the other raises it in place of a save."""
     manager, rank, raised = checkpoint.Manager(folder / "failures"), jax.process_index(), []
@@ -108,7 +137,8 @@ def manual(folder):
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
     signalled = "step == 130 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
     scopes = [{"signal": signal}, {}, {}]
-    exec(loop.replace("x = batch_at(", f"{signalled}; x = batch_at("), scopes[0])
+    with pytest.raises(SystemExit, match="143"):
+        exec(loop.replace("x = batch_at(", f"{signalled}; x = batch_at("), scopes[0])
     exec(loop, scopes[1])
     exec(loop.replace('"run"', '"unbroken"'), scopes[2])
     return scopes[0]["step"], scopes[1]["last"]
@@ -116,7 +146,8 @@ def manual(folder):
 
 def everything(folder):
     # The last of them leaves JAX expecting the end.
-    cases = resumed_past_damage, failures, copied_and_written, manual, preempted
+    cases = resumed_past_damage, resumed_with_own_names, messages_and_leftovers
+    cases += failures, copied_and_written, manual, preempted
     return {case.__name__: case(folder) for case in cases}
 
 
@@ -134,6 +165,14 @@ def test_a_signal_to_one_process_stops_both_at_one_step(job):
 
 def test_damage_that_one_process_meets_sends_both_back(job):
     assert job["resumed_past_damage"] == (2, ["Step 3 is damaged"], [2], {"rank": 0})
+
+
+def test_resume_compares_a_step_with_all_templates_together(job):
+    assert job["resumed_with_own_names"] == 1
+
+
+def test_messages_are_few_and_leave_nothing_in_the_coordinator(job):
+    assert job["messages_and_leftovers"] == (0, True, set())
 
 
 def test_a_failure_costs_one_save_and_processes_that_disagree_are_stopped(job):
@@ -180,6 +219,28 @@ print(worker.exitcode)
 """
     output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])
     assert int(output) == -signal.SIGTERM
+
+
+def test_a_loop_on_a_data_loader_saves_when_all_its_processes_are_signalled(path):
+    pytest.importorskip("torch")
+    code = """
+import os, signal, sys, time, torch
+from fnopt import checkpoint
+loader = torch.utils.data.DataLoader(range(10**6), num_workers=2)
+with checkpoint.Preemption() as notice, checkpoint.Manager(sys.argv[1]) as manager:
+    batches = iter(loader)
+    for step, _ in enumerate(batches):
+        if step == 5:
+            workers = " ".join(str(worker.pid) for worker in batches._workers)
+            os.system(f"kill -TERM {workers} {os.getpid()}")
+            time.sleep(0.5)
+            [next(batches) for _ in range(20)]
+        if notice.reached(step):
+            manager.save(step, step)
+            raise SystemExit(143)
+"""
+    ended = subprocess.run([sys.executable, "-W", "ignore", "-c", code, path], capture_output=True)
+    assert (ended.returncode, ended.stderr, checkpoint.Manager(path).load()) == (143, b"", 5)
 
 
 def test_one_process_gets_its_handlers_back():

@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 from fnopt import checkpoint
+from fnopt._common import optimizer_state
 from fnopt._storage import locate
 from fnopt.checkpoint import Chunk
 from fnopt.checkpoint.format._read import Read, read
@@ -80,8 +81,8 @@ def test_keys_and_key_data_are_not_mixed_up(path):
     ],
 )
 def test_python_numbers_and_scalars_stand_in_for_each_other(path, saved, like, expected):
-    checkpoint.save(path, {"x": saved})
-    assert_same(checkpoint.load(path, {"x": like}), {"x": expected})
+    checkpoint.save(path, {"x": saved, "y": 1})
+    assert_same(checkpoint.load(path, {"x": like, "y": 0}), {"x": expected, "y": 1})
 
 
 @pytest.mark.parametrize(
@@ -209,10 +210,10 @@ def test_metadata_is_a_read_only_table_that_needs_no_data(path, requests):
     ],
 )
 def test_containers_of_python_values_load_whole(path, saved, like, expected):
-    checkpoint.save(path, {"x": saved})
-    assert_same(checkpoint.load(path, {"x": like}), {"x": expected})
-    renamed = checkpoint.load(path, {"a": {"b": like}}, rename=lambda name: f"a.b{name[1:]}")
-    assert_same(renamed, {"a": {"b": expected}})
+    checkpoint.save(path, {"x": saved, "y": 1})
+    assert_same(checkpoint.load(path, {"x": like, "y": 0}), {"x": expected, "y": 1})
+    renamed = checkpoint.load(path, {"a": {"x": like, "y": 0}}, rename=lambda name: f"a.{name}")
+    assert_same(renamed, {"a": {"x": expected, "y": 1}})
 
 
 def test_a_container_that_keys_leave_out_stays_as_it_is(path):
@@ -245,13 +246,20 @@ def test_a_template_with_a_format_gives_its_layout(path):
 def test_vmapped_counts_follow_their_names(path):
     def state(**counts):
         steps = np.int32([counts[name] for name in sorted(counts)]).T
-        return {"count": np.int32([9, 9]), "steps": steps, "m": dict.fromkeys(counts, np.ones(2))}
+        return {
+            "count": np.int32([9, 9]),
+            "steps": steps,
+            "momentum_buffer": dict.fromkeys(counts, np.ones(2)),
+        }
 
     checkpoint.save(path, state(a=[1, 2], b=[3, 4], c=[5, 6]))
     like = state(z=[0, 0], b=[0, 0], c=[0, 0])
-    loaded = checkpoint.load(path, like, rename=lambda name: name.replace("m.a", "m.z"))
+    loaded = checkpoint.load(path, like, rename=lambda name: name.replace("buffer.a", "buffer.z"))
     assert_same(loaded, state(z=[1, 2], b=[3, 4], c=[5, 6]))
-    assert checkpoint.load(path, keys=["steps", "m.b"])["steps"].tolist() == [[3], [4]]
+    assert checkpoint.load(path, keys=["steps", "momentum_buffer.b"])["steps"].tolist() == [
+        [3],
+        [4],
+    ]
 
 
 def test_a_dict_with_mixed_keys_is_named(path):
@@ -274,3 +282,59 @@ def test_a_truncated_data_file_is_named(path):
     os.truncate(file, 100)
     with pytest.raises(ValueError, match="'w' cannot be read: .* is truncated"):
         checkpoint.load(path)
+
+
+@pytest.mark.parametrize(
+    ("saved", "fits", "too_large"),
+    [
+        (np.int64, {"int32": 2**31 - 1}, {"int32": 2**40, "uint8": -1, "float16": 10**6}),
+        (np.uint64, {"int8": 127}, {"int64": 2**63, "int4": 8}),
+        (np.float64, {"float32": np.inf, "int8": -128}, {"float32": 1e300, "int32": np.nan}),
+        (jnp.bfloat16, {"float8_e4m3fn": 448}, {"float8_e4m3fn": 1024, "float16": 2**17}),
+    ],
+)
+def test_a_cast_never_overflows(path, saved, fits, too_large):
+    for cases in (fits, too_large):
+        for dtype, value in cases.items():
+            checkpoint.save(path, {"x": np.array([1, value], saved)}, overwrite=True)
+            like = {"x": np.zeros(2, dtype)}
+            if cases is fits:
+                assert checkpoint.load(path, like, cast=True)["x"][1] == value
+                continue
+            with pytest.raises(ValueError, match=f"'x' .* outside the range of {dtype}"):
+                checkpoint.load(path, like, cast=True)
+
+
+@pytest.mark.parametrize("options", [{"keys": ["model"]}, {"allow_partial": True}, {}])
+def test_a_load_that_fills_nothing_names_the_prefix(path, options):
+    checkpoint.save(path, {"model": {"w": np.ones(2), "b": 1}, "step": 1})
+    with pytest.raises(ValueError, match="All its names are saved under 'model'"):
+        checkpoint.load(path, {"w": np.zeros(2), "b": 0}, **options)
+
+
+def test_each_key_must_match_the_template(path):
+    checkpoint.save(path, {"a": 1, "b": 2})
+    with pytest.raises(ValueError, match="The key 'b' matches nothing in `like`"):
+        checkpoint.load(path, {"a": 0}, keys=["a", "b"])
+    with pytest.raises(ValueError, match="fills no leaf"):
+        checkpoint.load(path, {"c": 0}, allow_partial=True)
+
+
+def test_a_sharded_array_needs_a_sharding_in_a_template_on_a_mesh(path):
+    w = jax.device_put(np.ones(8, np.float32), sharding((4,), "x"))
+    checkpoint.save(path, {"w": w, "moment": w + 1, "count": jnp.zeros(())})
+    bare = {"moment": jax.ShapeDtypeStruct((8,), "float32"), "count": jnp.ones(())}
+    with pytest.raises(ValueError, match="^Cannot load .*: 'moment': saved sharded"):
+        checkpoint.load(path, bare | {"w": w})
+    assert checkpoint.load(path, bare)["moment"][0] == 2
+
+
+def test_a_vector_that_version_1_took_for_step_counts_is_left_alone(path, monkeypatch):
+    tree = {"count": np.int32(0), "steps": np.int32([1, 2]), "tasks": {"a": 0, "b": 0}}
+    with monkeypatch.context() as patch:
+        patch.setattr(optimizer_state, "MOMENT_FIELDS", [("tasks",)])
+        checkpoint.save(path, tree)
+    assert checkpoint.metadata(path)["steps"].elements
+    like = tree | {"tasks": {"z": 0, "b": 0}}
+    loaded = checkpoint.load(path, like, rename=lambda name: name.replace(".a", ".z"))
+    assert loaded["steps"].tolist() == [1, 2]

@@ -1,8 +1,6 @@
-import copy
 import errno
 import json
 import math
-import pickle
 import random
 import shutil
 import threading
@@ -17,8 +15,8 @@ import pytest
 from fnopt import checkpoint
 from fnopt._storage import DiskLocation, locate
 from fnopt.checkpoint import Manager
-from fnopt.checkpoint.format import CHECKPOINT
-from fnopt.checkpoint.run import Retention
+from fnopt.checkpoint.format import CHECKPOINT, FnoptSource
+from fnopt.checkpoint.run import Retention, Step
 from tests.checkpoint.helpers import data_files, flip
 
 
@@ -89,7 +87,11 @@ def test_retention_against_its_definition():
         kept = {s for s in counted if sum(other > s for other in counted) < keep}
         kept |= {s for s in counted if every and s % every == 0}
         kept |= set(sorted(scored, key=scores.get, reverse=mode == "max")[:best])
-        expired = Retention(keep, every, best, "loss", mode).expired(steps, saved)
+        with_nan = {s for s in counted if rng.random() < 0.6}
+        kept |= set(sorted(set(counted) - with_nan)[-1:])
+        policy = Retention(keep, every, best, "loss", mode)
+        found = [Step(s, 0, steps[s], {}, policy, s in with_nan) for s in sorted(counted)[::-1]]
+        expired = policy.expired(found, is_explicit=False)
         assert expired == sorted(set(counted) - kept)
 
 
@@ -171,11 +173,10 @@ def test_a_damaged_step_is_skipped_and_pushes_out_no_whole_one(path, harm):
     for ask in (manager.latest_step, lambda: resumed(manager), lambda: manager.load()["w"][0]):
         with pytest.warns(UserWarning, match="Step 200 is damaged"):
             assert ask() == 100
-    with pytest.warns(UserWarning, match="Step 200 is damaged"):
-        manager.save(300, tree(300))
+    manager.save(300, tree(300))
     assert names(path) == ["100", "200", "300"]
     manager.save(400, tree(400))
-    assert names(path) == ["300", "400"]
+    assert names(path) == ["200", "300", "400"]  # It may be worth a rescue.
 
 
 @pytest.mark.parametrize("harm", HARMS)
@@ -183,7 +184,7 @@ def test_a_run_with_only_damaged_steps_never_starts_afresh(path, harm):
     manager = filled(path, 1)
     HARMS[harm](path / "1")
     for ask in (manager.latest_step, manager.load, lambda: resumed(manager)):
-        with pytest.raises(ValueError, match="none is sound"):
+        with pytest.raises(ValueError, match="all are damaged"):
             ask()
     manager.save(1, tree(1))
     assert resumed(manager) == 1
@@ -203,7 +204,7 @@ def test_resume_falls_back_from_damaged_data_and_remembers_it(path):
     assert (manager.steps(), resumed(manager)) == ([2, 3, 4], 4)
     for step in "234":
         spoil_data(path / step)
-    with pytest.warns(UserWarning, match="is damaged"), pytest.raises(ValueError, match="none is"):
+    with pytest.warns(UserWarning, match="is damaged"), pytest.raises(ValueError, match="all are"):
         resumed(manager)
 
 
@@ -223,8 +224,8 @@ def test_only_damage_makes_resume_fall_back(path, monkeypatch):
             resumed(manager)
         with pytest.warns(UserWarning, match="Step 3 is saved, but no older one is deleted"):
             Manager(path, keep=1).save(3, tree(3))
-    (path / "3" / "fnopt.json").write_text('{"version":2,"crc32c":0}')
-    for ask in (manager.latest_step, lambda: resumed(manager), lambda: manager.save(3, 3)):
+    (path / "3" / "fnopt.json").write_text('{"version":9,"crc32c":0}')
+    for ask in (manager.latest_step, lambda: resumed(manager), lambda: Manager(path).save(3, 3)):
         with pytest.raises(ValueError, match="Upgrade fnopt"):
             ask()
 
@@ -244,6 +245,9 @@ def test_steps_of_orbax_count_once_they_are_finished(path, state):
         (step / "_CHECKPOINT_METADATA").write_text(json.dumps(fields))
     for name in {"oldest": ["_CHECKPOINT_METADATA"], "data only": step.glob("_*")}.get(state, ()):
         (step / name).unlink()
+    if state == "data only":
+        (step / "manifest.ocdbt").unlink()
+        shutil.rmtree(step / "d")
     assert resumed(manager) == (2 if state.startswith("old") else 1)
     if not state.startswith("old"):
         shutil.copytree(step, path / "0")
@@ -301,7 +305,7 @@ def test_a_watcher_gets_a_whole_step_while_the_trainer_prunes(path):
     seen, watcher = [], Manager(path)
     while trainer.is_alive():
         [step] = set(watcher.load()["w"])
-        seen += [step, watcher.latest_step(), max(watcher.steps())]
+        seen += [step, resumed(watcher), watcher.latest_step(), max(watcher.steps())]
     assert seen == sorted(seen)
     assert len(set(seen)) > 3
 
@@ -327,24 +331,12 @@ def test_a_background_failure_is_raised_once(path, then):
     assert manager.steps() == ([1, 2] if then == "save" else [1])
 
 
-class Tagged(Manager):
-    pass
-
-
-def test_a_subclass_is_copied_with_its_attributes(path):
-    manager = Tagged(path, keep_best=1, metric="loss", mode="max")
-    manager.tag = "mine"
-    twin = copy.deepcopy(manager)
-    assert (type(twin), twin.tag, twin._retention) == (Tagged, "mine", manager._retention)
-
-
 def test_damage_that_a_load_meets_pushes_out_no_whole_step(path):
     manager = filled(path, 1, 2, keep=2)
     spoil_data(path / "2")
     with pytest.raises(ValueError, match="checksum"):
         manager.load()
-    with pytest.warns(UserWarning, match="Step 2 is damaged"):
-        manager.save(3, tree(3))
+    manager.save(3, tree(3))
     with pytest.warns(UserWarning, match="saved below step 3"):
         manager.save(2, tree(2))  # A repair, which is no going back.
     assert (manager.steps(), resumed(manager)) == ([1, 2, 3], 3)
@@ -352,8 +344,6 @@ def test_damage_that_a_load_meets_pushes_out_no_whole_step(path):
 
 def test_a_steps_own_folder_is_no_new_run(path):
     filled(path, 1)
-    with pytest.warns(UserWarning, match="takes the folder above"):
-        assert Manager(path / "1").latest_step() is None
     with pytest.raises(ValueError, match="one checkpoint, and not a run"):
         Manager(path / "1").resume(tree(0))
 
@@ -369,19 +359,86 @@ def test_a_wrong_step_leads_to_the_right_ones(path):
         checkpoint.load(path)
 
 
-def test_a_manager_pickles(path):
-    manager = filled(path, 1, keep=1)
-    manager.save_async(2, tree(2)).result()
-    pickle.loads(pickle.dumps(manager)).save(3, tree(3))
-    assert names(path) == ["3"]
-
-
-@pytest.mark.parametrize("name", ["checkpoint_5", "0005"])
-def test_steps_under_other_names_are_pointed_out(path, name):
+@pytest.mark.parametrize("name", ["checkpoint-5", "step_5", "0005", "5/state", "best", "ckpt_5.pt"])
+def test_a_folder_with_checkpoints_and_no_step_is_no_new_run(path, name):
     checkpoint.save(path / name, 1)
-    for ask in (Manager(path).latest_step, lambda: Manager(path).resume(0)[0]):
-        with pytest.warns(UserWarning, match=f"do not count as steps: '{name}'"):
-            assert ask() is None
+    if name.startswith("c"):  # As PyTorch's programs write them.
+        shutil.rmtree(path / name)
+        (path / name).touch()
+    for ask in (Manager(path).latest_step, lambda: Manager(path).resume(0)):
+        with pytest.raises(ValueError, match=f"none is a step: '{name}'"):
+            ask()
+
+
+@pytest.mark.parametrize(
+    "like",
+    [{}, {"layers": None}, {"layers": []}, {"layers": [np.zeros(2)]}, {"layers": [None] * 2}],
+)
+def test_resume_drops_nothing_unless_it_is_told_to(path, like):
+    manager, like = Manager(path), like | {"step": 0}
+    manager.save(1, {"layers": [np.ones(2), np.ones(2) + 1], "step": 1})
+    with pytest.raises(ValueError, match="'layers.1', which the template lacks.*strict=False"):
+        manager.resume(like)
+    for options in ({"strict": False}, {"keys": "step"}):
+        assert manager.resume(like, **options)[1]["step"] == 1
+
+
+def test_a_manager_follows_the_policy_that_the_run_recorded(path):
+    first = Manager(path, keep=1, keep_every=10, keep_best=1, metric="score", mode="max")
+    for step in (10, 11, 12):
+        first.save(step, step, metrics={"score": -abs(step - 11)})
+    assert (filled(path, 13, 14).steps(), Manager(path).best_step()) == ([10, 11, 14], 11)
+    assert filled(path, 15, 16, keep=2).steps() == [10, 11, 15, 16]
+    assert filled(path, 17, metric="other").steps() == [10, 11, 16, 17]
+    assert filled(path, 18, keep_every=None, keep_best=0).steps() == [17, 18]
+
+
+def test_steps_without_a_policy_are_deleted_only_by_an_explicit_one(path):
+    for step in (1, 2):
+        checkpoint.save(path / str(step), tree(step))
+    assert filled(path, 3, 4, 5, 6).steps() == [1, 2, 4, 5, 6]
+    assert filled(path, 7, keep=2).steps() == [6, 7]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "complex64"])
+@pytest.mark.parametrize("nan", [math.nan, -math.nan])
+def test_the_newest_step_without_a_nan_is_kept(path, dtype, nan):
+    good = -math.inf if dtype != "float8_e4m3fn" else 1
+    for step, value in enumerate([0, good, nan, nan]):
+        Manager(path, keep=1).save(step, np.array([-1, value, 1], dtype))
+    assert names(path) == ["1", "3"]
+    assert filled(path, 4).steps() == [4]
+
+
+@pytest.mark.parametrize("theirs", [1, 2])
+def test_a_manager_stops_once_another_has_saved(path, theirs):
+    manager = filled(path, 1)
+    Manager(path).save(theirs, tree(theirs), overwrite=True)
+    with pytest.raises(OSError, match=f"Another program has saved step {theirs}"):
+        manager.save(3, tree(3))
+    assert resumed(manager) == theirs
+    manager.save(3, tree(3))
+
+
+def test_a_step_that_is_a_symlink_keeps_its_target(path, tmp_path):
+    filled(tmp_path / "other", 1)
+    path.mkdir()
+    (path / "1").symlink_to(tmp_path / "other/1")
+    Manager(path).save(1, "new", overwrite=True)
+    assert (Manager(path).load(), resumed(Manager(tmp_path / "other"))) == ("new", 1)
+
+
+def test_no_best_step_is_not_the_latest(path):
+    manager = filled(path, 1, metric="loss")
+    with pytest.raises(ValueError, match="`step` is None"):
+        manager.load(step=manager.best_step())
+
+
+def test_a_save_opens_no_step_that_the_manager_has_seen(path, monkeypatch):
+    manager = filled(path, *range(6), keep=4, keep_every=2, keep_best=1, metric="loss")
+    monkeypatch.delattr(FnoptSource, "__init__")
+    manager.save(6, tree(6))
+    assert names(path) == ["0", "2", "3", "4", "5", "6"]
 
 
 @pytest.mark.parametrize(
@@ -391,7 +448,7 @@ def test_steps_under_other_names_are_pointed_out(path, name):
         (lambda path: Manager(path, keep_every=0), "at least 1"),
         (lambda path: Manager(path, keep_best=1), "`metric` must name"),
         (lambda path: Manager(path, mode="best"), "'min' or 'max'"),
-        (lambda path: Manager(path).best_step(), "Pass `metric=`"),
+        (lambda path: filled(path, 1).best_step(), "Pass `metric=`"),
         (lambda path: Manager(path).save({"w": 1}, 1), "`step` must be an integer"),
         (lambda path: Manager(path).resume(1, step=1), "call `rewind"),
         (lambda path: Manager(path).resume(1, partial=True), "no option 'partial'"),

@@ -139,7 +139,10 @@ def test_we_load_orbax(path, tree, save):
     assert_same(checkpoint.load(path), tree)
     tree["layers"][0]["w"] = jax.device_put(tree["layers"][0]["w"], sharding((8,), "x"))
     assert_same(checkpoint.load(path, tree, strict=True), tree)
+    (path / "config.json").write_text("{}")
     checkpoint.save(path, 1, overwrite=True)
+    assert {item.name for item in path.iterdir() if item.is_dir()} == {"d"} | {"ocdbt.process_0"}
+    assert (path / "config.json").exists()
     assert checkpoint.load(path) == 1
 
 
@@ -184,3 +187,15 @@ def test_several_items_must_be_named(path, tree):
     with pytest.raises(ValueError, match="Name one of its folders: 'model', 'optimizer'"):
         checkpoint.load(path)
     assert_same(checkpoint.load(path / "model"), tree)
+
+
+def test_the_best_step_of_orbax_is_never_deleted(path):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda m: m["loss"], best_mode="min")
+    with ocp.CheckpointManager(path, options=options) as theirs:
+        for step, metrics in {1: {"loss": 0.5}, 2: {"loss": 0.1}, 3: None}.items():
+            theirs.save(step, args=ocp.args.StandardSave({"w": np.ones(2)}), metrics=metrics)
+    checkpoint.Manager(path, keep=2).save(4, 0)  # It cannot rank the steps that have metrics.
+    ours = checkpoint.Manager(path, keep=1, keep_best=1, metric="loss")
+    assert ours.steps() == [1, 2, 3, 4]
+    ours.save(5, 0, metrics={"loss": 0.3})
+    assert (ours.steps(), ours.best_step(), ours.metrics(2)) == ([2, 3, 5], 2, {"loss": 0.1})

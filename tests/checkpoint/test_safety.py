@@ -312,14 +312,16 @@ def test_missing_and_truncated_files(saved, harm, file):
         assert max(map(len, str(error.value).replace(str(saved), "").splitlines())) < 160
 
 
-def test_a_step_that_has_lost_all_its_small_files_is_damaged(path):
+@pytest.mark.parametrize("kept", ["", "manifest.ocdbt"])
+def test_a_step_that_has_lost_all_its_small_files_is_damaged(path, kept):
     manager = checkpoint.Manager(path)
     manager.save(1, generation(1))
-    for file in filter(Path.is_file, (path / "1").iterdir()):
-        file.unlink()
+    for file in filter(Path.is_file, [*path.glob("1/*"), *path.glob("1/*/*")]):
+        if file.name != kept and file.parent.name != "d":
+            file.unlink()
     with pytest.raises(DamageError, match="has array data, but _METADATA is missing"):
         checkpoint.load(path / "1")
-    with pytest.raises(DamageError, match="none is sound"):
+    with pytest.raises(DamageError, match="all are damaged"):
         manager.resume(generation(0))
 
 
@@ -365,11 +367,38 @@ def test_a_wrong_manifest_with_a_right_checksum(saved, old, new, cause):
 def test_a_manifest_past_the_limit_is_neither_read_nor_written(saved, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_manifest, "MAX_BYTES", 10_000)
-        with pytest.raises(ValueError, match="past the limit of 10,000"):
-            checkpoint.save(saved, b"x" * 10_000, overwrite=True)
-        with pytest.raises(ValueError, match="past the limit"):
-            checkpoint.save_async(saved, b"x" * 10_001, overwrite=True)  # At the call itself.
+        patch.delattr(_store, "write")  # It is refused before any data is written.
+        for tree, file in [(b"x" * 10_000, "fnopt.json"), ([0] * 100, "_METADATA")]:
+            with pytest.raises(ValueError, match=f"{file} would take .* past the limit of 10,000"):
+                checkpoint.save(saved, tree, overwrite=True)
     assert_only(saved, 1)
+    monkeypatch.setattr(_manifest, "MAX_BYTES", 10_000)
     os.truncate(saved / "fnopt.json", 2**40)
-    with pytest.raises(ValueError, match="past the limit of 268,435,456"):
+    with pytest.raises(DamageError, match="grown past the limit"):
         checkpoint.load(saved)
+
+
+@pytest.mark.parametrize(("then", "code"), [("", 1), (".exception()", 0)])
+def test_a_background_failure_that_nobody_sees_fails_the_process(saved, then, code):
+    script = "import atexit; atexit.register(print, 'hook'); from fnopt import checkpoint; "
+    script += f"checkpoint.save_async({str(saved)!r}, 1){then}"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (code, "hook\n")
+    assert "overwrite=True" in ended.stderr
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_overwriting_keeps_links_and_folders_that_the_user_added(saved, monkeypatch, can_link):
+    def link(*args, **options):
+        raise OSError(errno.EPERM, "No links")
+
+    (saved / "d" / "notes.txt").write_text("mine")
+    (saved / "data").symlink_to("/nowhere")
+    if not can_link:
+        monkeypatch.setattr(os, "link", link)
+    checkpoint.save(saved, generation(2), overwrite=True)
+    assert_only(saved, 2)
+    assert ((saved / "d/notes.txt").read_text(), str((saved / "data").readlink())) == (
+        "mine",
+        "/nowhere",
+    )

@@ -262,12 +262,57 @@ def test_a_wrong_answer_is_no_damage(cloud, url):
     assert servers.SECRET not in str(error.value)
 
 
-def test_data_without_a_commit_is_unfinished(cloud, url):
+def test_data_is_unfinished_only_without_a_merged_index(cloud, url):
     save(url, 1)
     cloud.put(url, {key: None for key in cloud.keys(url) if "/" not in key})
+    assert condition(locate(url)) == "finished"
+    cloud.put(url, {key: None for key in cloud.keys(url) if key.startswith("d/")})
     assert condition(locate(url)) == "unfinished"
     checkpoint.save(url, tree(2))
     assert (read(url), len(cloud.keys(url))) == (2, FILES)
+
+
+def test_a_run_is_not_new_because_google_refuses_to_list_it(cloud):
+    url = f"{cloud.new_bucket('gs')}/run"
+    assert (checkpoint.Manager(url).resume(0), cloud.keys(url)) == ((None, 0), [])
+    checkpoint.Manager(url).save(1, 1)
+    cloud.hook = lambda r: r.refusal(403) if "startOffset" in r.target else cloud.forward(r)
+    with pytest.raises(PermissionError, match="a listing lacks an object"):
+        checkpoint.Manager(url).resume(0)
+
+
+@pytest.mark.parametrize("refusal", [(403, "InvalidAccessKeyId"), (400, "ExpiredToken")])
+def test_rotated_credentials_are_looked_up_again(cloud, monkeypatch, refusal):
+    def hook(request):
+        is_old = "=dummy-old/" in request.headers["authorization"]
+        return request.refusal(*refusal) if is_old else (404, {}, b"")
+
+    bucket = cloud.new_bucket("s3")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-old")
+    file, cloud.hook = locate(f"{bucket}/file"), hook
+    with pytest.raises(PermissionError):
+        file.read(1)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-new")
+    assert file.read(1) is None
+
+
+def test_throttling_is_outlasted_and_a_dead_server_is_not_waited_for(cloud, url, monkeypatch):
+    def hook(request):
+        is_throttled = "process_0" in request.target and next(refusals, None)
+        return request.refusal(429) if is_throttled else cloud.forward(request)
+
+    # With the real delays, this many tries take over four minutes.
+    refusals, cloud.hook = itertools.repeat(True, 15), hook
+    save(url, 1)
+    assert (read(url), next(refusals, None)) == (1, None)
+    monkeypatch.setattr(_client, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(
+        _client, "RETRIES", {"max_retries": 9999, "max_delay": "9ms", "initial_delay": "1ms"}
+    )
+    for name, value in servers.environment("http://127.0.0.1:9").items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConnectionError, match="cannot be reached"):
+        checkpoint.load(url)
 
 
 def test_a_folder_that_a_console_made_is_empty(cloud, url):

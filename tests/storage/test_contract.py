@@ -1,6 +1,5 @@
 """What holds on every storage: a disk, S3 and GCS."""
 
-import pickle
 from pathlib import Path
 
 import jax
@@ -64,18 +63,20 @@ def test_every_kind_of_leaf_and_a_new_sharding(root):
     assert_same(head, contents()["params"]["head"])
 
 
-def test_overwriting_takes_consent_and_leaves_nothing_of_the_old(saved, raw):
+def test_overwriting_takes_consent_and_removes_only_what_the_old_save_wrote(saved, raw):
     before = identity(locate(saved))
     with pytest.raises(FileExistsError, match="overwrite=True"):
         checkpoint.save(saved, tree(2))
     assert (read(saved), identity(locate(saved))) == (1, before)
-    raw.put(saved, {"notes/old.txt": b"about the old one"})
+    raw.put(saved, {"config.json": b"mine"})
+    save(f"{saved}/state", 3)
     checkpoint.save(saved, "no arrays", overwrite=True)
     checkpoint.verify(saved)
     assert checkpoint.load(saved) == "no arrays"
     assert identity(locate(saved)) != before
-    files = "_CHECKPOINT_METADATA _METADATA _strings.json commit_success.txt fnopt.json"
-    assert list(raw.objects(saved)) == files.split()
+    files = "_CHECKPOINT_METADATA _METADATA _strings.json commit_success.txt config.json fnopt.json"
+    assert [key for key in raw.objects(saved) if not key.startswith("state/")] == files.split()
+    assert read(f"{saved}/state") == 3
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "fnopt.json", "1/fnopt.json"])
@@ -133,8 +134,7 @@ def test_read_list_and_delete_keep_to_their_folder(root, raw):
         save(str(folder / "run"), number)
     assert folder.children() == ["ru", "run", "run-1", "run.txt", "run0", "run2"]
     assert (folder / "run.txt").read(2) == b"22"
-    with pytest.raises(ValueError, match="run.txt has 2 bytes, past the limit of 1"):
-        (folder / "run.txt").read(1)
+    assert (folder / "run.txt").read(1) == b"2"
     for _ in range(2):
         (folder / "run").delete()
     assert ((folder / "run").children(), (folder / "run").read(9)) == ([], None)
@@ -193,7 +193,7 @@ def test_a_run_from_its_start_to_a_rewind(root):
         assert manager.resume("new") == (None, "new")
         for step, loss in {1: 0.5, 2: 0.1, 4: 0.4, 5: 0.3}.items():
             manager.save_async(step, tree(step), metrics={"loss": loss})
-    manager = pickle.loads(pickle.dumps(manager))
+    manager = checkpoint.Manager(f"{root}/run")
     assert locate(f"{root}/run").children() == ["2", "4", "5"]
     assert (manager.steps(), manager.latest_step(), manager.best_step()) == ([2, 4, 5], 5, 2)
     assert_same(manager.resume(tree(0))[1], tree(5))

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 TIMEOUT_SECONDS = 3600
 PATIENCE_SECONDS = 10  # A longer wait is logged, and checked for a deadlock.
-_POLL_MILLISECONDS = 500  # Python runs no signal handler while the client waits.
+_POLLS_PER_SECOND = 20_000  # By all the processes of a job together.
 _KINDS = {kind.__name__: kind for kind in (ValueError, DamageError, OSError, NotSyncedError)}
 
 
@@ -100,9 +100,13 @@ class Call:
         """Returns what `work` gives on process 0, once all processes have come this far."""
         return self.together(lambda: None, lambda reports: [work()] * len(reports))
 
-    def first_of(self, report: T | None) -> T | None:
-        """Returns the report of the lowest process that has one."""
-        return self.together(lambda: report, lambda rs: [next(filter(None, rs), None)] * len(rs))
+    def raise_on_all(self, error: Exception | None) -> None:
+        """Raises on every process if any has an error. Unlike a hang-up, the call can go on."""
+        failure = error and _failure(error)
+        if first := self.together(
+            lambda: failure, lambda rs: [next(filter(None, rs), None)] * len(rs)
+        ):
+            _result(first)
 
     def answer(self, decision: list[Any]) -> None:
         """Ends the present round, on process 0. Only the first answer counts."""
@@ -136,7 +140,7 @@ class Call:
         with contextlib.ExitStack() as cleanup:
             alarms = (PATIENCE_SECONDS * 4**n for n in itertools.count())
             alarm, elsewhere = next(alarms), None
-            while (message := get(key, _POLL_MILLISECONDS)) is None:
+            while (message := peek(key)) is None:
                 waited = time.monotonic() - start
                 if elsewhere:  # Seen before that last try, so it is no sign of being ahead.
                     raise self._deadlock(sender, elsewhere)
@@ -154,7 +158,8 @@ class Call:
                     alarm = next(alarms)
                 if waited > PATIENCE_SECONDS and sender > 0 and self._rounds == 1:
                     elsewhere = self._waits_elsewhere(sender)
-        client().key_value_delete(key)
+                time.sleep(max(min(waited / 8, 0.5), jax.process_count() / _POLLS_PER_SECOND))
+        delete(key)
         return message
 
     @contextlib.contextmanager
@@ -168,7 +173,7 @@ class Call:
 
     def _waits_elsewhere(self, other: int) -> tuple[str, int] | None:
         """The call in which `other` waits, if this process has yet to enter it."""
-        found = get(f"fnopt/waiting/{other}", 10)
+        found = peek(f"fnopt/waiting/{other}")
         return tuple(found) if found and found[1] >= self.entered[found[0]] else None
 
     def _deadlock(self, other: int, theirs: tuple[str, int]) -> OSError:
@@ -189,22 +194,47 @@ def client() -> Any:
     return multihost.get_jax_distributed_client()
 
 
-def get(key: str, milliseconds: int) -> Any:
-    """Waits for the JSON data under `key`. `None` if it does not come in time."""
-    try:
-        return json.loads(client().blocking_key_value_get(key, milliseconds))
-    except jax.errors.JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
-            raise ConnectionError(errno.ENOTCONN, f"The job has broken up: {error}") from error
+def peek(key: str) -> Any:
+    """The JSON data under `key`, or `None` if there is none yet."""
+    with _asking(harmless="NOT_FOUND"):
+        return json.loads(client().key_value_try_get(key))
     return None
+
+
+def wait_for(key: str) -> Any:
+    """Waits for the JSON data under `key`, without a limit and without running signal handlers.
+
+    A shorter wait must poll with `peek`: the coordinator never frees a wait that has timed out.
+    """
+    with _asking():
+        return json.loads(client().blocking_key_value_get(key, 10**12))
 
 
 def post(key: str, message: Any) -> None:
     """Posts JSON data, unless there is some under `key`."""
-    try:
+    with _asking(harmless="ALREADY_EXISTS"):
         client().key_value_set(key, json.dumps(message))
+
+
+def delete(key: str) -> None:
+    """Deletes `key` and every key below it."""
+    with _asking():
+        client().key_value_delete(key)
+
+
+def release(folder: str) -> None:
+    """Tells that this process has read the keys in `folder`. The last to do so deletes them."""
+    with _asking():
+        if client().key_value_increment(f"{folder}/readers", 1) == jax.process_count():
+            client().key_value_delete(folder)
+
+
+@contextlib.contextmanager
+def _asking(harmless: str | None = None) -> Iterator[None]:
+    try:
+        yield
     except jax.errors.JaxRuntimeError as error:
-        if "ALREADY_EXISTS" not in str(error):
+        if not harmless or harmless not in str(error):
             raise ConnectionError(errno.ENOTCONN, f"The job has broken up: {error}") from error
 
 

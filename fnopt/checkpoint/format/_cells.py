@@ -84,5 +84,20 @@ def decode(stored: bytes, dtype: np.dtype, cell: Shape, box: Chunk) -> np.ndarra
     return values if box.sizes == cell else values[slices(box, box)]
 
 
+def has_nan(stored: bytes, dtype: np.dtype) -> bool:
+    """Whether an encoded cell holds a NaN. It is quick while the cell is still in the cache."""
+    values = np.frombuffer(stored, dtype, (len(stored) - 4) // dtype.itemsize)
+    if dtype.kind in "biu":
+        return False
+    if (
+        dtype.itemsize == 2
+    ):  # NumPy has no fast loops for these, but a NaN's bits exceed infinity's.
+        positive, negative = np.array([np.inf, -np.inf], dtype).view(np.uint16)
+        return values.view(np.int16).max() > positive or values.view(np.uint16).max() > negative
+    if dtype.itemsize > 2 and dtype.kind == "f":
+        return math.isnan(values.min())
+    return np.isnan(values).any().item()
+
+
 def _prefix(name: str) -> str:
     return f"{name}/" if name else ""  # A tree that is one leaf has the empty name.

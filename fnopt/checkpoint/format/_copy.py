@@ -12,7 +12,7 @@ from fnopt.checkpoint.format._cells import cell_shape
 from fnopt.checkpoint.format._folder import CHECKPOINT
 from fnopt.checkpoint.format._read import Read, read
 from fnopt.checkpoint.format._source import FnoptSource, Source
-from fnopt.checkpoint.format._write import Order, Part, finish, write_part
+from fnopt.checkpoint.format._write import Index, Order, Part, write_part
 
 
 def copy(
@@ -51,7 +51,8 @@ def copy(
             yield block
 
     run = source.run if isinstance(source, FnoptSource) else {}
+    index = Index(entries, cells)
     with destination.stage(CHECKPOINT, overwrite=overwrite) as draft:
         folder = destination.join(draft.token)
         root = write_part(folder, Part(0, orders, arrays), values(), entries, cells)
-        draft.publish(finish(folder, {0: root} if root else {}, entries, cells, run))
+        draft.publish(index.finish(folder, {0: root} if root else {}, run))

@@ -1,17 +1,24 @@
 """Tells a checkpoint's folder from any other, and one checkpoint from the next in its place."""
 
+import contextlib
+import json
 import re
-from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
+from fnopt._common.names import flatten
 from fnopt._storage import Kind, Location, Views, is_draft_file, is_vacant
-from fnopt.checkpoint.entries import Entry
 from fnopt.checkpoint.format import _manifest, _orbax_tree, _store
 
 _Condition: TypeAlias = Literal["finished", "unfinished", "other"]
 
 # A file of the user's may have one of these names, so its first bytes count too.
 _ORBAX_SIGNS = {_orbax_tree.STEP: b"", _orbax_tree.TREE: b'"tree_metadata"'}
+
+_FILE_OF_A_SAVE = re.compile(
+    r"(state/)?(fnopt\.json|_(CHECKPOINT_)?METADATA|_strings\.json|_sharding|commit_success\.txt"
+    r"|manifest\.ocdbt|d/[0-9a-f-]{32,}|(array_metadatas|ocdbt\.process_\d+)/.*)"
+    r"|metrics/(metrics|commit_success\.txt)"
+)
 
 
 def is_checkpoint(folder: Location) -> bool:
@@ -62,13 +69,18 @@ def _has_orbax_sign(folder: Location) -> bool:
 def _condition_of_data(folder: Location) -> _Condition:
     """Judges a folder that no file describes by its arrays, and those of the items in it."""
     items = contents(folder)
-    if any(_manifest.FILE in x or {_orbax_tree.TREE, _store.INDEX} <= {*x} for x in items.values()):
+    if any(map(has_metadata, items.values())):
         return "other"  # It holds checkpoints, and is none.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
-    # On a disk, a merged index appears only with the files beside it. So those were lost.
-    if not folder.is_remote and any("d" in x and _store.INDEX not in x for x in levels):
+    # The indexes are merged just before the commit, so the files that described it were lost.
+    if any("d" in names or _store.INDEX in names for names in levels):
         return "finished"
     return "unfinished" if levels or (items and all(map(is_draft_file, items))) else "other"
+
+
+def has_metadata(names: list[str]) -> bool:
+    """Whether the names in a folder are those of a checkpoint of its own."""
+    return _manifest.FILE in names or _orbax_tree.STEP in names or _orbax_tree.TREE in names
 
 
 def contents(folder: Location) -> dict[str, list[str]]:
@@ -104,13 +116,41 @@ def identity(folder: Location) -> bytes | None:
 
 def read(folder: Location, name: str) -> bytes | None:
     """One of the files that describe a checkpoint, or `None` if it is not there."""
-    return (folder / name).read(_manifest.MAX_BYTES)
+    return (folder / name).read(_manifest.MAX_BYTES + 1)
 
 
-def orbax_files(entries: Mapping[str, Entry], commit: _manifest.Commit) -> dict[str, bytes]:
+def orbax_metrics(folder: Location) -> dict[str, float]:
+    """The numbers among the metrics that Orbax saved with a step. It may have saved none."""
+    try:
+        found = flatten(json.loads(read(folder, "metrics/metrics") or b"{}"))
+    except (RecursionError, ValueError):
+        return {}
+    return {name: float(x) for name, x in found.items() if isinstance(x, int | float)}
+
+
+def _written_files(folder: Location, files: set[str]) -> set[str]:
+    """The files that a save wrote, and not those that a user or another save put beside them."""
+
+    def folders_with(*names: str) -> tuple[str, ...]:
+        split = (file.rpartition("/") for file in files)
+        return tuple(f"{parent}/" for parent, _, name in split if parent and name in names)
+
+    nested = folders_with(_manifest.FILE, _orbax_tree.STEP)
+    written = {f for f in files if _FILE_OF_A_SAVE.fullmatch(f) and not f.startswith(nested)}
+    if _manifest.FILE in files or is_marked_as_ours(folder):
+        return written
+    # Orbax makes a folder for each item, and without OCDBT one for each array.
+    items = folders_with(".zarray", "zarr.json")
+    with contextlib.suppress(AttributeError, LookupError, ValueError):
+        handlers = json.loads(read(folder, _orbax_tree.STEP) or b"")["item_handlers"]
+        items += tuple(f"{name}/" for name in handlers.keys())  # noqa: SIM118
+    return written | {file for file in files if file.startswith(items)}
+
+
+def orbax_files(tree_files: dict[str, bytes], commit: _manifest.Commit) -> dict[str, bytes]:
     """All the files beside the manifest, at the top of the folder."""
     index = {_store.INDEX: commit.root} if commit.root else {}
-    return index | _orbax_tree.files(entries, commit.time)
+    return index | tree_files | _orbax_tree.commit_files(commit.time)
 
 
 def _views(record: bytes | None) -> dict[str, bytes | None]:
@@ -121,11 +161,13 @@ def _views(record: bytes | None) -> dict[str, bytes | None]:
     manifest = _manifest.decode(record)
     if manifest.commit is None:
         raise ValueError("A checkpoint from a disk was copied over it.")
-    return absent | orbax_files(manifest.entries, manifest.commit)
+    return absent | orbax_files(tree.tree_files(manifest.entries), manifest.commit)
 
 
 def _is_whole_for_orbax(folder: Location) -> bool:
     return not is_marked_as_ours(folder) and condition(folder) == "finished"
 
 
-CHECKPOINT = Kind("checkpoint", True, is_checkpoint, Views(_views, _is_whole_for_orbax))
+CHECKPOINT = Kind(
+    "checkpoint", True, is_checkpoint, Views(_views, _is_whole_for_orbax), _written_files
+)

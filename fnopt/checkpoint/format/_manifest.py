@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -64,22 +64,30 @@ class Manifest(NamedTuple):
     commit: Commit | None = None
 
 
-def encode(manifest: Manifest) -> bytes:
-    """Returns the file's bytes, unless a reader would refuse them."""
-    records = encode_entries(manifest.entries)
-    for name, record in zip(manifest.entries, records, strict=True):
-        if name in manifest.cells:
-            record["cell"] = manifest.cells[name]
-    fields: dict[str, Any] = {"entries": records, "files": manifest.files}
-    fields |= {"run": manifest.run} if manifest.run else {}
-    if commit := manifest.commit:
+def encode_records(entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> bytes:
+    """The manifest's field `entries`, which is nearly all of it."""
+    records = encode_entries(entries)
+    for name, record in zip(entries, records, strict=True):
+        if name in cells:
+            record["cell"] = cells[name]
+    return _compact(records)
+
+
+def encode(
+    records: bytes, files: dict[str, int], run: dict[str, Any], commit: Commit | None
+) -> bytes:
+    """Returns the file's bytes, around the result of `encode_records`."""
+    fields: dict[str, Any] = {"files": files} | ({"run": run} if run else {})
+    if commit:
         root = commit.root and base64.b64encode(commit.root).decode()
         fields["commit"] = {"token": commit.token, "time": str(commit.time), "root": root}
-    content = json.dumps(fields, separators=(",", ":")).encode()
+    content = b'{"entries":%b,%b' % (records, _compact(fields)[1:])
     checksum = google_crc32c.value(content)
-    text = b'{"version":%d,"crc32c":%d,"content":%b}\n' % (VERSION, checksum, content)
-    _check_size(len(text))
-    return text
+    return b'{"version":%d,"crc32c":%d,"content":%b}\n' % (VERSION, checksum, content)
+
+
+def _compact(data: Any) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode()
 
 
 def decode(text: bytes) -> Manifest:
@@ -89,6 +97,8 @@ def decode(text: bytes) -> Manifest:
             f"{FILE} has format version {int(version[1])}, and this fnopt reads "
             f"version {VERSION}. Upgrade fnopt."
         )
+    if len(text) > MAX_BYTES:
+        raise DamageError(f"{FILE} is damaged: it has grown past the limit of {MAX_BYTES:,} bytes.")
     envelope = _ENVELOPE.fullmatch(text)
     if not envelope or int(envelope[1]) != google_crc32c.value(envelope[2]):
         raise DamageError(f"{FILE} is damaged: it does not match its checksum.")
@@ -108,11 +118,6 @@ def file_checksum(content: bytes) -> int:
     return zlib.crc32(content)
 
 
-def check_values(values: Iterable[ValueMetadata]) -> None:
-    """Refuses values that could never fit, before a save spends time on its arrays."""
-    _check_size(sum(len(entry.value) for entry in values if isinstance(entry.value, str | bytes)))
-
-
 def _parse(content: bytes) -> Manifest:
     fields = json.loads(content)
     entries = decode_entries(fields["entries"])
@@ -126,14 +131,6 @@ def _parse(content: bytes) -> Manifest:
         root = commit["root"] and base64.b64decode(commit["root"])
         commit = Commit(commit["token"], int(commit["time"]), root)
     return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})), commit)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(
-            f"{FILE} takes {size:,} bytes or more, past the limit of {MAX_BYTES:,}. "
-            "Save large data as arrays, not as Python values."
-        )
 
 
 def encode_entries(entries: Mapping[str, Entry]) -> list[dict[str, Any]]:

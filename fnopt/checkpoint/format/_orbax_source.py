@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from fnopt._common import codes, paths
+from fnopt._common import optimizer_state, paths
 from fnopt._common.errors import DamageError, naming
 from fnopt._common.names import listing
+from fnopt._common.optimizer_state import vector_names
 from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
-from fnopt._common.vectors import vector_names
 from fnopt._storage import Location
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata
 from fnopt.checkpoint.format import _folder, _manifest, _orbax_tree, _store
@@ -60,7 +60,7 @@ class OrbaxSource:
             with naming(repr(paths.name_of(path))):
                 arrays[path] = self._wait(future)
         vectors, prngs = _vector_names(arrays), _prng_names(folder)
-        coded = codes.coded_names({paths.name_of(path): x for path, x in arrays.items()})
+        coded = optimizer_state.coded_names({paths.name_of(path): x for path, x in arrays.items()})
 
         for path, leaf in leaves.items():
             name, kind = paths.name_of(path), leaf["value_type"]
@@ -88,7 +88,7 @@ class OrbaxSource:
                     path=path,
                     prng=prngs.get(name),
                     elements=vectors.get(name),
-                    encoding=codes.ENCODING if name in coded else None,
+                    encoding=optimizer_state.CODE_NAME if name in coded else None,
                 )
 
 

@@ -36,7 +36,7 @@ def store_values(
             yield _cells.cell_key(name, whole(()), ()), _cells.encode(scalar, scalar.dtype, ())
 
 
-def files(entries: Mapping[str, Entry], time_ns: int) -> dict[str, bytes]:
+def tree_files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
     """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
     tree, strings = {}, {}
     for name, entry in entries.items():
@@ -53,16 +53,19 @@ def files(entries: Mapping[str, Entry], time_ns: int) -> dict[str, bytes]:
             strings[name] = entry.value
     # With the last of these, Orbax reports a missing cell and does not fill it in.
     options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    contents = {TREE: {"tree_metadata": tree, **options}, STRINGS: strings}
+    return {name: json.dumps(fields).encode() for name, fields in contents.items()}
+
+
+def commit_files(time_ns: int) -> dict[str, bytes]:
+    """Orbax's marks of a finished checkpoint."""
     step = {
         "item_handlers": _HANDLER,
         "commit_timestamp_nsecs": time_ns,
         # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
         "custom_metadata": {"fnopt": True},
     }
-    contents = {TREE: {"tree_metadata": tree, **options}, STRINGS: strings, STEP: step}
-    return {name: json.dumps(fields).encode() for name, fields in contents.items()} | {
-        COMMITTED: b""
-    }
+    return {STEP: json.dumps(step).encode(), COMMITTED: b""}
 
 
 def _type_name(entry: Entry) -> str:

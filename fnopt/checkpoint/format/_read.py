@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common.errors import DamageError, naming, raise_all
@@ -73,8 +74,26 @@ def read(
             for copies in plan.values():
                 values = next(results)()
                 for copy in copies:
-                    buffers[copy.wanted][copy.destination] = values[copy.source]
+                    part = values[copy.source]
+                    part = part if part.dtype == dtype else _cast(part, dtype)
+                    buffers[copy.wanted][copy.destination] = part
         yield buffers
+
+
+def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts with rounding, and raises if a value lies outside the range of `dtype`."""
+    # Not every pair of narrow types has a cast, but float32 holds each of them exactly.
+    wide = values if values.dtype.kind in "biufc" else values.astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = wide.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        fits = limits.min - 1 < wide.min().item() and wide.max().item() < limits.max + 1
+    else:
+        fits = dtype.kind == "b" or np.array_equal(np.isfinite(result), np.isfinite(wide))
+    if not fits:
+        raise ValueError(f"it has a value outside the range of {dtype}. Load it in a wider dtype.")
+    return result
 
 
 def prefetch(

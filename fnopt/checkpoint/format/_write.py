@@ -1,5 +1,6 @@
 """Writes each process's cells, and then the files that make them a checkpoint."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Iterator, Mapping
@@ -22,12 +23,15 @@ class Order(NamedTuple):
     aliases: list[str]
 
 
-class Part(NamedTuple):
+@dataclasses.dataclass
+class Part:
     """What one process writes, and the arrays that this is from."""
 
     process: int
     orders: list[Order]
     arrays: Mapping[str, ArrayMetadata]
+    looks_for_nan: bool = False
+    has_nan: bool = False
 
 
 def write_part(
@@ -45,22 +49,39 @@ def write_part(
     return _store.write(folder, part.process, values, _links(part))
 
 
-def finish(
-    folder: Location,
-    roots: dict[int, bytes],
-    entries: dict[str, Entry],
-    cells: dict[str, Shape],
-    run: dict[str, Any],
-) -> dict[str, bytes]:
-    """Merges the processes' indexes, and returns the files to publish with their data."""
-    root = _store.merge(folder, roots) if roots else None
-    commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root)
-    files = _folder.orbax_files(entries, commit)
-    checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
-    manifest = _manifest.Manifest(
-        entries, cells, checksums, run, commit if folder.is_remote else None
-    )
-    return files | {_manifest.FILE: _manifest.encode(manifest)}
+class Index:
+    """The files that describe a checkpoint. Process 0 makes this before any data is written.
+
+    Raises:
+        ValueError: If a file would be larger than a reader accepts.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> None:
+        self._records = _manifest.encode_records(entries, cells)
+        self._tree_files = _orbax_tree.tree_files(entries)
+        _check_sizes({_manifest.FILE: self._records} | self._tree_files)
+
+    def finish(
+        self, folder: Location, roots: dict[int, bytes], run: dict[str, Any]
+    ) -> dict[str, bytes]:
+        """Merges the processes' indexes, and returns the files to publish with their data."""
+        root = _store.merge(folder, roots) if roots else None
+        commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root)
+        files = _folder.orbax_files(self._tree_files, commit)
+        checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
+        recorded = commit if folder.is_remote else None
+        files[_manifest.FILE] = _manifest.encode(self._records, checksums, run, recorded)
+        _check_sizes(files)
+        return files
+
+
+def _check_sizes(files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        if len(content) > _manifest.MAX_BYTES:
+            raise ValueError(
+                f"{name} would take {len(content):,} bytes, past the limit of "
+                f"{_manifest.MAX_BYTES:,}. Save large data as arrays, not as Python values."
+            )
 
 
 def _cell_values(part: Part, chunks: Iterator[np.ndarray]) -> Iterator[tuple[str, bytes]]:
@@ -71,6 +92,8 @@ def _cell_values(part: Part, chunks: Iterator[np.ndarray]) -> Iterator[tuple[str
                 raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
             for box in tiles(chunk, cell, array.shape):
                 stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
+                if part.looks_for_nan and not part.has_nan:
+                    part.has_nan = _cells.has_nan(stored, array.dtype)
                 yield _cells.cell_key(name, box, cell), stored
             del values  # Or two fetched arrays would be in memory at once.
 

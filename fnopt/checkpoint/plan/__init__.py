@@ -4,10 +4,11 @@ from fnopt.checkpoint.plan._load import (
     Fill,
     LoadPlanner,
     choose,
-    parted_codes,
     plan_all,
     plan_into,
+    prefix_hint,
     renamed,
+    unpaired_code_errors,
     with_saved_containers,
 )
 from fnopt.checkpoint.plan._save import (

@@ -2,20 +2,22 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fnopt._common import codes
+from fnopt._common import optimizer_state
 from fnopt._common.errors import raise_all
-from fnopt._common.names import PyTree, index
+from fnopt._common.names import PyTree, index, listing
 from fnopt._common.paths import is_empty, name_of, nest
 from fnopt._common.patterns import Pattern, select
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
 from fnopt.checkpoint.plan._leaves import is_value
 from fnopt.checkpoint.plan._targets import AS_SAVED, Target, mismatch, natural_target, target_of
+
+_MOMENT_FIELDS = {fields[0] for fields in optimizer_state.MOMENT_FIELDS}
 
 
 class LoadPlanner:
@@ -59,7 +61,10 @@ def renamed(entries: Mapping[str, Entry], rename: Callable[[str], str]) -> dict[
     for old, entry in entries.items():
         new = rename(old)
         if isinstance(entry, ArrayMetadata) and entry.elements:
-            entry = dataclasses.replace(entry, elements=tuple(map(rename, entry.elements)))
+            # Version 1 also listed elements for some vectors that were not an optimizer's.
+            is_counts = not _MOMENT_FIELDS.isdisjoint(entry.elements[0].split("."))
+            elements = tuple(map(rename, entry.elements)) if is_counts else None
+            entry = dataclasses.replace(entry, elements=elements)
         if not isinstance(new, str):
             problems.append(f"`rename` must return a name, and gave {new!r} for {old!r}.")
         elif saved.setdefault(new, Saved(old, entry)).name != old:
@@ -68,7 +73,9 @@ def renamed(entries: Mapping[str, Entry], rename: Callable[[str], str]) -> dict[
     return saved
 
 
-def choose(keys: Iterable[Pattern], leaves: Mapping[str, Any]) -> tuple[set[str], list[str]]:
+def choose(
+    keys: Iterable[Pattern], leaves: Mapping[str, Any], where: str = ""
+) -> tuple[set[str], list[str]]:
     """Returns the names that `keys` pick by name, prefix or pattern, and any problems."""
     chosen: set[str] = set()
     names, problems = sorted(leaves), []
@@ -79,7 +86,7 @@ def choose(keys: Iterable[Pattern], leaves: Mapping[str, Any]) -> tuple[set[str]
         if not found:
             within = isinstance(key, str) and select(f"{key}.*", leaves)
             hint = f" A glob must match whole names, as {f'{key}.*'!r} does." if within else ""
-            problems.append(f"The key {key!r} matches nothing.{hint}")
+            problems.append(f"The key {key!r} matches nothing{where}.{hint}")
         chosen.update(found)
     return chosen, problems
 
@@ -167,7 +174,7 @@ def plan_all(saved: Mapping[str, Saved], chosen: set[str]) -> dict[str, Fill]:
             if elements := _elements(item):
                 positions = _positions(elements, sorted(_followed(elements, chosen)), set(elements))
             fills[name] = Fill(item, natural_target(item.entry, positions), positions)
-    raise_all(parted_codes({fill.saved.name: fill.saved.entry for fill in fills.values()}))
+    raise_all(unpaired_code_errors({fill.saved.name: fill.saved.entry for fill in fills.values()}))
     return fills
 
 
@@ -178,11 +185,10 @@ def plan_into(
     vectors: Mapping[str, Sequence[str]],
     *,
     allow_partial: bool,
-    strict: bool,
     cast: bool,
 ) -> tuple[dict[str, Fill], list[str]]:
     """Plans a load into the leaves of a template. Returns the plan and all its problems."""
-    fills, problems, matched, coded = {}, [], set(), codes.coded_names(leaves)
+    fills, problems, matched, coded = {}, [], set(), optimizer_state.coded_names(leaves)
     for name, leaf in leaves.items():
         item, wanted = saved.get(name), vectors.get(name)
         # A parameter's count comes along with its moments.
@@ -204,22 +210,50 @@ def plan_into(
             except ValueError as error:
                 problems.append(f"{name!r}: {error}")
     taken = {saved[name].name: saved[name].entry for name in matched}
-    problems += parted_codes(taken) or codes.parted(coded & matched, matched)
-    if strict:
-        unread = chosen.difference(matched, fills)
-        extra = (
-            name
-            for name, item in saved.items()
-            if name in unread and not is_empty_entry(item.entry)
-        )
-        problems += [f"Unexpected key in checkpoint: {name}." for name in extra]
+    problems += unpaired_code_errors(taken) or optimizer_state.unpaired_moment_errors(
+        coded & matched, matched
+    )
+    problems += _unplaced_leaf_errors(fills, leaves)
     return fills, problems
 
 
-def parted_codes(taken: Mapping[str, Entry]) -> list[str]:
+def prefix_hint(saved: Collection[str], wanted: Collection[str]) -> str:
+    """A sentence for an error, if all the wanted names were saved under one prefix."""
+    first = next(iter(wanted), "")
+    for prefix in (name.removesuffix(first) for name in saved if name.endswith(f".{first}")):
+        if all(prefix + name in saved for name in wanted):
+            return (
+                f" All its names are saved under {prefix[:-1]!r}. Nest the template there too, "
+                f"or pass `rename=lambda name: name.removeprefix({prefix!r})` without `keys`."
+            )
+    return ""
+
+
+def _unplaced_leaf_errors(fills: Mapping[str, Fill], leaves: Mapping[str, Any]) -> list[str]:
+    """Refuses to load a sharded array onto one device, if the rest of the template has a mesh."""
+    unplaced = [
+        name
+        for name, ((_, entry), target, _) in fills.items()
+        if target.form == "jax"
+        and target.sharding is None
+        and len(getattr(entry, "chunks", ())) > 1
+    ]
+    shardings = (getattr(leaf, "sharding", None) for leaf in leaves.values())
+    if not unplaced or not any(getattr(s, "num_devices", 1) > 1 for s in shardings):
+        return []
+    return [
+        f"{listing(unplaced)}: saved sharded, and without a sharding in a template that is on a "
+        "mesh, so one device would get all of it. Give it a sharding. "
+        "`sharding.init_optimizer(tx, params)` gives an optimizer's state those of its parameters."
+    ]
+
+
+def unpaired_code_errors(taken: Mapping[str, Entry]) -> list[str]:
     """The problems of taking just these entries, if that parts a parameter's two codes."""
     arrays = arrays_of(taken).items()
-    return codes.parted((name for name, x in arrays if x.encoding == codes.ENCODING), taken)
+    return optimizer_state.unpaired_moment_errors(
+        (name for name, x in arrays if x.encoding == optimizer_state.CODE_NAME), taken
+    )
 
 
 def _check_codes(entry: Entry, leaf: Any, wants_codes: bool) -> None:

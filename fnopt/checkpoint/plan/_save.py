@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnopt._common import codes, paths
+from fnopt._common import optimizer_state, paths
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree
+from fnopt._common.optimizer_state import vector_names
 from fnopt._common.tiling import Chunk, Chunks
 from fnopt._common.transfers import sharding_of
-from fnopt._common.vectors import vector_names
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
@@ -88,7 +88,7 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
     """Flattens a tree and sorts its transformed leaves into arrays and Python values."""
     contents, problems = Contents({}, {}, {}), []
     flat, vectors = paths.flatten(tree), vector_names(tree)
-    coded = codes.coded_names({name: leaf for name, (_, leaf) in flat.items()})
+    coded = optimizer_state.coded_names({name: leaf for name, (_, leaf) in flat.items()})
     seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
     for name, (path, original) in flat.items():
         leaf = original if paths.is_empty(original) else transform(name, original)
@@ -113,9 +113,12 @@ def describe(tree: PyTree, transform: Callable[[str, Any], Any]) -> Contents:
                 else None,
                 same_as=None if first == name else first,
                 weak_type=bool(getattr(data, "weak_type", False)),
-                encoding=codes.ENCODING if name in coded else None,
+                encoding=optimizer_state.CODE_NAME if name in coded else None,
             )
-    raise_all(problems or codes.parted(coded & contents.arrays.keys(), contents.arrays))
+    raise_all(
+        problems
+        or optimizer_state.unpaired_moment_errors(coded & contents.arrays.keys(), contents.arrays)
+    )
     return contents
 
 

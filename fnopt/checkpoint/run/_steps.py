@@ -1,33 +1,30 @@
-"""Finds a run's steps, and tells the sound from the damaged and the unfinished."""
+"""Finds a run's steps, and tells the undamaged from the damaged and the unfinished."""
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from fnopt._common.errors import DamageError, naming, raise_all
 from fnopt._common.names import listing
-from fnopt._storage import RECORD, Location
+from fnopt._storage import Location
 from fnopt.checkpoint import format
-from fnopt.checkpoint.run._retention import Metrics, Retention
+from fnopt.checkpoint.run._retention import Retention, Step
 
 T = TypeVar("T")
+Warn: TypeAlias = Callable[[str], None]
 
-# A watcher tries this often to finish before the trainer deletes what it is reading.
-_ATTEMPTS = 50
+# How often a reader starts again when the trainer deletes the step that it is reading.
+ATTEMPTS = 50
 
-
-class Step(NamedTuple):
-    """A step whose manifest and index are whole. Its data is checked only as it is read."""
-
-    number: int
-    identity: int  # It changes when the step is saved again.
-    metrics: Metrics
-    behind: dict[int, int]  # The identity of each higher step that this one left behind.
+_STEP_NAME = re.compile("0|[1-9][0-9]*")
+# How other libraries name their checkpoints, in whatever format.
+_FOREIGN_NAME = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+\b.*")
 
 
 class Run:
@@ -36,7 +33,8 @@ class Run:
     def __init__(self, location: Location) -> None:
         self.location = location
         self._bad_data: set[tuple[int, int]] = set()
-        self._milestones: dict[int, Step] = {}
+        # What each finished step was when it was last opened. `None` stands for a damaged one.
+        self._known: dict[int, Step | None] = {}
 
     def folder(self, number: int) -> Location:
         return self.location / str(number)
@@ -45,52 +43,49 @@ class Run:
         """The folders that are named as steps, highest first. Not all need be steps."""
         with naming(f"Cannot read {self.location}"):
             names = self.location.children()
-        return sorted((int(n) for n in names if re.fullmatch("0|[1-9][0-9]*", n)), reverse=True)
+        return sorted(map(int, filter(_STEP_NAME.fullmatch, names)), reverse=True)
+
+    def condition(self, number: int) -> str:
+        """Whether a save of the step is `"finished"` or `"unfinished"`, or else `"other"`."""
+        return format.condition(self.folder(number).current())
 
     def absent(self, number: int) -> FileNotFoundError:
         """The error for a step that is not there, which names the nearest ones that are."""
         nearest = sorted(self.numbers(), key=lambda other: abs(other - number))
-        saved = (n for n in nearest if format.condition(self.folder(n).current()) == "finished")
+        saved = (n for n in nearest if self.condition(n) == "finished")
         found = ", ".join(map(str, sorted(itertools.islice(saved, 5))))
         hint = f"The nearest steps: {found}." if found else "No step is saved there."
         return FileNotFoundError(errno.ENOENT, f"{self.location} has no step {number}. {hint}")
 
     def inspect(self, number: int) -> Step | None:
-        """`None` if no save of that step has finished. Raises `DamageError` if it is not sound."""
-        folder = self.folder(number)
-        with naming(f"Cannot read {folder}"):
-            contents = format.identity(folder.current()) or b""
-            if not format.is_manifest(contents):
-                if format.condition(folder.current()) != "finished":
-                    return None
-                contents = format.identity(folder.current()) or b""  # It may have just finished.
-            identity, record = zlib.crc32(contents), {}
-            if (number, identity) in self._bad_data:
-                raise DamageError("Its data failed to load.")
-            try:
-                with format.reading(folder) as source:
-                    if isinstance(source, format.FnoptSource):
-                        raise_all(source.damaged_index(), DamageError)
-                        record = source.run
-            except ValueError as error:
-                # Orbax's step may have several items. That is for a load to report, and no damage.
-                if isinstance(error, DamageError) or contents.startswith(b'{"version":'):
-                    raise
-        metrics = {name: float(text) for name, text in record.get("metrics", {}).items()}
-        behind = {int(higher): own for higher, own in record.get("behind", {}).items()}
-        return Step(number, identity, metrics, behind)
+        """Opens a step. Returns `None` if no save of it has finished, and raises on damage."""
+        self._known.pop(number, None)
+        try:
+            with naming(f"Cannot read {self.folder(number)}"):
+                step = self._open(number)
+        except DamageError:
+            self._known[number] = None
+            raise
+        if step:
+            self.remember(step)
+        return step
+
+    def remember(self, step: Step) -> None:
+        """Spares later saves from opening a step."""
+        self._known[step.number] = step
 
     def identity(self, number: int) -> int:
         """What `Step.identity` would be, without a check of the step."""
         with naming(f"Cannot read {self.folder(number)}"):
             return zlib.crc32(format.identity(self.folder(number).current()) or b"")
 
-    def pass_over(self, number: int, identity: int) -> None:
-        """Takes a step for damaged from now on, since its data has failed to load."""
+    def mark_damaged(self, number: int, identity: int) -> None:
+        """Treats a step as damaged from now on, since its data has failed to load."""
         self._bad_data.add((number, identity))
+        self._known[number] = None
 
-    def sound(self, numbers: Iterable[int], warn: Callable[[str], None]) -> Iterator[Step]:
-        """Yields the sound ones among `numbers`."""
+    def undamaged(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[Step]:
+        """Opens the steps `numbers`, and yields those that are finished and undamaged."""
         for number in numbers:
             try:
                 step = self.inspect(number)
@@ -99,28 +94,37 @@ class Run:
             else:
                 yield from [step] if step else []
 
-    def latest(
-        self, numbers: list[int], warn: Callable[[str], None], ceiling: float = math.inf
-    ) -> Step | None:
-        """The highest sound step. `None` only if the run has never finished a save.
+    def recall(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[Step]:
+        """Like `undamaged`, but opens only the steps that it has not opened before."""
+        for number in numbers:
+            if number not in self._known:
+                with contextlib.suppress(FileNotFoundError):  # It was deleted meanwhile.
+                    yield from self.undamaged([number], warn)
+            elif step := self._known[number]:
+                yield step
+
+    def latest(self, numbers: list[int], warn: Warn, ceiling: float = math.inf) -> Step | None:
+        """The highest undamaged step. It is `None` only if the run is new.
 
         The steps from `ceiling` up are known to be damaged, and have been warned of.
         """
         damage: list[str] = []
-        step = next(self.sound((n for n in numbers if n < ceiling), damage.append), None)
+        step = next(self.undamaged((n for n in numbers if n < ceiling), damage.append), None)
         if step is None and (damage or ceiling < math.inf):
             raise DamageError(
-                f"{self.location} has steps, and none is sound. To start afresh, delete them or "
+                f"{self.location} has steps, and all are damaged. To start afresh, delete them or "
                 "choose another folder." + "".join(f"\n  {text}" for text in damage)
             )
-        for text in damage if step else self._named_otherwise():
+        if step is None:
+            self._check_is_new()
+        for text in damage:
             warn(text)
         return step
 
-    def steadily(self, look: Callable[[list[int]], T | None]) -> T | None:
+    def retrying(self, look: Callable[[list[int]], T | None]) -> T | None:
         """Calls `look` with `numbers()`, and again if another program changed the run under it."""
         numbers = self.numbers()
-        for _ in range(_ATTEMPTS - 1):
+        for _ in range(ATTEMPTS - 1):
             try:
                 if (found := look(numbers)) or numbers == (numbers := self.numbers()):
                     return found
@@ -130,92 +134,123 @@ class Run:
                     raise
         return look(numbers)
 
-    def left_behind_by(self, step: Step) -> int | None:
+    def abandoned_by(self, step: Step) -> int | None:
         """A lower step that was first saved after `step`, if there is one."""
         lower = [number for number in self.numbers() if number < step.number]
-        # Few manifests have the field, and reading one is much quicker than checking its step.
-        marked = (n for n in lower if format.may_record(self.folder(n), "behind"))
-        witnesses = self.sound(marked, lambda _: None)
-        return next(
-            (w.number for w in witnesses if w.behind.get(step.number) == step.identity), None
-        )
+        # Few manifests have the field, and reading one is much quicker than opening its step.
+        marked = self.undamaged(n for n in lower if format.may_record(self.folder(n), "behind"))
+        return next((s.number for s in marked if s.behind.get(step.number) == step.identity), None)
 
-    def record(
-        self,
-        number: int,
-        metrics: Metrics | None,
-        old: Step | None,
-        is_first: bool,
-        warn: Callable[[str], None],
-    ) -> dict[str, Any]:
-        """What to commit with step `number`, which replaces `old` if that was sound."""
-        higher = list(self.sound([n for n in self.numbers() if n > number], lambda _: None))
-        if higher:
-            warn(
-                f"Step {number} is saved below step {higher[0].number}, which stays the latest. If "
-                f"the run has gone back, `rewind({number})` deletes the steps above it."
-            )
-        # To save a step again leaves none behind. But it may push out the step that did.
-        behind = [step for step in higher if is_first or self.left_behind_by(step) is not None]
-        metrics = old.metrics if old and metrics is None else metrics or {}
-        fields = {
-            "metrics": {name: repr(value) for name, value in metrics.items()},
-            "behind": {step.number: step.identity for step in behind},
-        }
-        return {key: value for key, value in fields.items() if value}
+    def retention(self, numbers: list[int], given: dict[str, Any]) -> Retention:
+        """The policy that the highest step recorded, changed by the `given` arguments."""
+        policies = (step.retention for step in self.recall(numbers) if step.retention)
+        recorded = next(policies, Retention())
+        if given.get("metric", recorded.metric) != recorded.metric:
+            given = {"mode": "min"} | given  # The recorded mode was that of another metric.
+        return dataclasses.replace(recorded, **given)
 
-    def prune(self, retention: Retention, saved: int, warn: Callable[[str], None]) -> None:
-        """Deletes what has expired now that `saved` is committed. It only warns if it cannot."""
+    def prune(
+        self, numbers: list[int], retention: Retention, warn: Warn, *, is_explicit: bool
+    ) -> None:
+        """Deletes the steps that have expired. The first of `numbers` has just been committed.
+
+        It also deletes what unfinished saves left. Failures are only warnings.
+        """
         if retention.keep is None:
             return
+        steps, unfinished, has_good_step = list[Step](), [], False
         try:
-            expired = self._expired(retention, retention.keep, saved, warn)
+            for number in numbers:
+                is_old = len(steps) >= retention.keep and has_good_step
+                if is_old and retention.is_milestone(number) and not retention.keep_best:
+                    continue  # A long run has thousands, and they need not be opened.
+                if step := next(self.recall([number], warn), None):
+                    steps.append(step)
+                    has_good_step = has_good_step or not step.has_nan
+                elif number not in self._known and self.condition(number) == "unfinished":
+                    unfinished.append(number)
         except (OSError, ValueError) as error:
-            warn(f"Step {saved} is saved, but no older one is deleted. {error}")
+            warn(f"Step {numbers[0]} is saved, but no older one is deleted. {error}")
             return
-        for number in expired:
+        for number in sorted(retention.expired(steps, is_explicit=is_explicit) + unfinished):
             try:
-                self.folder(number).delete()
+                self.delete(number)
             except (OSError, ValueError) as error:
-                warn(f"Step {saved} is saved, but step {number} cannot be deleted: {error}")
+                warn(f"Step {numbers[0]} is saved, but step {number} cannot be deleted: {error}")
 
-    def _expired(
-        self, retention: Retention, keep: int, saved: int, warn: Callable[[str], None]
-    ) -> list[int]:
-        self._milestones.pop(saved, None)
-        # What has just been committed needs no check, but its metrics may count.
-        own = self.inspect(saved) if retention.keep_best else None
-        sound, spoiled = {saved: own.metrics if own else {}}, []
-        for number in (number for number in self.numbers() if number < saved):
-            is_old = len(sound) >= keep
-            if is_old and retention.is_milestone(number):
-                # A long run has hundreds, and only their metrics matter here.
-                if retention.keep_best and number not in self._milestones:
-                    self._milestones |= {s.number: s for s in self.sound([number], warn)}
-                if number in self._milestones:
-                    sound[number] = self._milestones[number].metrics
+    def delete(self, number: int) -> None:
+        self._known.pop(number, None)
+        self.folder(number).delete()
+
+    def _open(self, number: int) -> Step | None:
+        folder = self.folder(number)
+        contents = format.identity(folder.current()) or b""
+        if not format.is_manifest(contents):
+            if self.condition(number) != "finished":
+                return None
+            contents = format.identity(folder.current()) or b""  # It may have just finished.
+        identity = zlib.crc32(contents)
+        if (number, identity) in self._bad_data:
+            raise DamageError("Its data failed to load.")
+        try:
+            with format.reading(folder) as source:
+                if not isinstance(source, format.FnoptSource):
+                    return Step(number, identity, format.orbax_metrics(folder))
+                raise_all(source.damaged_index(), DamageError)
+        except ValueError as error:
+            if isinstance(error, DamageError) or contents.startswith(b'{"version":'):
+                raise
+            # Orbax wrote something that fnopt cannot read. A load will report that.
+            return Step(number, identity, format.orbax_metrics(folder), is_loadable=False)
+        return decode_step(number, identity, source.run)
+
+    def _check_is_new(self) -> None:
+        """Raises if a folder without steps holds checkpoints, so that no run restarts unnoticed."""
+        if not (names := self.location.children()):
+            self.location.confirm_empty()
+        elif format.is_checkpoint(self.location):
+            raise ValueError(
+                f"{self.location} is one checkpoint, and not a run. Give the Manager the folder "
+                "above the steps. To go back to a step, use `rewind`."
+            )
+        found = []
+        for name in (name for name in names if ".orbax-checkpoint-tmp" not in name):
+            folder = self.location / name
+            if _STEP_NAME.fullmatch(name) and self.condition(int(name)) != "other":
                 continue
-            damage: list[str] = []
-            with contextlib.suppress(FileNotFoundError):  # Another manager has pruned it.
-                sound |= {step.number: step.metrics for step in self.sound([number], damage.append)}
-            # A damaged step goes only when it would have gone whole. It may be worth a rescue.
-            if damage and is_old and not retention.keep_best:
-                spoiled.append(number)
-            elif damage:
-                warn(damage[0])
-            elif number not in sound and format.condition(self.folder(number)) == "unfinished":
-                spoiled.append(number)
-        return sorted([*retention.expired(sound, saved), *spoiled])
+            if _FOREIGN_NAME.fullmatch(name) or format.is_checkpoint(folder):
+                found.append(name)
+            else:
+                inner = format.contents(folder).items()
+                found += [f"{name}/{x}" for x, files in inner if format.has_metadata(files)]
+        if found:
+            raise ValueError(
+                f"{self.location} holds checkpoints, and none is a step: {listing(found)}. To "
+                "resume from one of fnopt's or Orbax's, move it to a folder named by its plain "
+                f"step number, such as {self.folder(100)}. To start afresh, choose another folder."
+            )
 
-    def _named_otherwise(self) -> list[str]:
-        """Warnings for a run that looks new. Orbax can give a step's name a prefix, or zeros."""
-        names = self.location.children()
-        if RECORD in names and format.is_checkpoint(self.location):
-            return [f"{self.location} is a checkpoint, and a Manager takes the folder above those."]
-        named = (n for n in names if re.fullmatch(r".+_\d+|0\d+", n))
-        if not (found := [name for name in named if format.is_checkpoint(self.location / name)]):
-            return []
-        return [
-            f"{self.location} has checkpoints that do not count as steps: {listing(found)}. "
-            "To resume from one, rename its folder to the plain step number."
-        ]
+
+def encode_step(step: Step) -> dict[str, Any]:
+    """What the manifest records of a step. Empty fields are left out."""
+    policy = vars(step.retention) if step.retention else {}
+    fields = {
+        "metrics": {name: repr(value) for name, value in step.metrics.items()},
+        "behind": step.behind,
+        "retention": {k: x if isinstance(x, str | None) else int(x) for k, x in policy.items()},
+        "nan": step.has_nan,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def decode_step(number: int, identity: int, record: dict[str, Any]) -> Step:
+    """The inverse of `encode_step`."""
+    policy = {k: x for k, x in record.get("retention", {}).items() if k in vars(Retention())}
+    return Step(
+        number,
+        identity,
+        {name: float(text) for name, text in record.get("metrics", {}).items()},
+        {int(higher): other for higher, other in record.get("behind", {}).items()},
+        Retention(**policy) if policy else None,
+        record.get("nan", False),
+    )
