@@ -6,14 +6,33 @@ from typing import TYPE_CHECKING
 from fnopt.interop.formats import read, write
 
 if TYPE_CHECKING:
+    from fnopt.interop._compare import compare
     from fnopt.interop._optax import from_optax, to_optax
-    from fnopt.interop.mapping import ParamMap
+    from fnopt.interop.mapping import Offset, Pad, ParamMap, Reorder, Scale
     from fnopt.interop.runs import read_run
 
-__all__ = ["ParamMap", "from_optax", "read", "read_run", "to_optax", "write"]
+__all__ = [
+    "Offset",
+    "Pad",
+    "ParamMap",
+    "Reorder",
+    "Scale",
+    "compare",
+    "from_optax",
+    "read",
+    "read_run",
+    "to_optax",
+    "write",
+]
 
 # Imported on first use, so that reading a file loads neither optax nor the optimizers.
-_LAZY = {"ParamMap": "mapping", "read_run": "runs", "from_optax": "_optax", "to_optax": "_optax"}
+_LAZY = {
+    **dict.fromkeys(["Offset", "Pad", "ParamMap", "Reorder", "Scale"], "mapping"),
+    "compare": "_compare",
+    "read_run": "runs",
+    "from_optax": "_optax",
+    "to_optax": "_optax",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -159,7 +159,7 @@ def test_a_cast_is_judged_by_the_values():
     assert mapping.params_from_torch(weights, weights) == weights
     for value in (np.array(2**40), np.array(1 + 1e-12), np.array(1e300)):
         weights = {"num_batches_tracked": value}
-        with pytest.raises(ValueError, match=r"32\[\], which cannot hold the saved"):
+        with pytest.raises(ValueError, match="32, which cannot hold the saved"):
             mapping.params_from_torch(weights, weights)
 
 

@@ -95,7 +95,7 @@ def test_fill_initializes_only_abstract_leaves():
         "read": 4,
         "kept": 3.5,
     }
-    assert shard_shapes(filled) == {"traced": (2, 4), "read": (4, 2), "kept": (2,)}
+    assert shard_shapes(filled) == {"traced": (2, 4), "read": (1, 8), "kept": (2,)}
     with pytest.raises(ValueError, match=r"float32\[4, 8\] for 'read'"):
         sharding.fill(tree, lambda *_: jnp.ones(3), plan=plan)
     with pytest.raises(ValueError, match="another tree: missing 'kept'"):
@@ -116,14 +116,14 @@ TRANSFORMS = {
 @pytest.mark.parametrize("strategy", ["full", "optimizer_state"])
 @pytest.mark.parametrize("tx", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_init_optimizer(tx, strategy, axis_type):
-    tree, mesh = {"w": jnp.ones((8, 4)), "v": {"w": jnp.ones((4, 8))}}, make_mesh(axis_type, x=4)
+    tree, mesh = {"w": jnp.ones((8, 4)), "v": {"w": jnp.ones((3, 8))}}, make_mesh(axis_type, x=4)
     plan = sharding.plan(tree, mesh, min_size=0, strategy=strategy)
     params = sharding.fully_shard(tree, plan)
     state = sharding.init_optimizer(tx, params, plan=None if strategy == "full" else plan)
     assert_same_bits(state, tx.init(tree))
     for name, leaf in flatten(state).items():
         assert leaf.sharding.mesh == mesh
-        expected = {(8, 4): (2, 4), (4, 8): (4, 2)}.get(leaf.shape, leaf.shape)
+        expected = {(8, 4): (2, 4), (3, 8): (3, 2)}.get(leaf.shape, leaf.shape)
         assert shard_shapes(state)[name] == expected
     abstract = sharding.init_optimizer(tx, jax.eval_shape(lambda: tree), plan=plan)
     assert shard_shapes(abstract) == shard_shapes(state)

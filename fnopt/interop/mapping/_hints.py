@@ -15,6 +15,7 @@ _MOST_SIBLINGS = 12
 _NAMES_SEEN = {
     "rename": "the names as its earlier rules leave them",
     "layouts": "PyTorch's own names, before rename=",
+    "values": "PyTorch's own names, before rename=",
     "fuse": "the names after rename=",
     "split": "the names after rename=",
     "stack": "the names after rename=, fuse= and split=",

@@ -8,15 +8,17 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
 from fnopt._common.transfers import to_host
+from fnopt.interop.mapping._values import Offset, Padding, Reorder, Scale
 
 Key = TypeVar("Key")
 
@@ -198,6 +200,12 @@ class Link(NamedTuple):
                     target = str(step)
                 case Reshape():
                     notes += f", reshaped to {self.jax_shape}"
+                case Reorder(indices, axis):
+                    notes += f", reordered in blocks of {len(indices)} on axis {axis}"
+                case Padding(axis, _, size):
+                    notes += f", padded to {size} on axis {axis}"
+                case Offset() | Scale():
+                    notes += f", {step}"
         return f"{source} -> {self.param!r}{target}{notes}"
 
 
@@ -236,7 +244,10 @@ def build_param(tensors: Mapping[Link, LazyArray]) -> LazyArray:
 
 
 def build_tensors(
-    params: Mapping[str, Any], links: Mapping[Key, tuple[Link, ...]], prefix: str = ""
+    params: Mapping[str, Any],
+    links: Mapping[Key, tuple[Link, ...]],
+    prefix: str = "",
+    dtype: DTypeLike | None = None,
 ) -> dict[Key, Any]:
     """Returns NumPy copies in PyTorch's layouts, or lazy arrays where `params` are lazy."""
 
@@ -250,6 +261,8 @@ def build_tensors(
     for parts in sorted(dict.fromkeys(links.values()), key=lambda parts: parts[0].param):
         sources = [(on_host(link.param, link.jax_shape), link.operations[::-1]) for link in parts]
         tensor = _combine(sources, "to_torch")
+        if dtype is not None and jnp.issubdtype(tensor.dtype, jnp.floating):
+            tensor = _rounded(parts[0].param, tensor, np.dtype(dtype))
         is_lazy = isinstance(params[parts[0].param], LazyArray)
         tensors[parts] = tensor if is_lazy else np.asarray(tensor)
     return {key: tensors[parts] for key, parts in links.items()}
@@ -272,6 +285,17 @@ def as_lazy(what: str, value: Any, shape: Shape) -> LazyArray:
 
 def pick(numbers: Sequence[int], axes: Sequence[int]) -> Shape:
     return tuple(numbers[axis] for axis in axes)
+
+
+def _rounded(name: str, x: LazyArray, dtype: np.dtype) -> LazyArray:
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        wide = replace(x, dtype=np.dtype(jnp.promote_types(x.dtype, dtype))).read(chunk)
+        with np.errstate(all="ignore"):
+            out[...] = wide
+        if np.count_nonzero(np.isfinite(out)) < np.count_nonzero(np.isfinite(wide)):
+            raise ValueError(f"{name!r} has values that are too large for {dtype}.")
+
+    return LazyArray(x.shape, dtype, fill)
 
 
 def _combine(sources: Sequence[tuple[LazyArray, Sequence[Operation]]], method: str) -> LazyArray:

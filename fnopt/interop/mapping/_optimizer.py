@@ -12,6 +12,7 @@ from fnopt._common.transfers import to_host
 from fnopt.interop.mapping import _links
 from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose, by_param
 from fnopt.interop.mapping._rules import bare
+from fnopt.interop.mapping._values import Offset, Padding, Scale
 from fnopt.optim.state_dict import RULES, Rule, rule_of
 
 Values: TypeAlias = Mapping[str, Any]
@@ -42,6 +43,7 @@ def links_by_key(name_of: Mapping[Any, str], links: Links, ignored: Collection[s
 def from_torch(saved: Values, links: Links, name_of: Mapping[Any, str]) -> dict[str, Any]:
     """Returns `saved` in JAX's names and layouts."""
     entries, groups = saved["state"], saved["param_groups"]
+    links = _for_moments(links, {x: group for group in groups for x in _links_in(group, links)})
     if dropped := [name_of[key] for key in entries if key not in links]:
         warn(f"The state of the ignored {listing(dropped)} is dropped.")
     group_of = {key: i for i, group in enumerate(groups) for key in group["params"]}
@@ -68,6 +70,8 @@ def to_torch(state_dict: Values, like: Values, links: Links) -> dict[str, Any]:
     if lost := entries.keys() - by_param(links).keys():
         raise ValueError(f"The PyTorch optimizer has no place for the state of {listing(lost)}.")
     group_of = {name: group for group in state_dict["param_groups"] for name in group["params"]}
+    stepped = (x for parts in links.values() for x in parts if x.param in group_of)
+    links = _for_moments(links, {x: group_of[x.param] for x in stepped})
     for parts in links.values():
         # Whether their settings agree is checked for the whole group.
         members = {x.param: (x.param in group_of, entries.get(x.param, {})) for x in parts}
@@ -93,6 +97,30 @@ def to_torch(state_dict: Values, like: Values, links: Links) -> dict[str, Any]:
         for key, tensor in _links.build_tensors(values, having, f"The {slot} of ").items():
             state[key][slot] = tensor
     return {"state": state, "param_groups": groups}
+
+
+def _for_moments(links: Links, groups: Mapping[Link, Values]) -> Links:
+    """Returns the links without their offsets, unless the run would go on differently."""
+    for link, group in groups.items():
+        for step in link.operations:
+            if isinstance(step, Scale):
+                cause = f"{step}, so each step would have another size"
+            elif isinstance(step, Offset) and group.get("weight_decay"):
+                cause = f"{step} and weight decay, which would pull it towards another value"
+            elif isinstance(step, Padding) and (rule := rule_of(group)) and not rule.elementwise:
+                cause = f"Pad, and {rule.title}'s step depends on the shape of the matrix"
+            else:
+                continue
+            raise ValueError(
+                f"The optimizer's state cannot be converted: {link.param!r} has {cause}. Convert "
+                "only the weights, or make this change in the JAX model's code and not in the map."
+            )
+
+    def plain(link: Link) -> Link:
+        steps = tuple(step for step in link.operations if not isinstance(step, Offset))
+        return link._replace(operations=steps)
+
+    return {key: tuple(map(plain, parts)) for key, parts in links.items()}
 
 
 def _links_in(group: Values, links: Links) -> list[Link]:

@@ -1,38 +1,44 @@
 """`ParamMap`, and how it loads weights without changing a value."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fnopt._common.errors import naming
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
 from fnopt._common.patterns import matches
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
-from fnopt._common.transfers import to_device_like
+from fnopt._common.transfers import to_device_like, to_host
 from fnopt.interop.formats import flatten_optimizer, is_flattened, nest_optimizer
 from fnopt.interop.mapping import _hints, _links, _optimizer, _rules
-from fnopt.interop.mapping._links import Link
-from fnopt.interop.mapping._rules import Layouts, Parts, Piece, Rename, Stack, bare
+from fnopt.interop.mapping._links import Link, Split
+from fnopt.interop.mapping._rules import Layouts, Parts, Piece, Rename, Stack, Values, bare
+from fnopt.interop.mapping._values import Offset, Scale
 from fnopt.optim.state_dict import Names, names_by_key
 
 
 class ParamMap:
     """Pairs a PyTorch model's tensors with a JAX model's parameters, for weights and moments.
 
-    A tensor is renamed, put in its layout, fused or split, and stacked, in that order. It
-    then goes to the parameter of the same name. Failing that, `x.weight` goes to `x.kernel`,
-    `x.embedding` or `x.scale`. Wrappers such as `module.` and `_orig_mod.` are no part of
-    a name: leave them out of the arguments too.
+    A tensor is renamed, changed by `values`, put in its layout, fused or split, and stacked, in
+    that order. It then goes to the parameter of the same name. Failing that, `x.weight` goes to
+    `x.kernel`, `x.embedding` or `x.scale`. Wrappers such as `module.` and `_orig_mod.` are no
+    part of a name: leave them out of the arguments too.
 
     Args:
         weights: The PyTorch model's state dict. Only its names and shapes are kept.
         params: The JAX model's parameters, real or abstract.
         rename: Rules such as `{"h.*": "h_*"}`, each applied in turn to PyTorch's names, or
             a function from the old name to the new.
+        values: For a pattern of PyTorch's names, an `Offset`, `Scale`, `Reorder` or `Pad`, or
+            a list of them. Every pattern that matches applies, in order.
         layouts: For a pattern of PyTorch's names, `"linear"`, `"conv"`, `"same"` or an
             order of axes. The first match counts. Or a function `f(name, tensor)` that
             returns one, or `None`. Give a layout for each `weight` matrix that maps to a
@@ -73,6 +79,7 @@ class ParamMap:
         params: PyTree,
         *,
         rename: Rename | None = None,
+        values: Values | None = None,
         layouts: Layouts | None = None,
         fuse: Parts | None = None,
         split: Parts | None = None,
@@ -94,7 +101,7 @@ class ParamMap:
         for piece in pieces:
             if found := _rules.counterpart(piece.name, full_name):
                 matched.setdefault(full_name[found], []).append(piece)
-        links = _rules.links_of(matched, tensors, shapes, layouts or {})
+        links = _rules.links_of(matched, tensors, shapes, layouts or {}, values or {})
 
         self._links = links | {alias: links[name] for alias, name in tied.items() if name in links}
         self._names = [name for name in weights if bare(name) in self._links]
@@ -110,15 +117,21 @@ class ParamMap:
     def params_from_torch(self, weights: Mapping[str, Any], like: PyTree) -> PyTree:
         """Returns `like` with the values of `weights`, in its own dtypes and shardings.
 
-        Unmatched parameters stay as they are. A cast that changes a value is refused. Each
-        process reads only what its own shards need.
+        Unmatched parameters stay as they are, so they must be real arrays. A cast that changes
+        a saved value is refused. Each process reads only what its own shards need.
         """
         tensors = _by_bare_name(weights)
         expected = map(bare, self._names)
         found = tensors.keys() - map(bare, self.unmatched_torch)
         if difference := name_difference(expected=expected, found=found):
             raise ValueError(f"These are not the weights that the map was made for: {difference}.")
-        self._check_params(like)
+        params = self._flattened(like)
+        abstract = {name for name, x in params.items() if isinstance(x, jax.ShapeDtypeStruct)}
+        if empty := abstract.intersection(self.unmatched_jax):
+            raise ValueError(
+                f"No tensor fills {listing(empty)}, and `like` has no values for them. Give it "
+                "real arrays there, for example with sharding.fill, or leave them out of it."
+            )
         sources: dict[tuple[Link, ...], tuple[str, LazyArray]] = {}
         for name in map(bare, self._names):
             parts = self._links[name]
@@ -126,17 +139,50 @@ class ParamMap:
             if not _equal(sources.setdefault(parts, (name, tensor))[1], tensor):
                 raise ValueError(f"{name!r} differs from the weight that tied= ties it to.")
         self._check_no_lost_tie(dict(sources.values()))
-        params = flatten(like)
         for name, links in _links.by_param({parts: parts for parts in sources}).items():
-            value = _links.build_param({link: sources[parts][1] for link, parts in links.items()})
             with naming(repr(name)):
-                params[name] = to_device_like(_cast_exactly(value, params[name]), params[name])
+                old = params[name]
+                if old.shape != (shape := next(iter(links)).jax_shape):
+                    raise ValueError(f"Its shape is {old.shape}, but the map was made for {shape}.")
+                cast = {x: _cast_exactly(sources[key][1], old.dtype) for x, key in links.items()}
+                params[name] = to_device_like(_links.build_param(cast), old)
         return map_named(lambda name, _: params[name], like)
 
-    def params_to_torch(self, params: PyTree) -> dict[str, np.ndarray]:
-        """Returns a state dict for the PyTorch model, less its unmatched tensors."""
-        self._check_params(params)
-        return _links.build_tensors(flatten(params), self._pairs())
+    def params_to_torch(
+        self, params: PyTree, *, dtype: DTypeLike | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns a state dict for the PyTorch model, except for its unmatched tensors.
+
+        With `dtype`, floats are rounded to that type, after all of the map's operations.
+        """
+        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(f"dtype must be a floating-point type, but it is {dtype!r}.")
+        return _links.build_tensors(self._flattened(params), self._pairs(), dtype=dtype)
+
+    def lora_to_torch(self, adapter: PyTree) -> dict[str, np.ndarray]:
+        """Returns the state dict that PEFT loads, for a LoRA adapter that was trained in JAX.
+
+        The map is that of the base model. The adapter is unstacked, unfused and reordered as
+        the kernels that it adds to are.
+
+        Args:
+            adapter: A tree with a `lora_a` of shape `(inputs, rank)` and a `lora_b` of shape
+                `(rank, outputs)` in each adapted module, after any stacked axes. This is what
+                `nnx.state(model, nnx.LoRAParam)` returns.
+        """
+        leaves, tensors = flatten(adapter), {}
+        stems = [name.removesuffix("lora_a") for name in leaves if name.endswith("lora_a")]
+        expected = [f"{stem}lora_{half}" for stem in stems or [""] for half in "ab"]
+        if difference := name_difference(expected=expected, found=leaves):
+            raise ValueError(f"An adapter has only pairs of lora_a and lora_b: {difference}.")
+        by_param = _links.by_param(self._links)
+        for stem in stems:
+            a, b = (to_host(leaves[f"{stem}lora_{half}"]) for half in "ab")
+            for link, tensor in by_param[_adapted_kernel(stem, by_param)].items():
+                module = f"base_model.model.{tensor.removesuffix('.weight')}"
+                halves = _lora_of_tensor(link, a, b)
+                tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = halves
+        return tensors
 
     def optimizer_from_torch(
         self, saved: Mapping[str, Any], *, names: Names = None
@@ -228,10 +274,12 @@ class ParamMap:
                 lines.append(f"  {name!r} {shapes[name]}{notes.get(bare(name), '')}{more}")
         return ValueError("\n".join(lines))
 
-    def _check_params(self, params: PyTree) -> None:
-        found = flatten(params).keys() - self.unmatched_jax
+    def _flattened(self, params: PyTree) -> dict[str, Any]:
+        leaves = flatten(params)
+        found = leaves.keys() - self.unmatched_jax
         if difference := name_difference(expected=_links.by_param(self._links), found=found):
             raise ValueError(f"These are not the params that the map was made for: {difference}.")
+        return leaves
 
     def _check_no_lost_tie(self, tensors: Mapping[str, LazyArray]) -> None:
         """A file may not mark a tie, but trained matrices are never equal by chance."""
@@ -276,13 +324,48 @@ def _not_matching(patterns: str | Iterable[str], names: Iterable[str]) -> list[s
     return [name for name in names if not any(matches(p, bare(name), None) for p in patterns)]
 
 
-def _cast_exactly(value: LazyArray, like: Any) -> LazyArray:
-    """Returns `value` in the dtype of `like`. Reading it fails if the cast changes a number."""
-    dtype = jax.dtypes.canonicalize_dtype(like.dtype)
-    refusal = ValueError(
-        f"It is {dtype}{list(like.shape)}, which cannot hold the saved "
-        f"{value.dtype}{list(value.shape)}. Cast one of them first."
-    )
+def _adapted_kernel(stem: str, by_param: Mapping[str, Mapping[Link, str]]) -> str:
+    """Returns the one matrix in the innermost module around an adapter that has any."""
+    matrices = [name for name, links in by_param.items() if len(next(iter(links)).torch_shape) == 2]
+    scope = stem.split(".")
+    for depth in reversed(range(len(scope))):
+        if found := [name for name in matrices if name.split(".")[:depth] == scope[:depth]]:
+            break
+    if len(found) != 1:
+        raise ValueError(f"'{stem}lora_a' must lie beside one kernel, not [{listing(found)}].")
+    return found[0]
+
+
+def _lora_of_tensor(link: Link, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns PEFT's two matrices for one tensor, given those of the kernel that holds it."""
+    (inputs, rank), outputs = a.shape[-2:], b.shape[-1]
+    a, b = a.reshape(-1, inputs, rank), b.reshape(-1, rank, outputs)
+    changed = any(isinstance(step, Split | Offset | Scale) for step in link.operations)
+    if changed or len(a) * inputs * outputs != math.prod(link.jax_shape):
+        raise ValueError(
+            f"PEFT cannot hold the adapter of {link.param!r} {link.jax_shape}. It must multiply "
+            "to that shape, and the map must not split, offset or scale the tensor."
+        )
+
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        grid = np.ix_(*(start + np.arange(size) for start, size in zip(*chunk, strict=True)))
+        out[...] = np.ravel_multi_index(grid, link.jax_shape)
+
+    # Taking the kernel's flat indices through the link shows where each row and column came from.
+    indices = {link.param: LazyArray(link.jax_shape, np.dtype(np.int64), fill)}
+    tensor = _links.build_tensors(indices, {0: (link,)})[0]
+    rows, columns = link.torch_shape
+    edges = [tensor.read(Chunk((0, 0), sizes)).ravel() for sizes in ((rows, 1), (1, columns))]
+    along_outputs, along_inputs = sorted(edges, key=lambda edge: np.ptp(edge // outputs))
+    layer = along_inputs[0] // (inputs * outputs)
+    halves = a[layer, along_inputs // outputs % inputs].T, b[layer][:, along_outputs % outputs].T
+    return np.ascontiguousarray(halves[0]), np.ascontiguousarray(halves[1])
+
+
+def _cast_exactly(value: LazyArray, dtype: DTypeLike) -> LazyArray:
+    """Returns `value` in another dtype. Reading it fails if the cast changes a number."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    refusal = f"It is {dtype}, which cannot hold the saved {value.dtype}. Cast one of them first."
 
     def cast(chunk: Chunk, out: np.ndarray) -> None:
         saved = value.read(chunk)
@@ -291,10 +374,8 @@ def _cast_exactly(value: LazyArray, like: Any) -> LazyArray:
             with np.errstate(all="ignore"):
                 out[index] = saved[index]
                 if not np.array_equal(out[index].astype(value.dtype), saved[index], True):
-                    raise refusal
+                    raise ValueError(refusal)
 
-    if value.shape != like.shape:
-        raise refusal
     return value if value.dtype == dtype else LazyArray(value.shape, dtype, cast)
 
 

@@ -1,25 +1,31 @@
 """Turns a map's rules into links: it follows the names first, and then works out the shapes."""
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from fnopt._common.errors import naming
 from fnopt._common.names import listing
 from fnopt._common.patterns import Pattern, matches, select
 from fnopt._common.tiling import Shape
 from fnopt.interop.mapping._hints import FLAX_WEIGHTS, no_match_error
-from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose
+from fnopt.interop.mapping._links import Join, Link, Operation, Reshape, Split, Transpose
+from fnopt.interop.mapping._values import Offset, Pad, Padding, Reorder, Scale
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 Parts: TypeAlias = Mapping[str, Sequence[str] | tuple[Sequence[str], int]]
 Stack: TypeAlias = Mapping[str, str | tuple[str, int | Sequence[int]]]
+Change: TypeAlias = Offset | Scale | Reorder | Pad
+Values: TypeAlias = Mapping[Pattern, Change | Sequence[Change]]
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to names.
 _WRAPPERS = re.compile(
@@ -75,6 +81,7 @@ def links_of(
     tensors: Mapping[str, Any],
     shapes: Mapping[str, Shape],
     layouts: Layouts,
+    values: Values,
 ) -> dict[str, tuple[Link, ...]]:
     """Returns each tensor's links, given each parameter's pieces and shape."""
     layout_of = _layout_function(layouts, tensors)
@@ -87,6 +94,8 @@ def links_of(
     by_tensor: dict[str, list[Piece]] = {}
     for piece in sorted(links, key=lambda piece: piece.part):
         by_tensor.setdefault(piece.tensor, []).append(piece)
+    changes = _changes(values, {name: tensors[name] for name in by_tensor})
+    links = _with_changes(links, changes, pieces, by_tensor)
     for parts in by_tensor.values():
         if parts[0].rule == "split":
             links |= _with_split({piece: links[piece] for piece in parts}, pieces)
@@ -265,6 +274,64 @@ def _index_values(pieces: Collection[Piece]) -> list[list[int]]:
     return [sorted(set(column)) for column in zip(*(p.indices for p in pieces), strict=True)]
 
 
+def _changes(values: Values, tensors: Mapping[str, Any]) -> dict[str, list[Change]]:
+    """Returns each tensor's operations, from all the patterns that match it."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"values= takes a dict with patterns as keys, but it is {values!r:.200}.")
+    found: dict[str, list[Change]] = {}
+    for pattern, given in values.items():
+        if not (names := select(pattern, tensors)):
+            raise no_match_error("values", pattern, tensors)
+        for change in given if isinstance(given, Sequence) else [given]:
+            if not isinstance(change, Change):
+                raise TypeError(f"values= takes Offset, Scale, Reorder and Pad, not {change!r}.")
+            for name in names:
+                ndim, dtype = len(tensors[name].shape), tensors[name].dtype
+                has_axis = isinstance(change, Reorder | Pad)
+                if not (-ndim <= change.axis < ndim if has_axis else "float" in str(dtype)):  # type: ignore[union-attr]
+                    raise ValueError(f"{change} does not suit {name!r}: {ndim} axes of {dtype}.")
+                found.setdefault(name, []).append(change)
+    return found
+
+
+def _with_changes(
+    links: dict[Piece, Link],
+    changes: Mapping[str, list[Change]],
+    by_param: Mapping[str, list[Piece]],
+    by_tensor: Mapping[str, list[Piece]],
+) -> dict[Piece, Link]:
+    """Puts the operations of `values` at the start of each link."""
+    pads = Counter(name for name, steps in changes.items() for x in steps if isinstance(x, Pad))
+
+    @functools.cache
+    def growth(params: tuple[str, ...]) -> Fraction:
+        """The factor by which the padded tensors of these parameters must grow to fill them."""
+        tensors = {p.tensor: links[p].torch_shape for name in params for p in by_param[name]}
+        padded = sum(math.prod(shape) for name, shape in tensors.items() if pads[name])
+        room = sum(math.prod(links[by_param[name][0]].jax_shape) for name in params)
+        return 1 + Fraction(room - sum(map(math.prod, tensors.values())), max(padded, 1))
+
+    def resolved(tensor: str, link: Link, change: Change) -> Operation:
+        if not isinstance(change, Pad):
+            return change
+        size = link.torch_shape[change.axis]
+        padded = size * growth(tuple(links[piece].param for piece in by_tensor[tensor]))
+        if padded < size or padded % 1 or pads[tensor] > 1:
+            raise ValueError(
+                f"One {change} cannot make {tensor!r} {link.torch_shape} fit "
+                f"{link.param!r} {link.jax_shape}."
+            )
+        return Padding(change.axis, size, int(padded))
+
+    changed = dict(links)
+    for piece, link in links.items():
+        first = tuple(resolved(piece.tensor, link, x) for x in changes.get(piece.tensor, ()))
+        changed[piece] = link._replace(operations=first + link.operations)
+        with naming(repr(piece.tensor)):
+            changed[piece].shape()  # A Reorder checks its axis here.
+    return changed
+
+
 def _with_split(parts: dict[Piece, Link], pieces: Mapping[str, list[Piece]]) -> dict[Piece, Link]:
     """Lays one tensor's parts end to end. Each is as long as its parameter needs."""
     first = next(iter(parts))
@@ -331,9 +398,10 @@ def _another_layout(links: dict[Piece, Link]) -> str:
     """Names a layout with which the pieces would fit, if there is one."""
     first, link = next(iter(links.items()))
     for layout, axes in _named_layouts(len(link.torch_shape)).items():
-        if all(len(link.torch_shape) == len(axes) for link in links.values()):
+        if first.rule != "split" and {len(x.torch_shape) for x in links.values()} == {len(axes)}:
             with contextlib.suppress(ValueError):
-                _with_join({p: x._replace(operations=(Transpose(axes),)) for p, x in links.items()})
+                before = {p: x._replace(operations=x.operations[:-1]) for p, x in links.items()}
+                _with_join({p: x.then(Transpose(axes)) for p, x in before.items()})
                 return f" It would fit with layouts={{{first.tensor!r}: {layout!r}}}."
     return ""
 
