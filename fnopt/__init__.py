@@ -1,6 +1,5 @@
 """PyTorch's training state for JAX."""
 
-# ruff: noqa: F403, F405
 import importlib
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ __all__ = [
     "MuonState",
     "NamedOptimizer",
     "SGDState",
+    "accumulate",
     "adam",
     "adamax",
     "adamw",
@@ -23,11 +23,18 @@ __all__ = [
     "from_state_dict",
     "muon",
     "partition",
+    "scan_layers",
     "sgd",
+    "step_in_backward",
     "tree",
 ]
 
 _MODULES = ("checkpoint", "flax", "interop", "optim", "sharding", "tree")
+_HOMES = {
+    **dict.fromkeys(__all__, "optim"),
+    **dict.fromkeys(("adam", "adamax", "adamw", "muon", "sgd"), "optim.factories"),
+    **dict.fromkeys(("accumulate", "scan_layers", "step_in_backward"), "training"),
+}
 
 if TYPE_CHECKING:
     from fnopt import checkpoint as checkpoint
@@ -35,14 +42,27 @@ if TYPE_CHECKING:
     from fnopt import interop as interop
     from fnopt import sharding as sharding
     from fnopt import tree
-    from fnopt.optim import *
+    from fnopt.optim import (
+        AdamaxState,
+        AdamState,
+        AdamWState,
+        Group,
+        MuonState,
+        NamedOptimizer,
+        SGDState,
+        chain,
+        from_state_dict,
+        partition,
+    )
+    from fnopt.optim.factories import adam, adamax, adamw, muon, sgd
+    from fnopt.training import accumulate, scan_layers, step_in_backward
 else:
     # Everything is imported on first use, so a program loads only the libraries that it needs.
     def __getattr__(name: str) -> object:
         if name in _MODULES:
             return importlib.import_module(f"fnopt.{name}")
-        if name in __all__:
-            return getattr(importlib.import_module("fnopt.optim"), name)
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"fnopt.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'fnopt' has no attribute {name!r}")
 
 

@@ -1,11 +1,13 @@
-"""Keeps old pickles loading. They name classes in private modules that have since gone.
+"""Opens training state that earlier releases pickled.
 
-Each such module is made here on demand. Its names lead to today's classes, or to stand-ins
-that turn into today's objects as they are unpickled.
+The first release's pickles name classes in private modules that have since gone. Each such module
+is made here on demand. Its names lead to today's classes, or to stand-ins that turn into today's
+objects as they are unpickled.
 """
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Self
@@ -13,58 +15,42 @@ from typing import Any, Self
 import fnopt
 
 _HERE = f"{__name__}:"
+_METHODS = {"_Init": _HERE + "Init", "_Update": _HERE + "Update"}
+# A rule held its two functions. Only its name is read today.
+_UNUSED = dict.fromkeys(("_accumulate", "_descend"), "builtins:object")
 # By old module and old name, where to find it today.
 MOVED = {
-    "fnopt.checkpoint._chunks": {n: f"fnopt._common.tiling:{n}" for n in ("Chunk", "Chunks")},
-    "fnopt.checkpoint._entries": {
-        n: f"fnopt.checkpoint.entries:{n}" for n in ("ArrayMetadata", "ValueMetadata", "Metadata")
-    },
-    "fnopt.checkpoint._paths": {"Step": "fnopt._common.paths:Step"},
-    "fnopt.checkpoint._planners": {
-        n: f"fnopt.checkpoint:{n}" for n in ("SavePlanner", "LoadPlanner")
-    },
     "fnopt.interop._links": {"Link": _HERE + "Fields"},
     "fnopt.interop._param_map": {"ParamMap": _HERE + "ParamMap"},
-    "fnopt.interop._pickle": {"Placeholder": "fnopt.interop.formats:Placeholder"},
-    **{
-        f"fnopt.{package}.{module}": {name: f"fnopt.{package}:{name}" for name in functions}
-        for package, module, *functions in (
-            ("checkpoint", "_validate", "validate"),
-            ("checkpoint", "_verify", "metadata", "verify"),
-            ("interop", "_read", "read"),
-            ("interop", "_write", "write"),
-            ("sharding", "_init", "fill", "init_optimizer", "materialize"),
-            ("sharding", "_place", "fully_shard"),
-            ("tree", "_names", "flatten", "unflatten"),
-        )
-    },
-    **{
-        f"fnopt.optim._{rule}": {
-            rule: f"fnopt:{rule}",
-            state: f"fnopt:{state}",
-            # A rule held its two functions. Only its name is read today.
-            **dict.fromkeys(("_accumulate", "_descend"), "builtins:object"),
-        }
-        for rule, state in (("adamw", "AdamWState"), ("adamax", "AdamaxState"))
-    },
-    "fnopt.optim._chain": {
-        "chain": "fnopt:chain",
-        "Chain": "fnopt.optim.transforms:Chain",
-        "_Init": _HERE + "Init",
-        "_Update": _HERE + "Update",
-    },
-    "fnopt.optim._groups": {"Group": "fnopt:Group", "Exactly": "fnopt.optim.step:Exactly"},
-    "fnopt.optim._named": {"NamedOptimizer": _HERE + "NamedOptimizer"},
-    "fnopt.optim._rebuild": {"from_state_dict": "fnopt:from_state_dict"},
+    "fnopt.optim._adamax": {"AdamaxState": "fnopt:AdamaxState", **_UNUSED},
+    "fnopt.optim._adamw": {"AdamWState": "fnopt:AdamWState", **_UNUSED},
     "fnopt.optim._rule": {"Rule": _HERE + "Fields"},
     "fnopt.optim._settings": {"Settings": _HERE + "Settings", "Layout": _HERE + "Fields"},
     "fnopt.optim._state": {"Progress": _HERE + "Fields"},
-    "fnopt.optim._transform": {
-        "Transform": "fnopt.optim.transforms:Transform",
-        "_Init": _HERE + "Init",
-        "_Update": _HERE + "Update",
-    },
+    "fnopt.optim._transform": {"Transform": "fnopt.optim.transforms:Transform", **_METHODS},
+    "fnopt.optim._chain": {"Chain": "fnopt.optim.transforms:Chain", **_METHODS},
+    "fnopt.optim._groups": {"Group": "fnopt:Group", "Exactly": "fnopt.optim.groups:NameSet"},
+    "fnopt.optim._named": {"NamedOptimizer": _HERE + "NamedOptimizer"},
 }
+
+
+def pickled_factory(name: str) -> Callable:
+    """What `fnopt.optim.adamw` and its kin mean in a pickle.
+
+    Such a pickle is a call with every hyperparameter, from when the default was to round to
+    nearest. Today's pickles name `fnopt.adamw`.
+    """
+    from fnopt.optim.rules import RULES
+
+    if name not in RULES:
+        raise AttributeError(f"module 'fnopt.optim' has no attribute {name!r}")
+
+    def factory(*args: Any, **keywords: Any) -> Any:
+        if keywords.keys() >= RULES[name].hyperparameters.keys():
+            keywords.setdefault("rounding", "nearest")
+        return getattr(fnopt, name)(*args, **keywords)
+
+    return factory
 
 
 class _Importer:
@@ -123,12 +109,12 @@ class NamedOptimizer:
         slots, entries = base.rule[1]._fields[2:], {}
         for names, moments in packs.items():
             each = zip(*moments, strict=True) if len(names) > 1 else [moments]
-            for name, own in zip(names, each, strict=True):
-                entries[name] = {"step": step_of[name], **dict(zip(slots, own, strict=False))}
+            for name, arrays in zip(names, each, strict=True):
+                entries[name] = {"step": step_of[name], **dict(zip(slots, arrays, strict=False))}
         del old["_layout"], old["_names"]
-        own = {"optimizer": (base.transform(), {}), "params": params}
+        pickled = {"optimizer": (base.transform(), {}), "params": params}
         self.__class__ = fnopt.NamedOptimizer  # type: ignore[assignment]
-        self.__setstate__(old | {"_pickled": own | {"saved": (entries, [], int(count))}})
+        self.__setstate__(old | {"_pickled": pickled | {"saved": (entries, [], int(count))}})
 
 
 class ParamMap:

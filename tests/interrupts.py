@@ -39,11 +39,11 @@ class AtLine:
 
 
 @contextlib.contextmanager
-def sigint_after(seconds):
-    """Sends this process a real SIGINT, and does not end before it has been raised."""
+def sigint_after(seconds, number=signal.SIGINT):
+    """Sends this process a real signal that acts as SIGINT does, and waits until it is sent."""
     # A shell starts a background job with the signal ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    signal.signal(number, signal.default_int_handler)
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), number))
     try:
         timer.start()
         yield

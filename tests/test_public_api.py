@@ -15,7 +15,7 @@ import pytest
 import fnopt
 from fnopt.cli._main import make_parser
 from fnopt.interop.runs import Run
-from fnopt.optim.step import Metrics
+from fnopt.optim import Metrics
 
 HERE = Path(__file__).parent
 RECORD = (HERE / "public_api.txt").read_text().splitlines()

@@ -1,13 +1,20 @@
-"""Keeps Ctrl-C out of the few lines that must run whole."""
+"""Keeps Ctrl-C and other signals out of the few lines that must run whole."""
 
 import contextlib
+import ctypes
 import queue
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import jax
+_SIGNALS = sorted(signal.valid_signals())
+_get_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
+_set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
 
 
 class Latch:
@@ -29,13 +36,10 @@ class Latch:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[None]:
-    """Runs Python's handlers of SIGINT and SIGTERM after the block, and not within it."""
-    # Programs often make SIGTERM raise too, with `sys.exit`. But `jax.distributed` takes that
-    # signal in C, behind Python's back, and setting a handler would take it away again.
-    numbers = [signal.SIGINT, *([] if jax.distributed.is_initialized() else [signal.SIGTERM])]
+    """Runs Python's signal handlers after the block and not within it, since any may raise."""
     # Handlers run on the main thread only, so no other needs this.
     on_main = threading.current_thread() is threading.main_thread()
-    handlers = {n: h for n in numbers if on_main and callable(h := signal.getsignal(n))}
+    handlers = {n: h for n in _SIGNALS if on_main and callable(h := signal.getsignal(n))}
     arrived: list[tuple[Any, Any]] = []
     deferring = True
 
@@ -47,11 +51,21 @@ def deferred_signals() -> Iterator[None]:
 
     try:
         for number in handlers:
-            signal.signal(number, defer)
+            _set_python_handler(number, defer)
         yield
     finally:
         deferring = False
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _set_python_handler(number, handler)
         for number, frame in arrived:
             handlers[number](number, frame)
+
+
+def _set_python_handler(number: int, handler: Any) -> None:
+    """`signal.signal`, except that a library which took the signal in C keeps it.
+
+    `jax.distributed` takes SIGTERM that way, and Python still lists the handler from before.
+    """
+    native = _get_native_handler(number)
+    signal.signal(number, handler)
+    _set_native_handler(number, native)

@@ -11,7 +11,8 @@ from flax.training import train_state
 
 from fnopt import sharding
 from fnopt._common.names import PyTree
-from fnopt.optim.step import Options, counter
+from fnopt.optim.options import StepOptions
+from fnopt.optim.state import counter
 from fnopt.optim.transforms import optimizer_of, step
 
 
@@ -92,12 +93,12 @@ def _step_with_fp8(
     /,
     **options: Any,
 ) -> tuple:
-    own = Options.of({key: x for key, x in options.items() if key != "hyperparams"}, True)
-    options["metrics"] = own.metrics or own.auto  # Only the metrics tell what "auto" has found.
+    parsed = StepOptions.of({key: x for key, x in options.items() if key != "hyperparams"}, True)
+    options["metrics"] = parsed.metrics or parsed.auto  # They tell what "auto" has found.
     inner, state, *metrics = step(tx, grads["params"], params["params"], state, **options)
-    overflow = Options(found_inf=metrics[0].skipped) if metrics else own
+    overflow = StepOptions(found_inf=metrics[0].skipped) if metrics else parsed
     scales = overflow.unless_skipped(*(tree[OVERWRITE_WITH_GRADIENT] for tree in (grads, params)))
-    return {"params": inner, OVERWRITE_WITH_GRADIENT: scales}, state, *metrics[: own.metrics]
+    return {"params": inner, OVERWRITE_WITH_GRADIENT: scales}, state, *metrics[: parsed.metrics]
 
 
 def _has_fp8(tree: PyTree) -> bool:

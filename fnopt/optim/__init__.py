@@ -1,29 +1,27 @@
-"""Optimizers with PyTorch's results."""
+"""Optimizers with PyTorch's results. `fnopt` exports them."""
 
-from fnopt.optim.named import NamedOptimizer
+from fnopt._legacy import pickled_factory as __getattr__  # noqa: F401
+from fnopt.optim._named_optimizer import NamedOptimizer
+from fnopt.optim._resume import from_state_dict
+from fnopt.optim.groups import Group
+from fnopt.optim.options import Metrics
 from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, MuonState, SGDState
-from fnopt.optim.step import Group
-from fnopt.optim.step import Metrics as Metrics
-from fnopt.optim.transforms import adam, adamax, adamw, chain, from_state_dict, muon, partition, sgd
+from fnopt.optim.transforms import chain, partition
 
 __all__ = [
     "AdamState",
     "AdamWState",
     "AdamaxState",
     "Group",
+    "Metrics",
     "MuonState",
     "NamedOptimizer",
     "SGDState",
-    "adam",
-    "adamax",
-    "adamw",
     "chain",
     "from_state_dict",
-    "muon",
     "partition",
-    "sgd",
 ]
 
 # Pickles record `__module__`, and must not depend on where inside this package a name is defined.
-for _name in (*__all__, "Metrics"):
+for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -21,7 +21,7 @@ STORED = Path(__file__).with_name("stored")
 
 
 def tree(seed):
-    """`a` and `b` are alike, so a NamedOptimizer packs their moments."""
+    """`a` and `b` are alike, so the first release's NamedOptimizer stacked their moments."""
     shapes = {"a": (3, 2), "b": (3, 2), "c": (2,), "d": ()}
     return {
         name: jnp.asarray(np.sin(seed + i + np.arange(np.prod(shape))).reshape(shape), "float32")
@@ -56,9 +56,13 @@ def halved(updates, state, params=None):
     return optax.tree.scale(0.5, updates), state
 
 
+# The default when the files were written.
+NEAREST = {"rounding": "nearest"}
+
+
 def adamw():
     groups = [fnopt.Group("b", lr=0.2, amsgrad=True), fnopt.Group(is_scalar, frozen=True)]
-    return fnopt.adamw(schedule, betas=(0.8, 0.9), groups=groups, max_grad_norm=1.0)
+    return fnopt.adamw(schedule, betas=(0.8, 0.9), groups=groups, max_grad_norm=1.0, **NEAREST)
 
 
 def adamax():
@@ -70,7 +74,7 @@ def chain():
 
 
 def adam():
-    return fnopt.adam(0.1, weight_decay=0.1, amsgrad=True)
+    return fnopt.adam(0.1, weight_decay=0.1, amsgrad=True, **NEAREST)
 
 
 def eight_bit():
@@ -78,29 +82,34 @@ def eight_bit():
 
 
 def sgd():
-    return fnopt.sgd(0.1, groups=[fnopt.Group("a", "b", momentum=0.9, nesterov=True)])
+    return fnopt.sgd(0.1, groups=[fnopt.Group("a", "b", momentum=0.9, nesterov=True)], **NEAREST)
 
 
 def muon():
     # Without the iteration, whose rounding differs from one processor to the next.
-    return fnopt.muon(0.1, ns_steps=0, axes=(1, 0), groups=[fnopt.Group("c", "d", frozen=True)])
+    return fnopt.muon(
+        0.1, ns_steps=0, axes=(1, 0), groups=[fnopt.Group("c", "d", frozen=True)], **NEAREST
+    )
 
 
 def partition():
-    members = {("a", "b"): fnopt.sgd(0.1, momentum=0.9), is_scalar: fnopt.sgd(0.1)}
-    return fnopt.partition(members, rest=fnopt.adam(schedule), max_grad_norm=1.0)
+    members = {
+        ("a", "b"): fnopt.sgd(0.1, momentum=0.9, **NEAREST),
+        is_scalar: fnopt.sgd(0.1, **NEAREST),
+    }
+    return fnopt.partition(members, rest=fnopt.adam(schedule, **NEAREST), max_grad_norm=1.0)
 
 
 def rebuilt():
     params, state = trained(adamw())
-    return fnopt.from_state_dict(adamw().state_dict(state), params)[0]
+    return fnopt.from_state_dict(adamw().state_dict(state), params, strict=False, **NEAREST)[0]
 
 
 def resumed():
     """Its schedule was rebuilt from Trainer's files."""
     with tempfile.TemporaryDirectory() as folder:
         path = saved_runs.trainer_run(Path(folder))
-        return fnopt.interop.read_run(path, names=saved_runs.GROUPS).resume()
+        return fnopt.interop.read_run(path, names=saved_runs.GROUPS).resume(**NEAREST)
 
 
 def train_state():
@@ -112,7 +121,7 @@ def train_state():
 
 def named():
     groups = [fnopt.Group("c", lr=schedule, amsgrad=True), fnopt.Group("d", frozen=True)]
-    optimizer = fnopt.NamedOptimizer(tree(0), lr=0.1, groups=groups, max_grad_norm=1.0)
+    optimizer = fnopt.NamedOptimizer(tree(0), lr=0.1, groups=groups, max_grad_norm=1.0, **NEAREST)
     for grads in GRADS:
         optimizer.step(grads)
     optimizer.param_groups[1] |= {"lr": 0.05, "label": "body"}

@@ -8,13 +8,15 @@ import subprocess
 import sys
 
 import numpy as np
+import optax
 import pytest
 from flax import serialization
 
+import fnopt
 from fnopt import _legacy, checkpoint
 from tests.compatibility import examples
 from tests.compatibility.examples import STORED, trained, tree
-from tests.optim.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits
 
 
 def stored(name):
@@ -26,6 +28,15 @@ def test_a_transform(name):
     old, new = stored(name), examples.TRANSFORMS[name]()
     assert (type(old), old, hash(old)) == (type(new), new, hash(new))
     assert_close(trained(old), trained(new))
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd"])
+def test_a_pickled_optimizer_keeps_its_rounding(name):
+    params = optax.tree.cast(tree(0), "bfloat16")
+    old, new = stored(name), pickle.loads(pickle.dumps(fnopt.adamw()))
+    assert "rounding" not in old.state_dict(old.init(params))["param_groups"][0]
+    assert "rounding='nearest'" in repr(old)
+    assert new == fnopt.adamw()
 
 
 @pytest.mark.parametrize("name", examples.STATES)
@@ -92,7 +103,7 @@ def test_new_pickles_name_nothing_private(name):
     pickled = pickle.dumps(made)
     texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
     modules = {text for text in texts if text.startswith("fnopt")}
-    assert modules <= {"fnopt.optim", "fnopt.flax"}
+    assert modules <= {"fnopt", "fnopt.optim", "fnopt.flax"}
     copy = pickle.loads(pickled)
     if name in examples.TRANSFORMS:
         assert copy == made

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fnopt
+from tests.helpers import assert_close, assert_same_bits  # noqa: F401
 
 SHAPES = {"a": (37, 5), "b": (129,), "c": ()}
 
@@ -53,19 +54,3 @@ def train(tx, params, gradients, route=by_step, state=None, **options):
 
 def gradients(n, dtype="float32", **kwargs):
     return [normal(100 + i, dtype, **kwargs) for i in range(n)]
-
-
-def assert_same_bits(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a), np.asarray(b)
-        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-
-
-def assert_close(actual, expected, tolerance=1e-6):
-    """Holds each leaf to `tolerance`, relative to its largest element."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert np.asarray(a).dtype == np.asarray(b).dtype
-        a, b = np.asarray(a).astype(complex), np.asarray(b).astype(complex)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=0))

@@ -13,7 +13,7 @@ import fnopt
 from tests.interrupts import AtLine, sigint_after
 from tests.optim.helpers import arrays
 
-SHAPES = {"a": (5, 3), "b": (5, 3), "c": (4,), "late": (2,)}  # The moments of a and b are packed.
+SHAPES = {"a": (5, 3), "b": (5, 3), "c": (4,), "late": (2,)}
 PARAMS, GRADS = arrays(0, shapes=SHAPES), arrays(1, shapes=SHAPES)
 
 
@@ -62,6 +62,7 @@ def at_lines(call, sample=None):
     numbers = range(len(counted.lines))
     if sample is not None:
         last = [i for i in numbers if counted.lines[i][1] in ("keep", "_uninterrupted")]
+        last += numbers[-10:]
         numbers = sorted({*random.Random(0).sample(numbers, sample), *last})
     failed, optimizer = [], make()
     for number in numbers:
@@ -86,14 +87,17 @@ def _audible():
 
 
 @_audible()
-def by_signals(tries):
-    """Sends real SIGINTs into a loop of steps. Returns how many of them left it broken."""
+def by_signals(tries, number=signal.SIGINT):
+    """Sends real signals into a loop of steps. Returns how many of them left it broken."""
     rng, reference, failed = random.Random(0), make(), 0
     expected = [contents(reference)]
     make().step(GRADS)
     for _ in range(tries):
         optimizer, deadline = make(), time.monotonic() + 10
-        with contextlib.suppress(KeyboardInterrupt), sigint_after(rng.uniform(0.001, 0.005)):
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            sigint_after(rng.uniform(0.001, 0.005), number),
+        ):
             while time.monotonic() < deadline:
                 optimizer.step(GRADS)
             raise AssertionError("The signal was lost.")

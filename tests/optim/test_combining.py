@@ -13,7 +13,8 @@ import pytest
 
 import fnopt
 from fnopt import Group, NamedOptimizer, checkpoint
-from tests.optim.helpers import assert_close, assert_same_bits, by_step, by_update, normal, train
+from tests.helpers import assert_close, assert_same_bits
+from tests.optim.helpers import by_step, by_update, normal, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the parameters listed")
 
@@ -326,13 +327,16 @@ def test_a_trailing_member_moves_no_frozen_or_skipped_parameter():
     assert train(tx, params, [params | {"b": None}])[0] == {"a": 2, "b": 1, "c": 1}
 
 
-def test_what_optax_would_ignore_is_warned_of():
-    with pytest.warns(UserWarning, match="rprop keeps 'lr' in its state"):
-        NamedOptimizer(ONES, optax.rprop, lr=0.1)
+def test_what_optax_would_ignore_is_refused():
+    opt = NamedOptimizer(ONES, optax.rprop, lr=0.1)
+    opt.step(ONES)
+    opt.param_groups[0]["lr"] = 0.2
+    with pytest.raises(ValueError, match="keeps 'lr' in its state"):
+        opt.step(ONES)
     saved = NamedOptimizer(ONES, optax.adamax, lr=0.1).state_dict()
-    with pytest.warns(UserWarning, match="saved from adamax, and is loaded into adam"):
+    with pytest.raises(ValueError, match="from adamax, and not from adam"):
         NamedOptimizer(ONES, optax.adam, lr=0.1).load_state_dict(saved)
-    with pytest.warns(UserWarning, match="gradscale= goes to optax"):
+    with pytest.raises(TypeError, match="no option 'gradscale'"):
         train(fnopt.chain(optax.sgd(1.0)), ONES, [ONES], gradscale=2.0)
 
 

@@ -11,10 +11,9 @@ import pytest
 from flax import serialization
 
 import fnopt
+from tests.helpers import assert_close, assert_same_bits
 from tests.optim.helpers import (
     arrays,
-    assert_close,
-    assert_same_bits,
     both_routes,
     both_rules,
     by_step,
@@ -232,12 +231,17 @@ def test_stochastic_rounding_has_the_slope_of_the_unrounded_step(rule, route, gr
     assert slope < -7.9
 
 
-def test_inside_shard_map_each_shard_is_clipped_alone(rule):
-    tx, mesh, split = rule(max_grad_norm=1.0), jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x")
-    local = jax.shard_map(
-        lambda g: tx.step(g, 0 * g, tx.init(g))[1].exp_avg,
-        mesh=mesh,
-        in_specs=split,
-        out_specs=split,
-    )
-    np.testing.assert_allclose(jax.jit(local)(jnp.array([3.0, 4.0])), [0.1, 0.1], rtol=1e-6)
+@both_routes
+def test_the_hessian_by_the_rate_is_finite_from_a_gradient_of_zero(rule, route):
+    def loss(w):
+        return jnp.sum(jnp.array([0.0, 1.0]) * w**2)
+
+    def after_three_steps(lr):
+        tx = rule(lr, max_grad_norm=1.0)
+        start = jnp.ones(2), tx.init(jnp.ones(2))
+        end, _ = jax.lax.scan(
+            lambda c, _: (route(tx, jax.grad(loss)(c[0]), *c), None), start, length=3
+        )
+        return jnp.sum(end[0] ** 2)
+
+    assert jnp.isfinite(jax.hessian(after_three_steps)(0.1))

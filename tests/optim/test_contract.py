@@ -14,8 +14,9 @@ import fnopt
 from fnopt import Group, checkpoint, sharding
 from fnopt.optim.rules import RULES
 from fnopt.tree import flatten
-from tests.optim.helpers import assert_close, assert_same_bits, by_update, normal, train
-from tests.sharding.helpers import assert_same_shardings, make_mesh
+from tests.helpers import assert_close, assert_same_bits, make_mesh
+from tests.optim.helpers import by_update, normal, train
+from tests.sharding.helpers import assert_same_shardings
 
 CASES = {
     "adamw": partial(fnopt.adamw),
@@ -107,8 +108,11 @@ def test_loss_scaling_clipping_and_metrics(rule):
 def test_16_bit_weights_and_moments(rule):
     narrow = optax.tree.cast(PARAMS, "bfloat16")
     exact = train(rule(0.1), optax.tree.cast(narrow, "float32"), [FIRST])
-    assert_same_bits(train(rule(0.1), narrow, [FIRST])[0], optax.tree.cast(exact[0], "bfloat16"))
-    params, state = train(rule(0.1, state_dtype="bfloat16", rounding="stochastic"), narrow, [FIRST])
+    assert_same_bits(
+        train(rule(0.1, rounding="nearest"), narrow, [FIRST])[0],
+        optax.tree.cast(exact[0], "bfloat16"),
+    )
+    params, state = train(rule(0.1, state_dtype="bfloat16"), narrow, [FIRST])
     drawn, values = jax.tree.leaves((params, state[2:])), jax.tree.leaves((exact[0], exact[1][2:]))
     assert {x.dtype.name for x in drawn} == {"bfloat16"}
     drawn, values = np.array(drawn, "float32"), np.array(values)

@@ -11,18 +11,11 @@ import pytest
 
 import fnopt
 from fnopt import interop, sharding
-from fnopt.optim.rules._eight_bit import decode, encode
-from tests.optim.helpers import (
-    arrays,
-    assert_close,
-    assert_same_bits,
-    both_forms,
-    by_update,
-    gradients,
-    train,
-)
+from fnopt.optim._eight_bit import decode, encode
+from tests.helpers import assert_close, assert_same_bits, make_mesh
+from tests.optim.helpers import arrays, both_forms, by_update, gradients, normal, train
 from tests.optim.test_kernel import instruction_set  # noqa: F401
-from tests.sharding.helpers import both_axis_types, make_mesh
+from tests.sharding.helpers import both_axis_types
 
 INT8 = {"state_dtype": "int8", "rounding": "stochastic"}
 M_CODES, V_CODES = np.meshgrid(
@@ -62,15 +55,34 @@ def test_values_out_of_range_take_the_nearest_code():
 
 
 @both_forms
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_moment_that_is_not_finite_stays_nan(bad, fused):
-    """1e30 overflows the second moment alone."""
     tx, good = fnopt.adamw(**INT8, fused=fused), jnp.ones(70)
     params, state = train(tx, {"w": good}, [{"w": good.at[::2].set(bad)}] + [{"w": good}] * 3)
     saved = tx.state_dict(state)["state"]["w"]
     for array in params["w"], saved["exp_avg"], saved["exp_avg_sq"]:
         np.testing.assert_array_equal(np.isnan(array), np.arange(70) % 2 == 0)
     assert_same_bits(tx.load_state_dict(tx.state_dict(state), params), state)
+
+
+@both_forms
+@pytest.mark.parametrize("scale", [1e5, 1e12])
+def test_huge_gradients_take_steps_of_float32s_size(scale, fused):
+    grads = [{"w": scale * normal(i, shapes={"w": (512,)})["w"]} for i in range(30)]
+    moved = [
+        jnp.linalg.norm(
+            train(fnopt.adamw(fused=fused, **settings), {"w": jnp.zeros(512)}, grads)[0]["w"]
+        )
+        for settings in (INT8, {})
+    ]
+    assert moved[0] == pytest.approx(moved[1], rel=0.2)
+
+
+def test_huge_saved_moments_keep_the_size_of_their_step():
+    wide, narrow, ones = fnopt.adamw(), fnopt.adamw(**INT8), {"w": jnp.ones(4)}
+    params, state = train(wide, ones, [{"w": 1e7 * ones["w"]}])
+    entry = narrow.state_dict(narrow.load_state_dict(wide.state_dict(state), params))["state"]["w"]
+    np.testing.assert_allclose(entry["exp_avg"] / entry["exp_avg_sq"] ** 0.5, 10**0.5, rtol=0.05)
 
 
 STEP, COLUMN = np.arange(2000).reshape(-1, 1, 1), np.arange(32).reshape(1, 1, -1)
@@ -228,14 +240,16 @@ def with_codes_for_values():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (partial(fnopt.adamw, state_dtype="int8"), "needs rounding='stochastic'"),
+        (
+            partial(fnopt.adamw, state_dtype="int8", rounding="nearest"),
+            "needs rounding='stochastic'",
+        ),
         (partial(fnopt.adamw, state_dtype="uint8", rounding="stochastic"), "'int8' or None"),
         (partial(fnopt.adamw, amsgrad=True, **INT8), "keeps exp_avg, exp_avg_sq, max_exp_avg_sq"),
         (partial(fnopt.adam, groups=[fnopt.Group("a", amsgrad=True)], **INT8), "without amsgrad"),
         (partial(fnopt.adamax, **INT8), "this adamax keeps exp_avg, exp_inf"),
         (partial(fnopt.sgd, **INT8), "this sgd keeps no moments"),
         (partial(fnopt.muon, **INT8), "this muon keeps momentum_buffer"),
-        (lambda: fnopt.adamw(**INT8).init(arrays(0, "float16")), "'a' is float16"),
         (lambda: fnopt.adamw(**INT8).init(arrays(0, "complex64")), "'a' is complex64"),
         (
             lambda: fnopt.adamw().step(arrays(0), arrays(0), fnopt.adamw(**INT8).init(arrays(0))),

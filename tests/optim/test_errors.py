@@ -54,7 +54,12 @@ def test_bad_settings_are_named(rule, setting):
         (lambda: fnopt.adamax(groups=[Group("a", amsgrad=True)]), "adamax cannot set 'amsgrad'"),
         (lambda: fnopt.adamw(groups=[Group("a", "z*")]), r"'z\*' matches no parameter"),
         (lambda: fnopt.adamw(groups=[Group("a"), Group("*")]), "'a' is in two groups"),
-        (lambda: fnopt.adamw(rounding="stochastic"), "nothing to round"),
+        (lambda: fnopt.adamw(learning_rate=0.1), "no learning_rate=. Use lr="),
+        (lambda: fnopt.adam(b1=0.8), r"betas=\(b1, b2\)"),
+        (lambda: fnopt.adamw(mask=None), r"groups=\[fnopt.Group"),
+        (lambda: fnopt.muon(mu_dtype="bfloat16"), "state_dtype="),
+        (lambda: Group("a", learning_rate=0.1), "use lr="),
+        (lambda: fnopt.adamw(jnp.bfloat16(0.1)), "hyperparam_dtype='float32'"),
     ],
 )
 def test_bad_combinations(make, message):
@@ -71,7 +76,6 @@ def test_bad_combinations(make, message):
         (jnp.ones(2, "float8_e4m3fn"), {}),
         (jnp.tanh, {}),
         (jnp.ones(2, "complex64"), {"state_dtype": "bfloat16"}),
-        (jnp.ones(2, "float16"), {"state_dtype": "bfloat16", "rounding": "stochastic"}),
     ],
 )
 def test_untrainable_parameters_are_named(rule, leaf, settings):
@@ -154,3 +158,20 @@ def test_a_leaf_that_is_no_array_is_named_even_if_frozen():
 def test_hyperparams_must_be_a_dict():
     with pytest.raises(TypeError, match="hyperparams must be a dict"):
         train(fnopt.adamw(), 1.0, [1.0], hyperparams=0.0)
+
+
+@pytest.mark.parametrize("keyword", ["foundinf", "gradscale", "hyperparam", "lr"])
+def test_a_near_miss_of_an_option_is_an_error(keyword):
+    for tx in fnopt.adamw(), fnopt.chain(optax.sgd(1.0)), optax.chain(fnopt.adamw()):
+        with pytest.raises(TypeError, match=f"no option '{keyword}'"):
+            tx.update(1.0, tx.init(1.0), 1.0, **{keyword: True})
+        tx.update(1.0, tx.init(1.0), 1.0, value=1.0)
+
+
+def test_an_nnx_filter_is_no_pattern():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    for pattern in nnx.Not(nnx.LoRAParam), nnx.LoRAParam, nnx.PathContains("a"):
+        with pytest.raises(TypeError, match="wrt="):
+            Group(pattern, frozen=True)
+        with pytest.raises(TypeError, match="wrt="):
+            fnopt.partition({pattern: fnopt.sgd()})

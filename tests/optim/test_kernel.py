@@ -12,16 +12,8 @@ import pytest
 
 import fnopt
 from fnopt.optim.backends import _kernel
-from tests.optim.helpers import (
-    arrays,
-    assert_close,
-    assert_same_bits,
-    both_routes,
-    both_rules,
-    gradients,
-    normal,
-    train,
-)
+from tests.helpers import assert_close, assert_same_bits
+from tests.optim.helpers import arrays, both_routes, both_rules, gradients, normal, train
 
 # Empty, shorter than a vector, with a tail, and several blocks for the thread pool.
 SHAPES = {"empty": (0, 3), "one": (), "short": (7,), "odd": (33, 31), "long": (3, 70_001)}
@@ -68,7 +60,7 @@ def test_kernel_equals_xla_in_every_dtype(rule, instruction_set, x64):
 @both_routes
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_kernel_equals_xla_in_every_size(rule, route):
-    shapes = SHAPES | {f"small{i}": (i % 3 + 1,) for i in range(_kernel.LEAVES_PER_CALL)}
+    shapes = SHAPES | {f"small{i}": (i % 3 + 1,) for i in range(_kernel._LEAVES_PER_CALL)}
     params, grads = arrays(0, shapes=shapes), gradients(3, shapes=shapes)
     kernel, xla = (train(rule(fused=fused), params, grads, route) for fused in (True, False))
     assert_close(kernel, xla)
@@ -82,7 +74,8 @@ def test_every_16_bit_value_is_read_and_rounded_exactly(dtype, instruction_set):
     weights = weights[~(np.abs(wide) < 2.0**-120) | (wide == 0)]
     zeros = np.zeros(weights.shape, np.float32)
     for decay in (0.0, 0.25, 2.0**-9, 2.0**-12, 2.5):
-        ours, _ = train(fnopt.adamw(1.0, weight_decay=decay, fused=True), weights, [zeros])
+        tx = fnopt.adamw(1.0, weight_decay=decay, fused=True, rounding="nearest")
+        ours, _ = train(tx, weights, [zeros])
         with np.errstate(all="ignore"):
             expected = (weights.astype(np.float32) * np.float32(1 - decay)).astype(dtype)
         np.testing.assert_array_equal(np.asarray(ours, np.float32), expected.astype(np.float32))

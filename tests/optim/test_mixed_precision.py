@@ -5,11 +5,10 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import fnopt
-from fnopt.optim.rules._encoding import bfloat16_difference, mix
+from fnopt.optim.encoding import mix, unbiased_update
+from tests.helpers import assert_close, assert_same_bits
 from tests.optim.helpers import (
     arrays,
-    assert_close,
-    assert_same_bits,
     both_forms,
     both_routes,
     both_rules,
@@ -20,7 +19,7 @@ from tests.optim.helpers import (
     train,
 )
 
-STOCHASTIC = {"state_dtype": "bfloat16", "rounding": "stochastic"}
+STOCHASTIC = {"state_dtype": "bfloat16"}
 # `update` takes the kernel only where the moments are not rounded.
 every_path = pytest.mark.parametrize(
     ("route", "fused"), [(by_step, True), (by_step, False), (by_update, None)]
@@ -43,7 +42,7 @@ def mean(x):
 @both_routes
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_weights_are_computed_in_float32_and_rounded_once(dtype, rule, route, fused):
-    tx, params = rule(0.1, weight_decay=0.3, fused=fused), arrays(0, dtype)
+    tx, params = rule(0.1, weight_decay=0.3, fused=fused, rounding="nearest"), arrays(0, dtype)
     narrow, state = train(tx, params, gradients(1), route)
     wide, wide_state = train(tx, jax.tree.map(jnp.float32, params), gradients(1), route)
     assert_same_bits(narrow, jax.tree.map(lambda p: p.astype(dtype), wide))
@@ -70,7 +69,9 @@ def test_the_second_moment_does_not_stall(settings, route, fused):
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
 def test_stochastic_weights_keep_learning(rule, grad_dtype, route, fused):
     weights, grad = jnp.ones(4096, "bfloat16"), jnp.ones(4096, grad_dtype)
-    stuck, _ = repeat(rule(weight_decay=0, fused=fused), route, weights, grad, 1000)
+    stuck, _ = repeat(
+        rule(weight_decay=0, fused=fused, rounding="nearest"), route, weights, grad, 1000
+    )
     moved, _ = repeat(rule(weight_decay=0, fused=fused, **STOCHASTIC), route, weights, grad, 1000)
     assert mean(stuck) == 1
     assert abs(mean(moved)) < 5e-3
@@ -88,11 +89,48 @@ def test_one_stochastic_step_is_unbiased(start, route, fused):
         assert abs(draws.mean() - float(value)) < 4 * draws.std() / 2**9
 
 
+@every_path
+@pytest.mark.parametrize("start", [1.0, -0.3, 6.2e-5, 1e-6, 0.0])
+def test_float16_weights_are_rounded_without_bias(start, route, fused):
+    """The step is far below float16's spacing, which is 6e-8 among its subnormals."""
+    weights, lr = jnp.full(2**16, start, "float16"), max(1e-5 * abs(start), 1e-8)
+    new, _ = train(fnopt.sgd(lr, fused=fused), weights, [jnp.ones_like(weights)], route)
+    draws = np.asarray(new, np.float64)
+    assert len(set(draws)) == 2
+    assert abs(draws.mean() - (float(weights[0]) - lr)) < 4 * draws.std() / 2**8
+
+
+def test_a_state_dict_keeps_its_rounding():
+    narrow = arrays(0, "bfloat16")
+    for tx in fnopt.adamw(), fnopt.adamw(rounding="nearest"), fnopt.adamw(rounding="stochastic"):
+        assert fnopt.from_state_dict(tx.state_dict(tx.init(narrow)), narrow)[0] == tx
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "overrides", "nearest"),
+    [
+        ("bfloat16", "bfloat16", {}, True),
+        ("float32", "bfloat16", {}, False),
+        ("float32", "float32", STOCHASTIC, False),
+        ("bfloat16", "bfloat16", {"state_dtype": "int8"}, False),
+    ],
+)
+def test_a_run_from_pytorch_keeps_only_the_rounding_that_it_had(saved, loaded, overrides, nearest):
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(2, dtype=getattr(torch, saved))
+    weight.grad, optimizer = weight.clone(), torch.optim.AdamW([("w", weight)])
+    optimizer.step()
+    tx, _ = fnopt.from_state_dict(optimizer.state_dict(), {"w": jnp.ones(2, loaded)}, **overrides)
+    assert ("nearest" in repr(tx)) == nearest
+
+
 def test_a_bfloat16_update_is_unbiased_for_any_jump():
     rng = np.random.default_rng(0)
     values = rng.standard_normal((2, 200, 1)) * 2.0 ** rng.integers(-12, 1, (2, 200, 1))
     start, target = jnp.asarray(values, "bfloat16").astype("float32")
-    update = bfloat16_difference(start, target, mix(jnp.arange(2**14, dtype="uint32"))[None])
+    update = unbiased_update(
+        start, target, mix(jnp.arange(2**14, dtype="uint32"))[None], jnp.bfloat16
+    )
     assert (update.astype("bfloat16").astype("float32") == update).all()
     landed = np.asarray((start + update).astype("bfloat16"), np.float64)
     error = np.abs(landed.mean(1) - np.asarray(target[:, 0]))

@@ -11,8 +11,9 @@ from jax.sharding import AxisType
 import fnopt
 from fnopt import Group, sharding
 from fnopt.optim.backends import _matrices
-from tests.optim.helpers import assert_close, by_update, gradients, normal, train
-from tests.sharding.helpers import assert_same_shardings, make_mesh
+from tests.helpers import assert_close, make_mesh
+from tests.optim.helpers import by_update, gradients, normal, train
+from tests.sharding.helpers import assert_same_shardings
 
 
 def error(ours, theirs):
@@ -161,3 +162,14 @@ def test_like_matrices_share_two_exchanges_and_stacks_are_bounded(monkeypatch):
     collectives, result = compiled()
     assert collectives.count("all-to-all") > 2
     assert_close(result, expected)
+
+
+def test_tiny_gradients_with_a_tiny_eps_take_pytorchs_step():
+    torch = pytest.importorskip("torch")
+    grad = 1e-19 * np.random.default_rng(0).standard_normal((16, 32), np.float32)
+    weight = torch.zeros(16, 32)
+    weight.grad = torch.tensor(grad)
+    torch.optim.Muon([weight], lr=1.0, eps=1e-30).step()
+    tx, zeros = fnopt.muon(1.0, eps=1e-30, axes=(1, 0)), jnp.zeros((16, 32))
+    ours, _ = tx.step(grad, zeros, tx.init(zeros))
+    assert np.linalg.norm(ours - weight.numpy()) < 0.02 * np.linalg.norm(weight.numpy())

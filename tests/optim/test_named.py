@@ -6,12 +6,12 @@ import pytest
 
 import fnopt
 from fnopt import Group, NamedOptimizer
+from tests.helpers import assert_close, assert_same_bits
 from tests.optim import helpers
-from tests.optim.helpers import assert_close, assert_same_bits, both_forms, both_rules, train
+from tests.optim.helpers import both_forms, both_rules, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the parameters listed")
 
-# a and b are alike, so their moments share buffers.
 SHAPES = {"a": (5, 3), "b": (5, 3), "c": (4,)}
 
 
@@ -42,7 +42,7 @@ def test_equals_the_pure_step(rule, settings, fused):
     assert_close(snapshot(opt), train(rule(**settings), arrays(0), grads, grad_scale=2.0))
 
 
-def test_packed_moments_step_without_jit():
+def test_a_step_without_jit():
     opt = NamedOptimizer(arrays(0))
     with jax.disable_jit():
         opt.step(arrays(1))
@@ -246,6 +246,6 @@ def test_parameters_may_be_pairs_of_a_name_and_an_array():
         NamedOptimizer([("a", 1.0), ("a", 2.0)])
 
 
-def test_another_rules_hyperparameter_is_warned_of():
-    with pytest.warns(UserWarning, match="adamw has no 'momentum'"):
+def test_another_rules_hyperparameter_is_refused():
+    with pytest.raises(ValueError, match="adamw cannot set 'momentum'"):
         NamedOptimizer(arrays(0), param_groups=[{"params": "*", "momentum": 0.9}])

@@ -12,8 +12,8 @@ from jax.sharding import AxisType, make_single_device_sharding
 import fnopt
 from fnopt import Group, checkpoint, sharding
 from fnopt.tree import flatten
-from tests.optim.helpers import assert_close, assert_same_bits, by_step, by_update, normal
-from tests.sharding.helpers import make_mesh
+from tests.helpers import assert_close, assert_same_bits, make_mesh
+from tests.optim.helpers import by_step, by_update, normal
 
 # The largest leaf is a wave of its own, and the other two share one.
 SHAPES = {"a": (8, 4), "b": (8, 4), "c": (32, 4)}

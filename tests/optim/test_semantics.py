@@ -10,10 +10,9 @@ import pytest
 from flax.core.meta import Partitioned
 
 import fnopt
+from tests.helpers import assert_close, assert_same_bits
 from tests.optim.helpers import (
     arrays,
-    assert_close,
-    assert_same_bits,
     both_forms,
     both_routes,
     both_rules,
@@ -224,3 +223,19 @@ def test_the_counts_saturate(rule, fused):
 def test_a_number_may_be_an_array_of_one_element():
     lr, betas = np.array([[0.5]]), (jnp.array([0.5]), np.array([0.75]))
     assert fnopt.adamw(lr, betas=betas) == fnopt.adamw(0.5, betas=(0.5, 0.75))
+
+
+def test_freezing_wins_and_an_optional_group_may_match_nothing():
+    groups = [
+        fnopt.Group("a", "b", lr=0.5),
+        fnopt.Group("a", frozen=True),
+        fnopt.Group("*.bias", optional=True, lr=9.0),
+    ]
+    params = dict.fromkeys("abc", 1.0)
+    assert train(fnopt.sgd(1.0, groups=groups), params, [params])[0] == {"a": 1, "b": 0.5, "c": 0}
+
+
+@both_forms
+def test_a_denormal_second_moment_gives_no_huge_step(fused):
+    new, _ = train(fnopt.adamw(1.0, eps=1e-30, fused=fused), jnp.zeros(2), [jnp.full(2, 1e-19)])
+    assert ((new < 0) & (new >= -1)).all()

@@ -6,7 +6,8 @@ import pytest
 
 import fnopt
 from fnopt import Group
-from tests.optim.helpers import arrays, assert_same_bits, both_rules, gradients, normal, train
+from tests.helpers import assert_same_bits
+from tests.optim.helpers import arrays, both_rules, gradients, normal, train
 
 GROUPS = [Group("b", lr=0.1, betas=(0.5, 0.6)), Group("c", frozen=True)]
 
@@ -22,10 +23,10 @@ def test_shape_is_pytorchs():
     assert {name: entry["step"] for name, entry in saved["state"].items()} == {"a": 2, "b": 3}
     assert list(saved["state"]["a"]) == ["step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
     common = {"eps": 1e-8, "weight_decay": 0.01, "amsgrad": True, "maximize": False}
-    common |= {"rule": "adamw", "decoupled_weight_decay": True, "count": 3}
+    common |= {"rule": "adamw", "decoupled_weight_decay": True, "count": 3, "rounding": None}
     assert saved["param_groups"] == [
         {"params": ["b"], "lr": 0.1, "betas": (0.5, 0.6), **common},
-        {"params": ["a"], "lr": 0.25, "betas": (0.9, 0.999), **common},
+        {"params": ["a"], "lr": 0.25, "betas": (0.9, 0.999), "schedules": {"lr": None}, **common},
     ]
 
 
@@ -65,20 +66,24 @@ def test_an_override_continues_a_schedule():
     params, state = trained(tx)
     rebuilt, loaded = fnopt.from_state_dict(tx.state_dict(state), params, lr=schedule)
     assert_same_bits(rebuilt.step(normal(1), params, loaded), tx.step(normal(1), params, state))
-    with pytest.warns(UserWarning, match="groups differ in weight_decay"):
-        fnopt.from_state_dict(tx.state_dict(state), params, weight_decay=0.5)
+    with pytest.raises(ValueError, match="groups differ in weight_decay"):
+        fnopt.from_state_dict(tx.state_dict(state), params, lr=schedule, weight_decay=0.5)
+    with pytest.raises(ValueError, match="lr followed a schedule.*pass lr="):
+        fnopt.from_state_dict(tx.state_dict(state), params)
 
 
-def test_differing_constants_and_dropped_state_are_warned_of():
+def test_differing_constants_are_warned_of_and_dropped_state_is_refused():
     params, state = trained(fnopt.adamw())
     saved = fnopt.adamw().state_dict(state)
     with pytest.warns(UserWarning, match="for 'b', lr is 0.1, but was saved as 0.001"):
         fnopt.adamw(groups=GROUPS[:1]).load_state_dict(saved, params)
-    with pytest.warns(UserWarning, match="state of 'c' is dropped"):
+    with pytest.raises(ValueError, match="state for 'c'.*strict=False"):
         fnopt.adamw(groups=GROUPS[1:]).load_state_dict(saved, params)
+    loaded = fnopt.adamw(groups=GROUPS[1:]).load_state_dict(saved, params, strict=False)
+    assert_same_bits(loaded.exp_avg, state.exp_avg | {"c": None})
 
 
-def test_a_resume_that_would_drift_is_warned_of():
+def test_a_resume_that_would_drift_is_refused():
     schedule = optax.linear_schedule(1.0, 0.0, 10)
     tx = fnopt.adamw(schedule, groups=[Group("b", weight_decay=0)])
     params, state = trained(tx)
@@ -87,23 +92,24 @@ def test_a_resume_that_would_drift_is_warned_of():
         group.update(initial_lr=1.0, lr=np.array([0.7]))
     fnopt.from_state_dict(saved, params, lr=schedule)
 
-    with pytest.warns(UserWarning, match="gives 0.6 at step 3, but lr was 0.7"):
+    with pytest.raises(ValueError, match="gives 0.6 at step 3, but lr was 0.7"):
         fnopt.from_state_dict(saved, params, lr=lambda count: schedule(count + 1))
-    with pytest.warns(UserWarning, match="lr stays at 0.7, where a scheduler had taken it from 1"):
+    with pytest.raises(ValueError, match="would stay at 0.7, so pass lr="):
         fnopt.from_state_dict(saved, params)
     fnopt.from_state_dict(saved, params, lr=0.7)
-    with pytest.warns(UserWarning, match="'a', weight_decay is 0.0, but was saved as 0.01"):
+    with pytest.raises(ValueError, match="'a', weight_decay is 0.0, but was saved as 0.01"):
         fnopt.from_state_dict(saved, params, groups=[Group("b", lr=schedule)])
     saved["param_groups"][0]["max_momentum"] = 0.95
-    with pytest.warns(UserWarning, match="cycled betas"):
-        fnopt.from_state_dict(saved, params)
+    with pytest.raises(ValueError, match="so pass betas="):
+        fnopt.from_state_dict(saved, params, lr=schedule)
+    assert "lr=0.7" in repr(fnopt.from_state_dict(saved, params, strict=False)[0])
 
 
-def test_a_tie_under_two_names_is_warned_of():
+def test_a_tie_under_two_names_is_refused():
     tx, params = fnopt.adamw(), {"embed": jnp.arange(6.0).reshape(2, 3)}
     params, state = tx.step(params, params, tx.init(params))
     fnopt.from_state_dict(tx.state_dict(state), params | {"head": -params["embed"]})
-    with pytest.warns(UserWarning, match="'head' equals 'embed' but would be frozen"):
+    with pytest.raises(ValueError, match="'head' equals 'embed' but would be frozen"):
         fnopt.from_state_dict(tx.state_dict(state), params | {"head": params["embed"]})
 
 
@@ -171,7 +177,7 @@ def test_the_algorithm_is_never_guessed():
         fnopt.from_state_dict(adamw, params)
 
 
-def test_names_in_alphabetical_order_are_warned_of():
+def test_names_in_alphabetical_order_are_refused():
     names = [f"layers.{i}.w" for i in range(12)]
     params, tx = dict.fromkeys(names, jnp.ones(2)), fnopt.adamw()
     saved = tx.state_dict(tx.init(params))
@@ -179,9 +185,8 @@ def test_names_in_alphabetical_order_are_warned_of():
     saved["param_groups"][0]["params"] = list(range(12))
     tx.load_state_dict(saved, params, names=names)
     tx.load_state_dict(saved, params, names=dict(enumerate(sorted(names))))
-    with pytest.warns(UserWarning, match="'layers.11.w' before 'layers.2.w'") as caught:
+    with pytest.raises(ValueError, match="'layers.11.w' before 'layers.2.w'"):
         tx.load_state_dict(saved, params, names=sorted(names))
-    assert caught[0].filename == __file__
     with pytest.raises(ValueError, match="names= may be out of order"):
         tx.load_state_dict(saved, params | {"layers.0.w": jnp.ones(3)}, names=names)
 
@@ -197,3 +202,21 @@ def test_a_loaded_state_goes_where_the_parameters_are(library, committed):
     _, state = fnopt.from_state_dict(saved, params)
     assert {(x.device, x.committed) for x in jax.tree.leaves(state)} == {(device, committed)}
     assert state.exp_avg["w"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("name", "key"), [("AdamW", "betas"), ("SGD", "momentum")])
+def test_a_cycled_momentum_follows_pytorch(name, key):
+    torch = pytest.importorskip("torch")
+    weight = torch.tensor(normal(0)["b"])
+    optimizer = getattr(torch.optim, name)([weight], lr=0.1)
+    scheduler, seen = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12), []
+    for grads in gradients(10):
+        group, weight.grad = optimizer.param_groups[0], torch.tensor(grads["b"])
+        seen.append((group["lr"], np.ravel(group[key])[0]))
+        optimizer.step()
+        scheduler.step()
+    lr, cycled = (lambda count, x=x: x[count] for x in jnp.array(seen).T)
+    tx = getattr(fnopt, name.lower())(lr, **{key: (cycled, 0.999) if key == "betas" else cycled})
+    ours, state = train(tx, normal(0)["b"], [grads["b"] for grads in gradients(10)])
+    np.testing.assert_allclose(ours, weight.numpy(), atol=2e-6)
+    assert key in tx.state_dict(state._replace(count=jnp.int32(3)))["param_groups"][0]["schedules"]

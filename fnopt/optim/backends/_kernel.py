@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fnopt.optim.backends._leaf import Pack, Results, Scalars, StepKind, finish_leaf
-from fnopt.optim.rules import compute_dtype
+from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, finish_leaf
+from fnopt.optim.encoding import compute_dtype
 
 # XLA's compile time grows steeply with the number of aliased operands in one call.
-LEAVES_PER_CALL = 32
+_LEAVES_PER_CALL = 32
 
 
 class KernelStatus(NamedTuple):
@@ -54,37 +53,31 @@ def obstacle(platforms: tuple[str, ...], devices: int, kind: StepKind | None) ->
         return reason
     if kind and kind.rule.name not in kernel_status().rules:
         return f"it has no loop for {kind.rule.name}"
-    if kind and kind.emits_updates and kind.encoding.is_lossy:
+    if kind and kind.as_updates and kind.encoding.is_lossy:
         return "`update` needs the moments from before their rounding; `step` does not"
     return None
 
 
-def step(kind: StepKind, table: Scalars, keys: Array, packs: list[Pack]) -> Results:
+def step(kind: StepKind, table: Scalars, keys: Array, leaves: list[Leaf]) -> Stepped:
     """Does what `_xla.step` does."""
-    alone = defaultdict(list)
-    for i, pack in enumerate(packs):
-        if len(pack.params) == 1:
-            alone[len(pack.moments)].append(i)
-    calls = [[i] for i, pack in enumerate(packs) if len(pack.params) > 1]
-    for same in alone.values():
-        calls += [same[i : i + LEAVES_PER_CALL] for i in range(0, len(same), LEAVES_PER_CALL)]
-
+    by_moment_count = defaultdict(list)
+    for row, (_, _, moments) in enumerate(leaves):
+        by_moment_count[len(moments)].append(row)
     columns, structure = jax.tree.flatten(table)
     matrix = jnp.stack(columns, axis=1)
-    starts = [0, *itertools.accumulate(len(pack.params) for pack in packs)]
     results: dict[int, tuple] = {}
-    for call in calls:
-        rows = [row for i in call for row in range(starts[i], starts[i + 1])]
-        results.update(
-            zip(call, _call(kind, rows, matrix, keys, [packs[i] for i in call]), strict=True)
-        )
-    if kind.emits_updates:
+    for alike in by_moment_count.values():
+        for start in range(0, len(alike), _LEAVES_PER_CALL):
+            rows = alike[start : start + _LEAVES_PER_CALL]
+            stepped = _call(kind, rows, matrix, keys, [leaves[row] for row in rows])
+            results.update(zip(rows, stepped, strict=True))
+    if kind.as_updates:
         # XLA fuses the rest into the caller's `apply_updates`, so no update is ever stored.
-        for i, ((grad,), (param,), _) in enumerate(packs):
-            scalars, moments = jax.tree.unflatten(structure, matrix[i]), results[i][1]
-            key = keys[i] if kind.encoding.stochastic else None
-            results[i] = (finish_leaf(kind, scalars, key, grad, param, moments),), moments
-    return [results[i] for i in range(len(packs))]
+        for row, (grad, param, _) in enumerate(leaves):
+            scalars, moments = jax.tree.unflatten(structure, matrix[row]), results[row][1]
+            key = keys[row] if kind.stochastic else None
+            results[row] = finish_leaf(kind, scalars, key, grad, param, moments), moments
+    return [results[row] for row in range(len(leaves))]
 
 
 def squares(factor: Array, grads: list[Array]) -> Array:
@@ -93,15 +86,16 @@ def squares(factor: Array, grads: list[Array]) -> Array:
     return jax.ffi.ffi_call(_target("squares"), result)(factor, *grads)
 
 
-def _call(kind: StepKind, rows: list[int], table: Array, keys: Array, packs: list[Pack]) -> Results:
-    grads = [grad for pack in packs for grad in pack.grads]
-    params = [param for pack in packs for param in pack.params]
-    slots = len(packs[0].moments)
-    moments = [pack.moments[k] for k in range(slots) for pack in packs]
+def _call(
+    kind: StepKind, rows: list[int], table: Array, keys: Array, leaves: list[Leaf]
+) -> Stepped:
+    """One custom call, for leaves with equally many moments. For updates, it moves no parameter."""
+    grads, params, by_leaf = zip(*leaves, strict=True)
+    moments = [moment for slot in zip(*by_leaf, strict=True) for moment in slot]
     operands = [table, keys, *map(_readable, grads, params), *params, *moments]
-    written = moments if kind.emits_updates else params + moments
+    written = moments if kind.as_updates else [*params, *moments]
     if not written:
-        return [(pack.params, ()) for pack in packs]
+        return [(param, ()) for param in params]
     call = jax.ffi.ffi_call(
         _target("step"),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written],
@@ -111,17 +105,12 @@ def _call(kind: StepKind, rows: list[int], table: Array, keys: Array, packs: lis
         *operands,
         rows=np.array(rows, np.int32),
         rule=kind.rule.name,
-        moments=np.int32(slots),
-        stochastic=kind.encoding.stochastic,
-        moves_param=not kind.emits_updates,
+        moments=np.int32(len(by_leaf[0])),
+        stochastic=kind.stochastic,
+        moves_param=not kind.as_updates,
     )
-    first = len(written) - len(moments)
-    new_moments = [tuple(outputs[first + i :: len(packs)]) for i in range(len(packs))]
-    remaining = iter(params if kind.emits_updates else outputs)
-    return [
-        (tuple(next(remaining) for _ in pack.params), pack_moments)
-        for pack, pack_moments in zip(packs, new_moments, strict=True)
-    ]
+    outputs, n = [*params, *outputs] if kind.as_updates else outputs, len(leaves)
+    return [(outputs[i], tuple(outputs[n + i :: n])) for i in range(n)]
 
 
 def _readable(grad: Array, param: Array) -> Array:

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fnopt._common.names import PyTree
-from fnopt.optim.rules import Encoding, MatrixRule, Moments, Rule, change, compute_dtype, noise_like
+from fnopt.optim.encoding import (
+    Encoding,
+    compute_dtype,
+    difference,
+    mix,
+    noise_like,
+    round_randomly,
+    unbiased_update,
+)
+from fnopt.optim.rules import MatrixRule, Moments, Rule
 
 T = TypeVar("T")
 
@@ -20,8 +29,9 @@ class StepKind(NamedTuple):
     rule: Rule
     variants: tuple[Hashable, ...]  # By group.
     encoding: Encoding
+    stochastic: bool  # Whether any weight or moment is rounded at random.
     masked: bool  # Whether any parameter may be inactive.
-    emits_updates: bool  # Whether the result is optax's update in place of the new parameter.
+    as_updates: bool  # Whether the result is optax's update in place of the new parameter.
 
 
 class Scalars(NamedTuple):
@@ -32,17 +42,8 @@ class Scalars(NamedTuple):
     active: Array
 
 
-class Pack(NamedTuple):
-    """Parameters whose moments share buffers: one alone, or several of one shape, stacked."""
-
-    grads: tuple[Array, ...]
-    params: tuple[Array, ...]
-    moments: Moments
-
-
 Leaf: TypeAlias = tuple[Array, Array, Moments]  # A gradient, its parameter and the moments.
-# For each pack: its new parameters or their updates, and its new moments.
-Results: TypeAlias = list[tuple[tuple[Array, ...], Moments]]
+Stepped: TypeAlias = list[tuple[Array, Moments]]  # New parameters or updates, with new moments.
 
 
 def no_update(like: Array) -> Array:
@@ -66,20 +67,18 @@ def step_leaf(
     A `MatrixRule` descends along `direction`, and any other along the gradient.
     """
     s, g, p, noise = _widened(s, key, grad, param, moments)
-    new = _by_parts(
-        partial(kind.rule.accumulate, s.coefficients), g, p, kind.encoding.decode(moments)
-    )
-    stored = jax.tree.map(partial(_if_active, kind, s), kind.encoding.encode(new, noise), moments)
-    return _result(
-        kind, s, grad, param, g if direction is None else direction, p, new, noise
-    ), stored
+    accumulate, encoding = partial(kind.rule.accumulate, s.coefficients), kind.encoding
+    new = _by_parts(accumulate, encoding.clamp_gradient(g), p, encoding.decode(moments))
+    stored = jax.tree.map(partial(_if_active, kind, s), encoding.encode(new, noise), moments)
+    direction = g if direction is None else direction
+    return _descend(kind, s, grad, param, direction, p, new, noise), stored
 
 
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def matrix_of(
     rule: MatrixRule, encoding: Encoding, s: Scalars, grad: Array, param: Array, moments: Moments
 ) -> Array:
-    """What the rule transforms. XLA shares the new moments with `step_leaf`."""
+    """The input of the rule's `transform`. XLA shares the new moments with `step_leaf`."""
     s, g, p, _ = _widened(s, None, grad, param, moments)
     return rule.matrix(
         s.coefficients, g, rule.accumulate(s.coefficients, g, p, encoding.decode(moments))
@@ -92,7 +91,7 @@ def finish_leaf(
 ) -> Array:
     """The second half of `step_leaf`, for moments that are already accumulated."""
     s, g, p, noise = _widened(s, key, grad, param, new)
-    return _result(kind, s, grad, param, g, p, new, noise)
+    return _descend(kind, s, grad, param, g, p, new, noise)
 
 
 def _widened(
@@ -106,7 +105,7 @@ def _widened(
     return s, _by_parts(lambda g: g * s.grad_factor, g), p, noise
 
 
-def _result(
+def _descend(
     kind: StepKind,
     s: Scalars,
     grad: Array,
@@ -116,16 +115,19 @@ def _result(
     moments: Moments,
     noise: Array | None,
 ) -> Array:
+    """The new parameter or its update, in its final dtype. `g` and `p` are the widened inputs."""
     decayed, descent = _by_parts(partial(kind.rule.descend, s.coefficients), g, p, moments)
-    if noise is not None and param.dtype == jnp.bfloat16:
-        result = kind.encoding.round_weight(
-            p, decayed - descent, noise, grad.dtype if kind.emits_updates else None
-        )
+    if noise is not None and param.dtype.itemsize == 2:
+        result = round_randomly(decayed - descent, noise >> 16, param.dtype)
+        if kind.as_updates and grad.dtype == param.dtype:
+            result = unbiased_update(p, result, mix(noise), param.dtype)
+        elif kind.as_updates:
+            result = difference(p, result)
     else:
         # In this order, adding the update to `p` rounds as `decayed - descent` does.
-        result = (change(p, decayed) if kind.emits_updates else decayed) - descent
-    result = _sharded_like(result.astype((grad if kind.emits_updates else param).dtype), param)
-    return _if_active(kind, s, result, no_update(result) if kind.emits_updates else param)
+        result = (difference(p, decayed) if kind.as_updates else decayed) - descent
+    result = _sharded_like(result.astype((grad if kind.as_updates else param).dtype), param)
+    return _if_active(kind, s, result, no_update(result) if kind.as_updates else param)
 
 
 def _if_active(kind: StepKind, s: Scalars, new: Array, old: Array) -> Array:
@@ -141,9 +143,9 @@ def _by_parts(function: Callable[..., T], first: Array, *rest: PyTree) -> T:
 
 
 def on_mesh_of(like: Array, scalar: Array) -> Array:
-    """Moves a scalar over, where leaves lie on several meshes of the same devices."""
-    mesh, own = (jax.typeof(x).sharding.mesh for x in (like, scalar))
-    if mesh.empty or own.empty or mesh == own:
+    """Moves a scalar to the mesh of `like`. Leaves may lie on several meshes of one device set."""
+    mesh, current = (jax.typeof(x).sharding.mesh for x in (like, scalar))
+    if mesh.empty or current.empty or mesh == current:
         return scalar
     return jax.sharding.reshard(scalar, jax.NamedSharding(mesh, jax.P()))
 

@@ -1,7 +1,7 @@
 """The step of a rule that needs each matrix whole.
 
-Like matrices are stacked, and the stack is dealt out so that each matrix has one device for its
-owner. That takes one exchange there and one back, and no device repeats another's arithmetic.
+Matrices of one shape are stacked, and the stack is resharded so that one device owns each matrix.
+That takes one exchange there and one back, and no device repeats another's arithmetic.
 """
 
 import math
@@ -17,7 +17,8 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh
 
 from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, matrix_of, on_mesh_of, step_leaf
-from fnopt.optim.rules import MatrixRule, Moments, compute_dtype
+from fnopt.optim.encoding import compute_dtype
+from fnopt.optim.rules import MatrixRule, Moments
 
 # The stacks are scratch memory. A device owns this many elements at once, or else one matrix.
 OWNED_ELEMENTS = 1 << 25
@@ -37,21 +38,21 @@ def step_matrices(
     under_way: list[int] = []
     owned = 0
     for batch, share in _batches(rule, variants, leaves):
-        own, variant = {i: leaves[i] for i in batch}, variants[batch[0]]
+        inputs, variant = {i: leaves[i] for i in batch}, variants[batch[0]]
         if under_way and owned + share > OWNED_ELEMENTS:
             # Left to itself, XLA may build every stack before it has used the first.
-            own, done = lax.optimization_barrier((own, {i: results[i] for i in under_way}))
+            inputs, done = lax.optimization_barrier((inputs, {i: results[i] for i in under_way}))
             results, under_way, owned = results | done, [], 0
         under_way, owned = under_way + batch, owned + share
 
-        matrices = [matrix_of(rule, kind.encoding, scalars[i][0], *own[i]) for i in batch]
+        matrices = [matrix_of(rule, kind.encoding, scalars[i][0], *inputs[i]) for i in batch]
         c = jax.tree.map(itemgetter(np.array(batch)), table.coefficients)
         shape = matrices[0].shape
         sizes = (math.prod(shape[x] for x in side) for side in rule.sides(variant, len(shape)))
         scale = rule.scale(variant, *sizes)
         for i, x in zip(batch, _transformed(rule, variant, c, matrices), strict=True):
-            direction = scale * x.astype(compute_dtype(own[i][1].dtype))
-            results[i] = step_leaf(kind, *scalars[i], *own[i], direction)
+            direction = scale * x.astype(compute_dtype(inputs[i][1].dtype))
+            results[i] = step_leaf(kind, *scalars[i], *inputs[i], direction)
     return [results[i] for i in leaves]
 
 
@@ -74,7 +75,7 @@ def _batches(
 
 
 def owner_count(mesh: AbstractMesh) -> int:
-    """How many devices share the matrices. Inside `shard_map`, each keeps to what it has."""
+    """How many devices share the matrices. Inside `shard_map`, each computes its own copy."""
     return 1 if mesh.empty or mesh.manual_axes else mesh.size
 
 
@@ -136,8 +137,8 @@ def _on_owners(
     # The partitioner finds an all-to-all for one mesh axis at a time, the innermost first.
     # Given several at once, it gathers the whole stack on every device.
     free = [jax.P.UNCONSTRAINED] * (stack.ndim - 1)
-    may_be_dealt = was_stack and length % mesh.shape[axes[0]] == 0
-    stages = [jax.P(axes[:n] or None, *free) for n in range(may_be_dealt, len(axes))]
+    may_be_sharded = was_stack and length % mesh.shape[axes[0]] == 0
+    stages = [jax.P(axes[:n] or None, *free) for n in range(may_be_sharded, len(axes))]
     for spec in stages:
         stack = lax.with_sharding_constraint(stack, jax.NamedSharding(mesh, spec))
     stack = jax.shard_map(function, mesh=mesh, in_specs=jax.P(axes), out_specs=jax.P(axes))(

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnopt.optim.backends._leaf import Leaf, Pack, Results, Scalars, StepKind, on_mesh_of, step_leaf
+from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, on_mesh_of, step_leaf
 from fnopt.optim.backends._matrices import step_matrices
-from fnopt.optim.backends._offload import Stepped, in_waves
-from fnopt.optim.rules import MatrixRule, Moments, compute_dtype
+from fnopt.optim.backends._offload import in_waves
+from fnopt.optim.encoding import compute_dtype
+from fnopt.optim.rules import MatrixRule
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
@@ -26,12 +27,11 @@ def step(
     platform: str | None,
     table: Scalars,
     keys: Array,
-    packs: list[Pack],
-) -> Results:
+    leaves: list[Leaf],
+) -> Stepped:
     """Steps each parameter by its row of `groups`, `table` and `keys`. Like shapes are adjacent."""
-    leaves = [leaf for pack in packs for leaf in _unstack(pack)]
     # The keys travel as two exact halves, so that a leaf's scalars all have one dtype.
-    halves = (keys >> 16, keys & 0xFFFF) if kind.encoding.stochastic else ()
+    halves = (keys >> 16, keys & 0xFFFF) if kind.stochastic else ()
     columns = [*jax.tree.leaves(table), *(half.astype(table.active.dtype) for half in halves)]
     isolates = platform in ("cuda", "rocm") and any(isinstance(column, Array) for column in columns)
     reader = _isolated(columns) if isolates else lambda rows: lambda k, i: columns[k][rows[i]]
@@ -47,8 +47,7 @@ def step(
             return step_matrices(kind, kind.rule, groups, table, by_row, wave)
         return [step_leaf(kind, *by_row[i], *leaf) for i, leaf in wave.items()]
 
-    stepped = iter(in_waves(kind.rule, step_wave, leaves))
-    return [_stack([next(stepped) for _ in pack.params]) for pack in packs]
+    return in_waves(kind.rule, step_wave, leaves)
 
 
 def _isolated(columns: list[Array]) -> Callable[[list[int]], Reader]:
@@ -59,8 +58,8 @@ def _isolated(columns: list[Array]) -> Callable[[list[int]], Reader]:
     negated = lax.optimization_barrier(-jnp.stack([columns[k] for k in traced], axis=1))
 
     def reader(rows: list[int]) -> Reader:
-        own = lax.optimization_barrier(-negated[rows[0] : rows[-1] + 1])
-        return lambda k, i: own[i, traced.index(k)] if k in traced else columns[k][rows[i]]
+        part = lax.optimization_barrier(-negated[rows[0] : rows[-1] + 1])
+        return lambda k, i: part[i, traced.index(k)] if k in traced else columns[k][rows[i]]
 
     return reader
 
@@ -73,12 +72,12 @@ def _scalars(
     Each read costs compile time, and on a TPU kernels, so what a group shares is read once.
     """
     columns, structure = jax.tree.flatten_with_path(table)
-    own = {*kind.rule.per_parameter, *(["active"] if kind.masked else [])}
+    per_leaf = {*kind.rule.per_parameter, *(["active"] if kind.masked else [])}
     scalars = []
     for i, group in enumerate(groups):
-        rows = (i if path[-1].name in own else groups.index(group) for path, _ in columns)
+        rows = (i if path[-1].name in per_leaf else groups.index(group) for path, _ in columns)
         key = None
-        if kind.encoding.stochastic:
+        if kind.stochastic:
             high, low = (read(len(columns) + k, i).astype(jnp.uint32) for k in (0, 1))
             key = high << 16 | low
         scalars.append(
@@ -95,14 +94,3 @@ def squares(_platform: str | None, factor: Array, grads: list[Array]) -> Array:
         g *= on_mesh_of(g, factor.astype(g.dtype))
         sums.append(jnp.sum((g * g.conj()).real).astype(factor.dtype))
     return jnp.stack([on_mesh_of(sums[0], one) for one in sums])
-
-
-def _unstack(pack: Pack) -> list[Leaf]:
-    moments = [pack.moments] if len(pack.params) == 1 else zip(*pack.moments, strict=True)
-    return list(zip(pack.grads, pack.params, moments, strict=True))
-
-
-def _stack(leaves: list[tuple[Array, Moments]]) -> tuple[tuple[Array, ...], Moments]:
-    results, moments = zip(*leaves, strict=True)
-    stacked = moments[0] if len(leaves) == 1 else map(jnp.stack, zip(*moments, strict=True))
-    return results, tuple(stacked)

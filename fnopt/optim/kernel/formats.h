@@ -51,35 +51,48 @@ FNOPT_INLINE Float16 ToFloat16(float x) {
   return static_cast<Float16>(sign | (x != x ? 0x7e00 : number));
 }
 
+// Rounds to one of the two neighbours in Float16, by 16 bits of `noise`. Below its smallest normal
+// number, Float16 is spaced as in the octave above that number.
+FNOPT_INLINE float RoundToFloat16(float x, uint32_t noise) {
+  const float shift = std::abs(x) < 0x1p-14f ? 0x1p-14f : 0.0f;
+  const uint32_t bits = (BitCast<uint32_t>(std::abs(x) + shift) + (noise >> 3)) & ~0x1fffu;
+  return x != x ? x : std::copysign(BitCast<float>(bits) - shift, x);
+}
+
 // Drops 16 bits after adding `carry`, which decides the direction of the rounding.
 FNOPT_INLINE BFloat16 ToBFloat16(float x, uint32_t carry) {
   return static_cast<BFloat16>((x != x ? 0x7fc00000 : BitCast<uint32_t>(x) + carry) >> 16);
 }
 
-// Rounds to nearest even or, for a stochastic BFloat16, by 16 bits of `noise`.
+// Rounds to nearest even or, if kStochastic, by 16 bits of `noise`.
 template <class To, bool kStochastic, class From>
 FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
   if constexpr (std::is_same_v<To, BFloat16>) {
     return ToBFloat16(x, kStochastic ? noise : 0x7fff + ((BitCast<uint32_t>(x) >> 16) & 1));
   } else if constexpr (std::is_same_v<To, Float16>) {
-    return ToFloat16(x);
+    return ToFloat16(kStochastic ? RoundToFloat16(x, noise) : x);
   } else {
     return x;
   }
 }
 
-// The code of rules/_eight_bit.py, which explains it.
+// The code of _eight_bit.py, which explains it.
 namespace eight_bit {
 
 constexpr int32_t kOctave = 1 << 23, kOrigin = 61 * kOctave, kOffsetBits = 123 * kOctave;
 constexpr int32_t kFineFrom = 12, kFineOctaves = 54, kOctaves = 93, kNotFinite = -128;
 constexpr int32_t kInfinity = 0x7f800000, kMagnitude = 0x7fffffff;
-constexpr float kOffset = 1.0f / 16;
+constexpr float kOffset = 1.0f / 16, kLargestGradient = 11585;
 
 // By value, since GCC turns std::clamp's references into branches.
 FNOPT_INLINE int32_t Clamp(int32_t x, int32_t low, int32_t high) {
   x = x < low ? low : x;
   return x > high ? high : x;
+}
+
+FNOPT_INLINE float ClampGradient(float g) {
+  const float size = std::abs(g);
+  return (size > kLargestGradient) & (size < INFINITY) ? std::copysign(kLargestGradient, g) : g;
 }
 
 FNOPT_INLINE int32_t BitsOf(int32_t v_code) {
@@ -139,7 +152,7 @@ FNOPT_INLINE void Store(const std::array<S, kCount>& numbers, S* to) {
   }
 }
 
-// The same hash as `mix` in rules/_encoding.py.
+// The same hash as `mix` in encoding.py.
 FNOPT_INLINE uint32_t Mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;

@@ -44,8 +44,7 @@ StepLoop PickStepLoop(bool stochastic, bool moves_param) {
   constexpr bool kNarrow = std::is_same_v<M, BFloat16> && std::is_same_v<T, float>;
   constexpr bool kReadable = std::is_same_v<G, P> || std::is_same_v<G, T>;
   if constexpr (std::is_same_v<M, Code>) {
-    constexpr bool kRounds = std::is_same_v<P, float> || std::is_same_v<P, BFloat16>;
-    if constexpr (kReadable && kRounds && kHasCodes<Rule>) {
+    if constexpr (kReadable && std::is_same_v<T, float> && kHasCodes<Rule>) {
       if (stochastic && moves_param) {
         return Isa::template Run<Step<Rule, P, G, M, true, true>, const Leaf&>;
       }
@@ -57,7 +56,7 @@ StepLoop PickStepLoop(bool stochastic, bool moves_param) {
       }
       return nullptr;
     }
-    if constexpr (kNarrow || std::is_same_v<P, BFloat16>) {
+    if constexpr (kNarrow || sizeof(P) == 2) {
       if (stochastic) return Isa::template Run<Step<Rule, P, G, M, true, true>, const Leaf&>;
     }
     return Isa::template Run<Step<Rule, P, G, M, false, true>, const Leaf&>;
@@ -90,8 +89,8 @@ struct StepJob {
   void Finish() const {}
 };
 
-// `buffers` holds n gradients, n parameters, and then each moment in turn: n buffers, or one
-// that packs all n. The results alias the operands, which are therefore written in place.
+// `buffers` holds n gradients, n parameters, and then n buffers for each moment in turn.
+// The results alias the operands, which are therefore written in place.
 // A gradient has its parameter's type or the widened one, and a moment that, BFloat16 or Code.
 // Leaf i has the noise key and the row of the table at `rows[i]`. A row holds the gradient's
 // factor, the rule's coefficients, and whether the leaf is active.
@@ -102,8 +101,7 @@ ffi::Future StepCall(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi
                      bool stochastic, bool moves_param) {
   const auto buffer = [&](size_t i) { return buffers.get<ffi::AnyBuffer>(i).value(); };
   const size_t n = rows.size(), columns = table.dimensions().back();
-  const bool packed = buffers.size() == 2 * n + moments;
-  const auto moment = [&](size_t k, size_t i) { return buffer(2 * n + (packed ? k : k * n + i)); };
+  const auto moment = [&](size_t k, size_t i) { return buffer((2 + k) * n + i); };
 
   StepJob job;
   std::vector<Block> blocks;
@@ -131,10 +129,7 @@ ffi::Future StepCall(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi
     Leaf leaf{param.untyped_data(), grad.untyped_data(), {}, scalar(0), {},
               keys.typed_data()[rows[i]]};
     for (size_t k = 0; k < columns - 2; ++k) leaf.coefficients[k] = scalar(k + 1);
-    for (int32_t k = 0; k < moments; ++k) {
-      const size_t offset = packed ? i * (moment(k, i).size_bytes() / n) : 0;
-      leaf.moments[k] = static_cast<char*>(moment(k, i).untyped_data()) + offset;
-    }
+    for (int32_t k = 0; k < moments; ++k) leaf.moments[k] = moment(k, i).untyped_data();
     job.leaves.emplace_back(loop, leaf);
     if (scalar(columns - 1) != 0) AppendBlocks(blocks, i, RealSize(param));
   }

@@ -79,7 +79,7 @@ struct Step {
       T moments[kMostMoments] = {};
       int32_t m_code = static_cast<int8_t>(x), v_code = static_cast<uint8_t>(y);
       eight_bit::Decode(m_code, v_code, moments[0], moments[1]);
-      moved = Rule::Apply(c, Widen(param), grad, moments);
+      moved = Rule::Apply(c, Widen(param), eight_bit::ClampGradient(grad), moments);
       eight_bit::Encode(moments[0], moments[1], noise & 0xffff, m_code, v_code);
       x = static_cast<Code>(m_code), y = static_cast<Code>(v_code);
     } else {

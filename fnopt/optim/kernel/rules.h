@@ -20,7 +20,7 @@ FNOPT_INLINE T Maximum(T a, T b) {
   return ((a > b) | (a != a)) ? a : b;
 }
 
-// What decay is taken from, so that an infinite parameter gives no NaN.
+// Clamps infinities, so that weight decay does not turn them into NaN.
 template <class T>
 FNOPT_INLINE T Finite(T p) {
   return std::clamp(p, -std::numeric_limits<T>::max(), std::numeric_limits<T>::max());
@@ -48,7 +48,8 @@ struct AdamW {
     m = FirstMoment(c, m, g);
     v = T(c.beta2) * v + T(c.one_minus_beta2) * g * g;
     peak = kAMSGrad ? Maximum(peak, v) : v;
-    const T denominator = std::sqrt(peak) * T(c.rsqrt_correction2) + T(c.eps);
+    constexpr T kTiny = std::numeric_limits<T>::min();
+    const T denominator = std::sqrt(peak < kTiny ? kTiny : peak) * T(c.rsqrt_correction2) + T(c.eps);
     return p * T(1 - c.shrinkage) - T(c.step_size) * m / denominator;
   }
 };

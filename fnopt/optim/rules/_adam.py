@@ -1,16 +1,15 @@
-"""AdamW and Adam, which differ only in their weight decay."""
+"""AdamW, and its relatives Adam and Adamax."""
 
 # ruff: noqa: ARG002, RUF012
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from fnopt._common.names import PyTree
-from fnopt.optim.rules._hyperparameters import (
-    Scalar,
+from fnopt._common.names import PyTree, listing
+from fnopt.optim.hyperparameters import (
+    ScalarOrSchedule,
     Values,
     flag,
     flag_or_tracer,
@@ -43,6 +42,15 @@ class AdamState(NamedTuple):
     max_exp_avg_sq: PyTree
 
 
+class AdamaxState(NamedTuple):
+    """The state of `adamax`, laid out like `AdamWState`."""
+
+    count: Array  # type: ignore[assignment]
+    steps: Array
+    exp_avg: PyTree
+    exp_inf: PyTree
+
+
 class Coefficients(NamedTuple):
     has_momentum: Array  # beta1 > 0
     one_minus_beta1: Array
@@ -55,19 +63,13 @@ class Coefficients(NamedTuple):
     rsqrt_correction2: Array  # 1 / sqrt(1 - beta2**t)
 
 
-def _betas(what: str, value: Sequence[Scalar]) -> tuple[Scalar, ...]:
+def _betas(what: str, value: Sequence[ScalarOrSchedule]) -> tuple[ScalarOrSchedule, ...]:
     if not hasattr(value, "__len__") or len(value) != 2:
         raise ValueError(f"{what} must be a pair, but it is {value!r}.")
-    return tuple(number(f"Each of {what}", beta, below=1) for beta in value)
+    return tuple(number_or_schedule(f"Each of {what}", beta, below=1) for beta in value)
 
 
-def _log(beta: Scalar) -> Scalar:
-    # The floor stands for log(0). It gives the same correction, and stays finite.
-    traced, floor = isinstance(beta, Array), 1e-30
-    return jnp.log(jnp.maximum(beta, floor)) if traced else math.log(max(beta, floor))
-
-
-def first_moment(c: Coefficients, exp_avg: Array, grad: Array) -> Array:
+def _first_moment(c: Coefficients, exp_avg: Array, grad: Array) -> Array:
     """Interpolates toward `grad`. With a beta1 of 0 it is exactly `grad`, however small that is."""
     start = c.has_momentum * exp_avg
     return start + c.one_minus_beta1 * (grad - start)
@@ -93,39 +95,35 @@ class AdamW(Rule[Coefficients]):
     def slots_of(self, variant: tuple[bool, ...]) -> tuple[str, ...]:
         return self.slots[: 2 + any(variant)]
 
-    def carried(self, entry: Values) -> Values:
+    def with_optional_slots(self, entry: Values) -> Values:
         return {"max_exp_avg_sq": entry.get("exp_avg_sq"), **entry}
 
-    def numbers(self, values: Values) -> Sequence[Scalar]:
-        beta1, beta2 = values["betas"]  # In float32, 1 - 0.999 has only five good digits.
-        return values["eps"], 1 - beta1, beta2, 1 - beta2, _log(beta1), _log(beta2)
-
-    def coefficients(
-        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
-    ) -> Coefficients:
-        eps, one_minus_beta1, beta2, one_minus_beta2, log1, log2 = numbers
+    def coefficients(self, h: Values, t: Array) -> Coefficients:
+        lr, weight_decay, (beta1, beta2) = h["lr"].value, h["weight_decay"].value, h["betas"]
         return Coefficients(
-            has_momentum=(one_minus_beta1 < 1).astype(t.dtype),
-            one_minus_beta1=one_minus_beta1,
-            beta2=beta2,
-            one_minus_beta2=one_minus_beta2,
-            eps=eps,
+            has_momentum=(beta1.complement < 1).astype(t.dtype),
+            one_minus_beta1=beta1.complement,
+            beta2=beta2.value,
+            one_minus_beta2=beta2.complement,
+            eps=h["eps"].value,
             weight_decay=weight_decay,
             shrinkage=shrinkage(lr, weight_decay),
             # 1 - beta**t would cancel most of its digits while t is small.
-            step_size=lr / -jnp.expm1(t * log1),
-            rsqrt_correction2=1 / jnp.sqrt(-jnp.expm1(t * log2)),
+            step_size=lr / -jnp.expm1(t * beta1.log),
+            rsqrt_correction2=1 / jnp.sqrt(-jnp.expm1(t * beta2.log)),
         )
 
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
-        exp_avg = first_moment(c, moments[0], grad)
+        exp_avg = _first_moment(c, moments[0], grad)
         exp_avg_sq = c.beta2 * moments[1] + c.one_minus_beta2 * grad * grad
         return exp_avg, exp_avg_sq, *(jnp.maximum(peak, exp_avg_sq) for peak in moments[2:])
 
     def descend(
         self, c: Coefficients, grad: Array, param: Array, moments: Moments
     ) -> tuple[Array, Array]:
-        denominator = sqrt(moments[-1]) * c.rsqrt_correction2 + c.eps
+        # XLA flushes a denormal second moment to 0. With a tiny eps, the step would then explode.
+        root = sqrt(moments[-1], floor=float(jnp.finfo(param.dtype).tiny))
+        denominator = root * c.rsqrt_correction2 + c.eps
         return param - c.shrinkage * finite(param), c.step_size * moments[0] / denominator
 
     def mismatch(self, group: Values) -> str | None:
@@ -149,10 +147,8 @@ class Adam(AdamW):
     state_type = AdamState
     markers = {"decoupled_weight_decay": False}
 
-    def coefficients(
-        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
-    ) -> Coefficients:
-        return super().coefficients(lr, weight_decay, numbers, t)._replace(shrinkage=0 * lr)
+    def coefficients(self, h: Values, t: Array) -> Coefficients:
+        return super().coefficients(h, t)._replace(shrinkage=0 * h["lr"].value)
 
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
         return super().accumulate(c, grad + c.weight_decay * finite(param), param, moments)
@@ -161,3 +157,26 @@ class Adam(AdamW):
         if group.get("weight_decay") and group.get("decoupled_weight_decay"):
             return "it is AdamW's, whose weight decay is decoupled from the gradient"
         return Rule.mismatch(self, group)
+
+
+class Adamax(AdamW):
+    name, title = "adamax", "Adamax"
+    state_type = AdamaxState
+    hyperparameters = {k: check for k, check in AdamW.hyperparameters.items() if k != "amsgrad"}
+    structural = ()
+    saved_fields = ("step", "exp_avg", "exp_inf")
+    markers = {}
+
+    def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
+        grad += c.weight_decay * finite(param)
+        exp_avg = _first_moment(c, moments[0], grad)
+        return exp_avg, jnp.maximum(c.beta2 * moments[1], jnp.abs(grad) + c.eps)
+
+    def descend(
+        self, c: Coefficients, grad: Array, param: Array, moments: Moments
+    ) -> tuple[Array, Array]:
+        return param, c.step_size * moments[0] / moments[1]
+
+    def mismatch(self, group: Values) -> str | None:
+        foreign = group.keys() & {"amsgrad", "decoupled_weight_decay"}
+        return f"a param group has {listing(foreign)}" if foreign else Rule.mismatch(self, group)

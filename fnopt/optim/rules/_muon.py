@@ -4,14 +4,15 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
 from fnopt._common.names import PyTree
-from fnopt.optim.rules._hyperparameters import (
+from fnopt.optim.hyperparameters import (
+    Axes,
     Scalar,
     Values,
     flag_or_tracer,
@@ -20,9 +21,6 @@ from fnopt.optim.rules._hyperparameters import (
 )
 from fnopt.optim.rules._rule import MatrixRule, Moments, Sides, finite, shrinkage, sqrt
 from fnopt.optim.rules._sgd import momentum
-
-Side: TypeAlias = int | tuple[int, ...]
-Axes: TypeAlias = tuple[Side, Side] | None
 
 _FLAX_KERNEL = 0, 1
 
@@ -79,7 +77,7 @@ def _adjust_lr_fn(what: str, value: object) -> object:
 
 
 def _axes(what: str, value: Any) -> Axes:
-    def side(axes: Any) -> Side:
+    def side(axes: Any) -> int | tuple[int, ...]:
         return (
             tuple(map(operator.index, axes)) if isinstance(axes, Sequence) else operator.index(axes)
         )
@@ -136,15 +134,18 @@ class Muon(MatrixRule[Coefficients]):
                 f"has shape {shape}."
             )
 
-    def numbers(self, values: Values) -> Sequence[Scalar]:
-        m, nesterov = values["momentum"], 1.0 * values["nesterov"]
-        mix = nesterov * (1 - m), nesterov * m + (1 - nesterov)
-        return m, 1 - m, *mix, values["eps"], *values["ns_coefficients"]
-
-    def coefficients(
-        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
-    ) -> Coefficients:
-        return Coefficients(lr, shrinkage(lr, weight_decay), *numbers)
+    def coefficients(self, h: Values, t: Array) -> Coefficients:
+        lr, m, nesterov = h["lr"].value, h["momentum"], h["nesterov"]
+        return Coefficients(
+            lr,
+            shrinkage(lr, h["weight_decay"].value),
+            m.value,
+            m.complement,
+            nesterov.value * m.complement,
+            nesterov.value * m.value + nesterov.complement,
+            h["eps"].value,
+            *(x.value for x in h["ns_coefficients"]),
+        )
 
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
         return (c.momentum * moments[0] + c.one_minus_momentum * grad,)
@@ -163,7 +164,7 @@ class Muon(MatrixRule[Coefficients]):
         """The Newton-Schulz iteration. It rounds to bfloat16 exactly where PyTorch does."""
         tall = x.shape[1] > x.shape[2]
         x = x.mT if tall else x
-        norm = _rounded(sqrt(jnp.sum(_wide(x) ** 2, (1, 2), keepdims=True)))
+        norm = _rounded(_frobenius_norm(_wide(x)))
         x = _rounded(_wide(x) / _wide(_rounded(jnp.maximum(_wide(norm), _wide(c.eps)))))
         for _ in range(variant.ns_steps):
             gram = _rounded(_product(x, x.mT))
@@ -180,6 +181,13 @@ class Muon(MatrixRule[Coefficients]):
         self, c: Coefficients, grad: Array, param: Array, moments: Moments
     ) -> tuple[Array, Array]:
         return param - c.shrinkage * finite(param), c.lr * grad
+
+
+def _frobenius_norm(x: Array) -> Array:
+    """XLA flushes the squares of tiny elements to 0, so the same pass also sums them scaled up."""
+    plain, scaled = (jnp.sum(y**2, (1, 2), keepdims=True) for y in (x, x.clip(-1, 1) * 2.0**80))
+    is_tiny = plain < 2.0**-80
+    return sqrt(jnp.where(is_tiny, scaled, plain)) * jnp.where(is_tiny, 2.0**-80, 1)
 
 
 def _product(x: Array, y: Array) -> Array:

@@ -1,16 +1,15 @@
-"""What an algorithm has to say about itself, and the arithmetic that several share."""
+"""The interface of an algorithm, and the arithmetic that several algorithms share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fnopt._common.names import listing
-from fnopt.optim.rules._hyperparameters import Check, Scalar, Values
+from fnopt.optim.hyperparameters import Check, Values
 
 Moments: TypeAlias = tuple[Array, ...]
 Sides: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
@@ -31,16 +30,16 @@ class State(Protocol):
 class Rule(ABC, Generic[C]):
     """An algorithm. `C` is the NamedTuple of the scalars that one parameter's step needs."""
 
-    name: str  # That of its function in fnopt, and of its loops in kernel/rules.h.
-    title: str  # That of its class in PyTorch.
+    name: str  # The name of its function in fnopt, and of its loops in kernel/rules.h.
+    title: str  # The name of its class in PyTorch.
     state_type: type[Any]
     hyperparameters: Mapping[str, Check]  # With `lr`, `weight_decay` and perhaps `maximize`.
-    structural: tuple[str, ...] = ()  # The hyperparameters that no single step can replace.
-    slot_option: str = ""  # The hyperparameter that decides which slots a parameter has.
+    structural: tuple[str, ...] = ()  # The hyperparameters that are compiled into the step.
+    slot_option: str = ""  # The hyperparameter that decides which moments a parameter has.
     per_parameter: tuple[str, ...] = ()  # The coefficients that differ within a group.
-    saved_fields: tuple[str, ...]  # What each entry of PyTorch's state dict has.
-    markers: Values = MappingProxyType({})  # What tells it from its kin in PyTorch's groups.
-    implied_by_torch: Values = MappingProxyType({})  # The hyperparameters that only fnopt has.
+    saved_fields: tuple[str, ...]  # The keys of a parameter's entry in PyTorch's state dict.
+    markers: Values = MappingProxyType({})  # The group keys that distinguish Adam from AdamW.
+    implied_by_torch: Values = MappingProxyType({})  # PyTorch's fixed value for fnopt's own keys.
     elementwise = True
 
     @property
@@ -57,23 +56,12 @@ class Rule(ABC, Generic[C]):
     def torch_counts_steps(self) -> bool:
         return "step" in self.saved_fields
 
-    def check_state(self, state: object, call: str) -> None:
-        """Raises unless `state` is this rule's. `call` shows the right order of arguments."""
-        if not isinstance(state, self.state_type):
-            raise TypeError(
-                f"The state must be the {self.state_type.__name__} that `init` returns, but it is "
-                f"a {type(state).__name__}. Mind the order of the arguments: {call}."
-            )
-
     def variant(self, values: Values) -> Hashable:
-        """What the compiled step must know of a group's hyperparameters. The rest is data.
-
-        It raises if they do not go together.
-        """
+        """The part of a group's hyperparameters that is compiled in. Raises if they conflict."""
         return tuple(values[key] for key in self.structural)
 
     def slots_of(self, _variant: Any) -> tuple[str, ...]:
-        """The slots that a parameter of such a group has. They are the first of `slots`."""
+        """The moments that a parameter of such a group has. They are a prefix of `slots`."""
         return self.slots
 
     def check_param(self, _variant: Any, _name: str, _param: Array) -> None:
@@ -83,19 +71,16 @@ class Rule(ABC, Generic[C]):
         """A group's hyperparameters as a state dict has them."""
         return values
 
-    def carried(self, entry: Values) -> Values:
-        """A parameter's saved state, with a start for each slot that an edit may switch on."""
+    def with_optional_slots(self, entry: Values) -> Values:
+        """A parameter's saved state, with a first value for moments that an edit can switch on."""
         return entry
 
     @abstractmethod
-    def numbers(self, values: Values) -> Sequence[Scalar]:
-        """A group's other hyperparameters as numbers, in Python's doubles unless one is traced."""
+    def coefficients(self, h: Values, t: Array) -> C:
+        """The scalars of step number `t`, as vectors with an element for each parameter.
 
-    @abstractmethod
-    def coefficients(self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array) -> C:
-        """Vectors with an element for each parameter, whose step number `t` this is.
-
-        All arithmetic on scalars belongs here. In a leaf's step it would cost a GPU kernel.
+        `h` has a `Number` of such vectors for each hyperparameter that is not structural. All
+        arithmetic on scalars belongs here, since in a leaf's step it would cost a GPU kernel.
         """
 
     @abstractmethod
@@ -104,7 +89,7 @@ class Rule(ABC, Generic[C]):
 
     @abstractmethod
     def descend(self, c: C, grad: Array, param: Array, moments: Moments) -> tuple[Array, Array]:
-        """From the new moments, the decayed parameter and what to subtract from that."""
+        """Given the new moments, returns the decayed parameter and the amount to subtract."""
 
     def mismatch(self, group: Values) -> str | None:
         """Says why a saved param group, fnopt's or PyTorch's, is not this rule's, if it is not."""
@@ -130,7 +115,7 @@ class MatrixRule(Rule[C]):
 
     @abstractmethod
     def matrix(self, c: C, grad: Array, moments: Moments) -> Array:
-        """From the new moments, element by element, what `transform` is to work on."""
+        """Given the new moments, returns the input of `transform`, element by element."""
 
     @abstractmethod
     def transform(self, variant: Any, c: C, x: Array) -> Array:
@@ -141,7 +126,7 @@ class MatrixRule(Rule[C]):
 
 
 def finite(param: Array) -> Array:
-    """What decay is taken from, so that an infinite parameter (a mask, say) gives no NaN."""
+    """Clamps infinities, so that weight decay does not turn a mask of them into NaN."""
     largest = jnp.finfo(param.dtype).max
     return lax.clamp(-largest, param, largest)
 
@@ -156,11 +141,7 @@ def shrinkage(lr: Array, weight_decay: Array) -> Array:
     return 1 - (1 - lr * weight_decay).clip(max=jnp.finfo(lr.dtype).max)
 
 
-@jax.custom_jvp
-def sqrt(x: Array) -> Array:
-    """A square root with slope 0 at 0, so that a zero gradient gives no NaN under `jax.grad`."""
-    return jnp.sqrt(x)
-
-
-# The inner `where` keeps the second derivative finite too.
-sqrt.defjvps(lambda dx, root, _: jnp.where(root == 0, 0, dx / jnp.where(root == 0, 1, 2 * root)))
+def sqrt(x: Array, floor: float = 0.0) -> Array:
+    """`sqrt(max(x, floor))`. All its derivatives are 0 at the floor, where they would be NaN."""
+    is_low = x <= floor
+    return jnp.where(is_low, floor**0.5, jnp.sqrt(jnp.where(is_low, 1, x)))

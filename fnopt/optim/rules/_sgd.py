@@ -1,15 +1,14 @@
 """Stochastic gradient descent, with or without momentum."""
 
 # ruff: noqa: RUF012
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from fnopt._common.names import PyTree
-from fnopt.optim.rules._hyperparameters import (
-    Scalar,
+from fnopt.optim.hyperparameters import (
+    ScalarOrSchedule,
     Values,
     flag_or_tracer,
     number,
@@ -36,10 +35,10 @@ class Coefficients(NamedTuple):
     from_buffer: Array
 
 
-def momentum(what: str, value: Scalar) -> Scalar:
+def momentum(what: str, value: ScalarOrSchedule) -> ScalarOrSchedule:
     # `optax.inject_hyperparams` makes the state with an array of 0, and then steps with a tracer.
-    # So that zero stays an array, and has a buffer.
-    plain = number(what, value)
+    # That zero is left an array, so that the state gets a buffer for the steps to use.
+    plain = number_or_schedule(what, value)
     if isinstance(value, Array) and isinstance(plain, float) and plain == 0:
         return value.reshape(())
     return plain
@@ -62,7 +61,7 @@ class SGD(Rule[Coefficients]):
 
     def variant(self, values: Values) -> bool:
         """Whether there is a buffer."""
-        has_buffer = isinstance(values["momentum"], Array) or values["momentum"] > 0
+        has_buffer = not isinstance(values["momentum"], float) or values["momentum"] > 0
         dampened = not isinstance(values["dampening"], Array) and values["dampening"] > 0
         if values["nesterov"] is True and (dampened or not has_buffer):
             raise ValueError(
@@ -74,20 +73,18 @@ class SGD(Rule[Coefficients]):
     def slots_of(self, variant: bool) -> tuple[str, ...]:
         return self.slots if variant else ()
 
-    def numbers(self, values: Values) -> Sequence[Scalar]:
+    def coefficients(self, h: Values, t: Array) -> Coefficients:
+        m, nesterov = h["momentum"].value, h["nesterov"]
         # A momentum of 0 leaves the buffer alone, and steps along the gradient.
-        m, nesterov = values["momentum"], 1.0 * values["nesterov"]
-        on, off = 1.0 * (m > 0), 1.0 * (m <= 0)
-        from_buffer = on * (nesterov * m + (1 - nesterov))
-        return on, m + off, on * (1 - values["dampening"]), on * nesterov + off, from_buffer
-
-    def coefficients(
-        self, lr: Array, weight_decay: Array, numbers: Sequence[Array], t: Array
-    ) -> Coefficients:
-        on, kept, added, from_grad, from_buffer = numbers
-        # The buffer starts at zero, and the first gradient enters it without dampening.
+        on, off = (m > 0).astype(t.dtype), (m <= 0).astype(t.dtype)
         return Coefficients(
-            lr, weight_decay, kept, jnp.where(t == 1, on, added), from_grad, from_buffer
+            lr=h["lr"].value,
+            weight_decay=h["weight_decay"].value,
+            kept=m + off,
+            # The buffer starts at zero, and the first gradient enters it without dampening.
+            added=jnp.where(t == 1, on, on * h["dampening"].complement),
+            from_grad=on * nesterov.value + off,
+            from_buffer=on * (nesterov.value * m + nesterov.complement),
         )
 
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:

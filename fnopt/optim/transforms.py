@@ -1,24 +1,27 @@
 """The optax transformations that users hold, each a shell around an `Optimizer`."""
 
-import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import optax
 from jax import Array
 
+import fnopt
 from fnopt._common.errors import warn
 from fnopt._common.names import PyTree, flatten
-from fnopt.optim.rules import Values
+from fnopt._common.patterns import Pattern
+from fnopt.optim._chained import Chained
+from fnopt.optim._drift import changed_settings, check_nothing_dropped
+from fnopt.optim._optax import Optax, is_transformation
+from fnopt.optim._optimizer import Optimizer
+from fnopt.optim._partition import Partition
+from fnopt.optim._rule_optimizer import RuleOptimizer
+from fnopt.optim.groups import Group
+from fnopt.optim.hyperparameters import Scalar, Values, number
+from fnopt.optim.options import Metrics, StepOptions
 from fnopt.optim.state_dict import Names, StateDict, read
-from fnopt.optim.step import Metrics, Options
-from fnopt.optim.transforms._chain import Chained
-from fnopt.optim.transforms._optax import Optax, is_transformation
-from fnopt.optim.transforms._optimizer import Optimizer, take_step
-from fnopt.optim.transforms._partition import Partition
-from fnopt.optim.transforms._rule import RuleOptimizer
 
 S = TypeVar("S")
 
@@ -47,8 +50,12 @@ class _Update:
         self.optimizer.check_state(state, call)
         if params is None:
             raise ValueError(f"The optimizer needs the parameters: call {call}.")
-        stepper = self.optimizer.stepper(options.pop("hyperparams", None))
-        return take_step(stepper, updates, params, state, Options.for_update(options))
+        optimizer = self.optimizer.with_hyperparams(options.pop("hyperparams", None))
+        # optax.chain sends every keyword to every member, and `update` cannot return metrics.
+        foreign = {"metrics": options.pop("metrics")} if "metrics" in options else {}
+        parsed = StepOptions.of(options, takes_extras=True)
+        parsed = replace(parsed, extras={**parsed.extras, **foreign})
+        return optimizer.step(updates, params, state, parsed, as_updates=True)
 
     def __reduce__(self) -> tuple:
         return getattr, (transformation_of(self.optimizer), "update")
@@ -63,10 +70,9 @@ def step(
     **options: Any,
 ) -> PyTree:
     """`Transform.step` for any transformation."""
-    optimizer = optimizer_of(tx)
+    optimizer = optimizer_of(tx).with_hyperparams(options.pop("hyperparams", None))
     optimizer.check_state(state, "step(grads, params, state)")
-    stepper = optimizer.stepper(options.pop("hyperparams", None))
-    return take_step(stepper, grads, params, state, Options.of(options, optimizer.takes_extras))
+    return optimizer.step(grads, params, state, StepOptions.of(options, optimizer.takes_extras))
 
 
 class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
@@ -109,6 +115,8 @@ class Transform(_Shell[S]):
     - `grad_scale`: Divides the gradients, before any clipping.
     - `found_inf`: If it is true, nothing changes, not even the counts. `"auto"`, which
       is static, skips the step if the gradients' norm is not finite.
+    - `axis_name`: Static. Inside `shard_map(check_vma=False)`, the mesh axes that split every
+      parameter, or the parameters' `in_specs`. `()` treats each shard as a whole parameter.
 
     With the static `metrics=True`, `step` and `step_param` return `Metrics` as a third result.
     """
@@ -136,9 +144,9 @@ class Transform(_Shell[S]):
 
         It leaves `state.count` alone, and reads schedules at the parameter's own count.
         """
-        optimizer, hyperparams = optimizer_of(self), options.pop("hyperparams", None)
+        optimizer = optimizer_of(self).with_hyperparams(options.pop("hyperparams", None))
         optimizer.check_state(state, "step_param(name, grad, param, state)")
-        return optimizer.step_param(name, grad, param, state, hyperparams, Options.of(options))
+        return optimizer.step_param(name, grad, param, state, StepOptions.of(options))
 
     def state_dict(self, state: S, params: PyTree = None) -> StateDict:
         """Returns `{"state": ..., "param_groups": ...}` as PyTorch has it, keyed by name.
@@ -150,7 +158,9 @@ class Transform(_Shell[S]):
         optimizer_of(self).check_state(state, "state_dict(state)")
         return optimizer_of(self).dump(state, params)
 
-    def load_state_dict(self, saved: Values, params: PyTree, *, names: Names = None) -> S:
+    def load_state_dict(
+        self, saved: Values, params: PyTree, *, names: Names = None, strict: bool = True
+    ) -> S:
         """Returns the state that a state dict describes, in new buffers placed like `params`.
 
         A transform cannot change its settings, so this warns where a saved constant
@@ -161,10 +171,13 @@ class Transform(_Shell[S]):
             params: The parameters that it belongs to.
             names: The parameter's name for each saved key: a mapping, or a list in
                 the order of the saved groups. Integer keys need this or `param_names`.
+            strict: If false, drop the saved state of parameters that are frozen here.
         """
-        parsed = read(saved, leaves := flatten(params), names)
-        state = optimizer_of(self).restore(parsed, params)
-        if changes := optimizer_of(self).changed_settings(parsed, leaves):
+        optimizer, parsed = optimizer_of(self), read(saved, flatten(params), names)
+        state = optimizer.restore(parsed, params)
+        if strict:
+            check_nothing_dropped(optimizer, parsed, params)
+        if changes := changed_settings(optimizer, parsed, flatten(params)):
             warn(
                 f"The optimizer keeps its own settings: {'; '.join(changes)}. "
                 "fnopt.from_state_dict adopts the saved ones."
@@ -180,6 +193,62 @@ class Chain(_Shell[tuple]):
     def step(self, grads: PyTree, params: PyTree, state: tuple, **options: Any) -> PyTree:
         """Does what `Transform.step` does, through all the members."""
         return step(self, grads, params, state, **options)
+
+
+def chain(*transforms: optax.GradientTransformation) -> Chain:
+    """Like `optax.chain`, with `step`. If it ends in an fnopt optimizer, that steps in one pass.
+
+    `grad_scale` and `found_inf` hold for the whole chain: the first member gets unscaled
+    gradients, and an overflow changes no member's state.
+
+    Example:
+        >>> import fnopt, optax
+        >>> tx = chain(optax.clip(1.0), fnopt.adamw(0.1, weight_decay=0))
+        >>> params, state = tx.step({"w": 5.0}, {"w": 1.0}, tx.init({"w": 1.0}))
+        >>> round(float(state[-1].exp_avg["w"]), 4)
+        0.1
+    """
+    if not (members := list(map(optimizer_of, transforms))):
+        raise TypeError("chain needs at least one transformation.")
+    ours = [i for i, member in enumerate(members) if not isinstance(member, Optax)]
+    at = max(ours, default=len(members) - 1)
+    return transformation_of(Chained(transforms[:at], members[at], transforms[at + 1 :]))
+
+
+def partition(
+    transforms: Mapping[Pattern | tuple[Pattern, ...], optax.GradientTransformation],
+    *,
+    rest: optax.GradientTransformation | None = None,
+    max_grad_norm: Scalar | None = None,
+) -> Transform[tuple]:
+    """Gives each parameter to one of several optimizers. The state is a tuple of theirs.
+
+    Args:
+        transforms: For a pattern or a tuple of them, an optimizer of fnopt or optax. A
+            parameter that two keys match is an error.
+        rest: The last member, for the parameters that no key matches. Without it, those
+            are an error.
+        max_grad_norm: Clip by one norm over the gradients of all members.
+
+    Example:
+        >>> import fnopt
+        >>> tx = partition({"w": fnopt.sgd(1.0)}, rest=fnopt.sgd(2.0), max_grad_norm=1.0)
+        >>> params = {"w": 1.0, "b": 2.0}
+        >>> params, state = tx.step({"w": 3.0, "b": 4.0}, params, tx.init(params))
+        >>> {name: round(float(value), 4) for name, value in params.items()}
+        {'b': 0.4, 'w': 0.4}
+    """
+    if not isinstance(transforms, Mapping) or not (transforms or rest):
+        raise TypeError(f"partition takes a dict from patterns to optimizers, not {transforms!r}.")
+    keys = tuple(key if isinstance(key, tuple) else (key,) for key in transforms)
+    for key in keys:
+        if not key or not all(isinstance(pattern, str) or callable(pattern) for pattern in key):
+            raise TypeError(f"A key of partition is a pattern or a tuple of them, not {key!r}.")
+    members = tuple(map(optimizer_of, [*transforms.values(), *([] if rest is None else [rest])]))
+    if any(isinstance(member, Partition) for member in members):
+        raise TypeError("A member cannot be a partition itself. List its members in this one.")
+    norm = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm)
+    return transformation_of(Partition(tuple(Group(*key) for key in keys), members, norm))
 
 
 def optimizer_of(tx: optax.GradientTransformation) -> Optimizer:
@@ -200,26 +269,17 @@ def transformation_of(optimizer: Optimizer) -> optax.GradientTransformation:
     return shell(_Init(optimizer), _Update(optimizer))
 
 
-def public(name: str) -> Callable[..., Transform]:
-    """One of fnopt's functions. Their modules import this one, so it is looked up late."""
-    return getattr(importlib.import_module("fnopt.optim"), name)
-
-
 def _call_of(optimizer: Optimizer) -> partial:
-    """The call of a public function that makes this optimizer."""
+    """The call of a public function that makes this optimizer: its `repr` and its pickle."""
     match optimizer:
-        case RuleOptimizer(settings):
-            return partial(public(settings.rule.name), **settings.arguments())
+        case RuleOptimizer(rule):
+            return partial(getattr(fnopt, rule.name), **optimizer.arguments())
         case Chained(before, core, after):
-            return partial(public("chain"), *before, transformation_of(core), *after)
+            return partial(chain, *before, transformation_of(core), *after)
         case Partition(keys, members, max_grad_norm):
             txs = list(map(transformation_of, members))
-            keywords = {
-                "rest": txs[-1] if txs[len(keys) :] else None,
-                "max_grad_norm": max_grad_norm,
-            }
-            by_key = {k[0] if len(k) == 1 else k: tx for k, tx in zip(keys, txs, strict=False)}
-            return partial(
-                public("partition"), by_key, **{k: x for k, x in keywords.items() if x is not None}
-            )
+            patterns = (key.patterns if key.patterns[1:] else key.patterns[0] for key in keys)
+            rest = {"rest": txs[-1]} if len(txs) > len(keys) else {}
+            norm = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
+            return partial(partition, dict(zip(patterns, txs, strict=False)), **rest, **norm)
     raise TypeError(f"No function of fnopt makes a {type(optimizer).__name__}.")

@@ -1,30 +1,39 @@
 """The public function of each rule."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 from jax.typing import DTypeLike
 
-from fnopt.optim.rules import (
-    RULES,
-    AdamaxState,
-    AdamState,
-    AdamWState,
-    Axes,
-    MuonState,
-    Scalar,
-    ScalarOrSchedule,
-    SGDState,
-    Values,
-)
-from fnopt.optim.step import Group, Settings
-from fnopt.optim.transforms._rule import RuleOptimizer
-from fnopt.optim.transforms._transform import Transform, transformation_of
+from fnopt.optim._rule_optimizer import RuleOptimizer
+from fnopt.optim.groups import Group
+from fnopt.optim.hyperparameters import OPTAX_SPELLINGS, Axes, Scalar, ScalarOrSchedule, Values
+from fnopt.optim.rules import RULES, AdamaxState, AdamState, AdamWState, MuonState, SGDState
+from fnopt.optim.transforms import Transform, transformation_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
+def _explains_optax_keywords(factory: Callable[P, T]) -> Callable[P, T]:
+    """Answers an argument of optax with fnopt's spelling. The signature stays as it is."""
+
+    @functools.wraps(factory)
+    def checked(*args: P.args, **keywords: P.kwargs) -> T:
+        for key in keywords.keys() & OPTAX_SPELLINGS:
+            raise TypeError(f"{factory.__name__} has no {key}=. Use {OPTAX_SPELLINGS[key]}.")
+        return factory(*args, **keywords)
+
+    checked.__module__ = "fnopt"  # Pickles record it.
+    return checked
+
+
+@_explains_optax_keywords
 def adamw(
     lr: ScalarOrSchedule = 1e-3,
     *,
-    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    betas: tuple[ScalarOrSchedule, ScalarOrSchedule] = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 1e-2,
     amsgrad: bool = False,
@@ -32,7 +41,7 @@ def adamw(
     groups: Sequence[Group] = (),
     fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
-    rounding: str = "nearest",
+    rounding: str | None = None,
     max_grad_norm: Scalar | None = None,
 ) -> Transform[AdamWState]:
     """AdamW, with the results of `torch.optim.AdamW`.
@@ -48,7 +57,7 @@ def adamw(
 
     Args:
         lr: The learning rate, or an optax schedule.
-        betas: The decay rates of the two moments, each in [0, 1).
+        betas: The decay rates of the two moments, each in [0, 1) or a schedule.
         eps: Added to the denominator.
         weight_decay: The decoupled decay, or an optax schedule.
         amsgrad: Divide by the largest `v` so far, taken before bias correction.
@@ -56,9 +65,10 @@ def adamw(
         groups: `Group`s of parameters with settings of their own.
         fused: `None` takes the CPU kernel wherever it applies, `False` never
             does, and `True` raises where it cannot.
-        state_dtype: `"bfloat16"` stores each moment in 16 bits, and `"int8"` in 8. That needs
-            `rounding="stochastic"`, and does not go with `amsgrad`.
-        rounding: `"stochastic"` rounds bfloat16 weights and moments without bias.
+        state_dtype: `"bfloat16"` stores each moment in 16 bits, and `"int8"` in 8. The latter
+            does not go with `amsgrad`.
+        rounding: How a weight or moment of 16 bits or fewer is rounded. The default is
+            `"stochastic"`, which loses no small update. `"nearest"` is what PyTorch does.
         max_grad_norm: Clip the gradients' joint 2-norm, as `clip_grad_norm_` does.
 
     Example:
@@ -72,10 +82,11 @@ def adamw(
     return _optimizer("adamw", locals())
 
 
+@_explains_optax_keywords
 def adam(
     lr: ScalarOrSchedule = 1e-3,
     *,
-    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    betas: tuple[ScalarOrSchedule, ScalarOrSchedule] = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     amsgrad: bool = False,
@@ -83,7 +94,7 @@ def adam(
     groups: Sequence[Group] = (),
     fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
-    rounding: str = "nearest",
+    rounding: str | None = None,
     max_grad_norm: Scalar | None = None,
 ) -> Transform[AdamState]:
     """Adam, with the results of `torch.optim.Adam`.
@@ -99,17 +110,18 @@ def adam(
     return _optimizer("adam", locals())
 
 
+@_explains_optax_keywords
 def adamax(
     lr: ScalarOrSchedule = 1e-3,
     *,
-    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    betas: tuple[ScalarOrSchedule, ScalarOrSchedule] = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     maximize: bool = False,
     groups: Sequence[Group] = (),
     fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
-    rounding: str = "nearest",
+    rounding: str | None = None,
     max_grad_norm: Scalar | None = None,
 ) -> Transform[AdamaxState]:
     """Adamax, with the results of `torch.optim.Adamax`.
@@ -136,10 +148,11 @@ def adamax(
     return _optimizer("adamax", locals())
 
 
+@_explains_optax_keywords
 def sgd(
     lr: ScalarOrSchedule = 1e-3,
     *,
-    momentum: Scalar = 0.0,
+    momentum: ScalarOrSchedule = 0.0,
     dampening: Scalar = 0.0,
     weight_decay: ScalarOrSchedule = 0.0,
     nesterov: bool = False,
@@ -147,7 +160,7 @@ def sgd(
     groups: Sequence[Group] = (),
     fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
-    rounding: str = "nearest",
+    rounding: str | None = None,
     max_grad_norm: Scalar | None = None,
 ) -> Transform[SGDState]:
     """Stochastic gradient descent, with the results of `torch.optim.SGD`.
@@ -168,11 +181,12 @@ def sgd(
     return _optimizer("sgd", locals())
 
 
+@_explains_optax_keywords
 def muon(
     lr: ScalarOrSchedule = 1e-3,
     *,
     weight_decay: ScalarOrSchedule = 0.1,
-    momentum: Scalar = 0.95,
+    momentum: ScalarOrSchedule = 0.95,
     nesterov: bool = True,
     ns_coefficients: tuple[Scalar, Scalar, Scalar] = (3.4445, -4.775, 2.0315),
     eps: Scalar = 1e-7,
@@ -182,7 +196,7 @@ def muon(
     groups: Sequence[Group] = (),
     fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
-    rounding: str = "nearest",
+    rounding: str | None = None,
     max_grad_norm: Scalar | None = None,
 ) -> Transform[MuonState]:
     """Muon for real matrices, as in `torch.optim.Muon`. Give other parameters to `partition`.
@@ -218,4 +232,4 @@ def muon(
 
 
 def _optimizer(rule: str, arguments: Values) -> Transform:
-    return transformation_of(RuleOptimizer(Settings.checked(RULES[rule], **arguments)))
+    return transformation_of(RuleOptimizer.create(RULES[rule], **arguments))

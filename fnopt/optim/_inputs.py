@@ -1,6 +1,5 @@
-"""Checks what a step is given, and matches gradients and flags to parameters by name."""
+"""Checks the trees that a step is given, and matches them to the parameters by name."""
 
-import contextlib
 from collections.abc import Collection
 
 import jax
@@ -8,21 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
 from fnopt._common import names
 from fnopt._common.names import PyTree, flatten, index, listing, name_difference, name_of
-from fnopt._common.transfers import is_offloaded, to_device
-from fnopt.optim.step._groups import Leaves
+from fnopt.optim.groups import Leaves
 
 _ABSENT = object()
-
-
-def scalar(what: str, value: ArrayLike) -> Array:
-    """Returns `grad_scale` or `found_inf` without the shape (1,) that PyTorch gives them."""
-    if jnp.size(value) != 1:
-        raise ValueError(f"{what} must be one number, but it has shape {jnp.shape(value)}.")
-    return jnp.reshape(value, ())
 
 
 def dtype_of(name: str, leaf: PyTree) -> np.dtype:
@@ -59,7 +49,7 @@ def match_grads(grads: PyTree, params: PyTree, trained: Collection[str]) -> dict
     """Returns the gradients of the `trained` parameters, less those that are `None`."""
     given, leaves = grads_by_name(grads, params), flatten(params)
     return {
-        name: checked_grad(name, given[name], leaves[name]) for name in trained if name in given
+        name: _checked_grad(name, given[name], leaves[name]) for name in trained if name in given
     }
 
 
@@ -82,7 +72,7 @@ def grads_by_name(grads: PyTree, params: PyTree) -> Leaves:
     return {name: given[name] for name in found}
 
 
-def checked_grad(name: str, grad: Array, param: Array) -> Array:
+def _checked_grad(name: str, grad: Array, param: Array) -> Array:
     """Returns `grad` if it has the shape of `param` and is real or complex as that is."""
     kind = jnp.complexfloating if jnp.iscomplexobj(param) else jnp.floating
     if grad.shape != param.shape or not jnp.issubdtype(grad.dtype, kind):
@@ -121,39 +111,3 @@ def _lookup(given: Leaves, path: names.Path) -> PyTree:
         if (name := name_of(path[:depth])) in given:
             return given[name]
     return _ABSENT
-
-
-def beside(leaf: object) -> contextlib.AbstractContextManager[None]:
-    """Has new arrays made on the device of a leaf that lies there without being committed."""
-    if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and not leaf.committed:
-        return jax.default_device(*leaf.devices())
-    return contextlib.nullcontext()
-
-
-def zeros_for(param: Array, dtype: np.dtype) -> Array:
-    """A new moment, in the shards and the memory of `param`."""
-    if is_offloaded(param) and _has_place(param):
-        # `zeros_like` would fail on a mesh of one device, and without one forget the memory.
-        return to_device(np.broadcast_to(np.zeros((), dtype), param.shape), param.sharding)
-    return jnp.zeros_like(param, dtype)
-
-
-def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
-    """Zeros, replicated where `params` are. Anywhere else, the second step would trace again."""
-    for leaf in (leaves := jax.tree.leaves(params)):
-        if _has_place(leaf):
-            sharding = (
-                leaf.sharding.with_memory_kind("device") if is_offloaded(leaf) else leaf.sharding
-            )
-            if isinstance(sharding, jax.NamedSharding):
-                sharding = jax.NamedSharding(sharding.mesh, jax.P())
-            return jnp.zeros(shape, jnp.int32, device=sharding)
-    with beside(leaves[0] if leaves else None):
-        return jnp.zeros(shape, jnp.int32)
-
-
-def _has_place(leaf: object) -> bool:
-    """Whether a leaf is committed to its devices, or stands for an array in their host's memory."""
-    if isinstance(leaf, Array):
-        return not isinstance(leaf, jax.core.Tracer) and leaf.committed
-    return is_offloaded(leaf)

@@ -16,10 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fnopt.optim.rules._rule import Moments
+from fnopt.optim.rules import Moments
 
 # The noise that rounds each moment to its nearest code.
 NEAREST = np.uint32(0x8080)
+
+# The square root of the largest `v`. Larger gradients would grow the first moment and not the
+# second, and the step with it. Adam's step does not depend on their scale, so they are clamped.
+LARGEST_GRADIENT = 11585.0
 
 _OCTAVE = 1 << 23  # What doubling adds to a float's bits.
 _ORIGIN = 61 * _OCTAVE  # The bits of 2**-66, where code 0 of `v` would be.
@@ -27,6 +31,18 @@ _FINE_FROM, _FINE_OCTAVES, _OCTAVES = 12, 54, 93
 # Added before the first moment is rounded, so that its codes are evenly spaced near zero.
 _OFFSET, _OFFSET_BITS = 1 / 16, 123 * _OCTAVE
 _NOT_FINITE = -128  # The first moment's code, if either is NaN or infinite.
+
+
+def clamp_gradient(grad: Array) -> Array:
+    """An infinity is kept, so that it shows as NaN, as it does with float32 moments."""
+    return jnp.where(jnp.isinf(grad), grad, grad.clip(-LARGEST_GRADIENT, LARGEST_GRADIENT))
+
+
+@jax.jit(inline=True)
+def encode_saved(m: Array, v: Array) -> Moments:
+    """The nearest codes. Where `v` is too large for one, `m` shrinks so that the step stays."""
+    largest = _float(_bits_of(jnp.int32(255)))
+    return encode(jnp.where(v > largest, m * jnp.sqrt(largest / v), m), v)
 
 
 @jax.jit(inline=True)

@@ -1,26 +1,39 @@
-"""Reads a state dict, fnopt's or PyTorch's, into a checked form that is keyed by name."""
+"""State dicts in PyTorch's shape: reading one by name, and converting a rule's state to and fro."""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
-from fnopt._common.errors import warn
-from fnopt._common.names import listing
-from fnopt.optim.rules import RULES, Rule, Scalar, Values, checked, number
-from fnopt.optim.step import SHARED
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fnopt._common.names import PyTree, flatten, listing, name_difference
+from fnopt._common.optimizer_state import CODE_DTYPES
+from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
+from fnopt.optim.encoding import values_of
+from fnopt.optim.groups import assign
+from fnopt.optim.hyperparameters import Scalar, Values, at_count, checked, has_schedule, number
+from fnopt.optim.rules import RULES, Moments, Rule, State
+from fnopt.optim.state import first_moments, moments_by_name, with_moments
+
+if TYPE_CHECKING:
+    from fnopt.optim._rule_optimizer import RuleOptimizer
 
 Names: TypeAlias = Sequence[str] | Mapping[Any, str] | None
 ParamGroup: TypeAlias = dict[str, Any]
 StateDict: TypeAlias = dict[str, Any]
 
+# The settings that affect results, and that no group can override.
+SHARED = ("state_dtype", "rounding", "max_grad_norm")
 # The key under which each group of a partition has the `max_grad_norm` of the whole.
 JOINT_NORM = "partition_max_grad_norm"
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     """A state dict whose keys are the names of existing parameters."""
 
     entries: Mapping[str, Values]
@@ -28,10 +41,10 @@ class Saved(NamedTuple):
     count: int  # type: ignore[assignment]
     has_count: bool = True  # PyTorch saves none for some rules.
     by_position: bool = False  # Whether the names came from a list, which may be out of order.
-    is_carried: bool = False  # Whether it is from before an edit, so that slots may come and go.
+    before_edit: bool = False  # Whether the groups were edited since, so that slots may differ.
 
     @classmethod
-    def of(cls, entries: Mapping[str, Values], groups: list[ParamGroup]) -> "Saved":
+    def of(cls, entries: Mapping[str, Values], groups: list[ParamGroup]) -> "SavedState":
         steps = [_count(f"step of {n!r}", e["step"]) for n, e in entries.items() if "step" in e]
         counts = [_count("count", group["count"]) for group in groups if "count" in group]
         known = counts or steps
@@ -40,34 +53,34 @@ class Saved(NamedTuple):
     def names(self) -> list[str]:
         return [name for group in self.groups for name in group["params"]]
 
-    def part(self, names: Collection[str]) -> "Saved":
+    def part(self, names: Collection[str]) -> "SavedState":
         """What was saved for these parameters."""
         groups = [g | {"params": [n for n in g["params"] if n in names]} for g in self.groups]
         entries = {name: entry for name, entry in self.entries.items() if name in names}
         part = self.of(entries, [group for group in groups if group["params"]])
         # A member that has no group yet has counted the steps all the same.
         part = part if part.groups else part._replace(count=self.count)
-        return part._replace(by_position=self.by_position, is_carried=self.is_carried)
+        return part._replace(by_position=self.by_position, before_edit=self.before_edit)
 
     def is_of_partition(self) -> bool:
         """In a state dict that names no rule, "member" is a key of the user's own."""
         marked = ("rule" in g and isinstance(g.get("member"), Integral) for g in self.groups)
         return bool(self.names()) and all(marked)
 
-    def members(self) -> list["Saved"]:
+    def members(self) -> list["SavedState"]:
         """The part of each member of a partition, or else the whole."""
         if not self.is_of_partition():
             return [self]
         names: dict[int, set[str]] = {}
         for group in self.groups:
             names.setdefault(group["member"], set()).update(group["params"])
-        return [self.part(own) for _, own in sorted(names.items()) if own]
+        return [self.part(part) for _, part in sorted(names.items()) if part]
 
     def joint_norm(self) -> Scalar | None:
         norms = (number(JOINT_NORM, g[JOINT_NORM]) for g in self.groups if JOINT_NORM in g)
         return next(norms, None)
 
-    def at(self, count: int | None) -> "Saved":
+    def with_count(self, count: int | None) -> "SavedState":
         """Returns this with the count that the user gives, if any."""
         return (
             self if count is None else self._replace(count=_count("count", count), has_count=True)
@@ -78,13 +91,7 @@ class Saved(NamedTuple):
         return {key: group[key] for group in self.groups for key in SHARED if key in group}
 
     def hyperparameters(self, rule: Rule) -> list[ParamGroup]:
-        """Each group's hyperparameters, validated and as plain Python values."""
-        checks = rule.hyperparameters
-        given = ({key: group[key] for key in checks if key in group} for group in self.groups)
-        return [
-            checked({**rule.implied_by_torch, **values}, checks, "the state dict")
-            for values in given
-        ]
+        return [plain_hyperparameters(rule, group) for group in self.groups]
 
     def mismatch(self, rule: Rule) -> str | None:
         """Says why this is not from the rule's algorithm, if it is not."""
@@ -116,6 +123,12 @@ class Saved(NamedTuple):
         raise ValueError(f"The state dict is {'; '.join(reasons)}.")
 
 
+def plain_hyperparameters(rule: Rule, group: Values) -> ParamGroup:
+    """A saved group's hyperparameters, validated and as plain Python values."""
+    values = {key: group[key] for key in rule.hyperparameters if key in group}
+    return checked({**rule.implied_by_torch, **values}, rule.hyperparameters, "the state dict")
+
+
 def rule_of(group: Values) -> Rule | None:
     """The rule behind one param group of fnopt or PyTorch, if fnopt has it."""
     return next((rule for rule in _candidates(group) if not rule.mismatch(group)), None)
@@ -125,7 +138,7 @@ def _candidates(group: Values) -> list[Rule]:
     return [rule for name, rule in RULES.items() if group.get("rule") == name] or [*RULES.values()]
 
 
-def read(saved: Values, params: Collection[str], names: Names) -> Saved:
+def read(saved: Values, params: Collection[str], names: Names) -> SavedState:
     """Checks the structure of `saved`, and replaces its keys with names from `params`."""
     name_of, groups = names_by_key(saved, names), saved["param_groups"]
     if unknown := [name for name in name_of.values() if name not in params]:
@@ -144,7 +157,7 @@ def read(saved: Values, params: Collection[str], names: Names) -> Saved:
     entries = {name_of[key]: e for key, e in state if any(x is not None for x in e.values())}
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
     by_position = names is not None and not isinstance(names, Mapping)
-    return Saved.of(entries, groups)._replace(by_position=by_position)
+    return SavedState.of(entries, groups)._replace(by_position=by_position)
 
 
 def names_by_key(saved: Values, names: Names) -> dict[Any, str]:
@@ -187,7 +200,7 @@ def names_by_key(saved: Values, names: Names) -> dict[Any, str]:
 
 
 def _check_order(groups: list[list[str]]) -> None:
-    """Warns of names that were sorted as text, as those of a safetensors file or a JAX dict are."""
+    """Refuses names that were sorted as text, as those of a safetensors file or a JAX dict are."""
 
     def numeric(name: str) -> list[str | int]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
@@ -196,13 +209,12 @@ def _check_order(groups: list[list[str]]) -> None:
         if all(isinstance(name, str) for name in names) and names == sorted(names):
             for first, second in itertools.pairwise(names):
                 if numeric(first) > numeric(second):
-                    return warn(
+                    raise ValueError(
                         f"names= is in alphabetical order, with {first!r} before {second!r}. "
                         "PyTorch numbers the parameters in the order in which its optimizer got "
-                        "them, so they may get each other's state. If the order is right, pass a "
+                        "them, so they would get each other's state. If the order is right, pass a "
                         "dict from each number to its name."
                     )
-    return None
 
 
 def check_group(group: object) -> ParamGroup:
@@ -222,3 +234,92 @@ def _count(what: str, value: Any) -> int:
             f"The saved {what} must be a whole number in [0, 2**31), but it is {value}."
         )
     return int(value)
+
+
+def dump_rule(optimizer: "RuleOptimizer", state: State, params: PyTree) -> StateDict:
+    """Returns the state dict. The groups come in their order, and then the other parameters."""
+    steps, count = to_host(state.steps).tolist(), int(state.count)
+    entries = {
+        name: {"step": step, **dict(zip(slots, values_of((*slots.values(),)), strict=True))}
+        for step, (name, slots) in zip(steps, moments_by_name(state).items(), strict=False)
+    }
+    stand_ins = {n: _NoMoment() if x is None else x for n, x in first_moments(state).items()}
+    leaves = stand_ins if params is None else flatten(params)
+    group_of = assign(optimizer.groups, leaves, whole=False)
+    if difference := name_difference(expected=optimizer.with_slots(group_of), found=entries):
+        raise ValueError(
+            f"The state was made for other parameters or groups: {difference}. "
+            "If a group's predicate looks at dtypes, call state_dict(state, params)."
+        )
+    rule, resolved = optimizer.rule, optimizer.resolved()
+    shared = {key: x for key, x in optimizer.arguments().items() if key in SHARED}
+    # As with PyTorch's, a state dict without `rounding` is from a run that rounded to nearest.
+    if (rounding := shared.pop("rounding", None)) != "nearest":
+        shared["rounding"] = rounding
+    groups = []
+    for i in optimizer.listed_groups(group_of):
+        values = {key: at_count(x, count) for key, x in rule.spelled_out(resolved[i]).items()}
+        # A state dict cannot hold a schedule, so it says which of its values had one.
+        schedules = {key: None for key, x in resolved[i].items() if has_schedule(x)}
+        names = [name for name, group in group_of.items() if group == i]
+        group = {"rule": rule.name, "params": names, **values, **rule.markers, **shared}
+        groups.append(group | {"count": count} | ({"schedules": schedules} if schedules else {}))
+    return {"state": entries, "param_groups": groups}
+
+
+class _NoMoment:
+    """What a group's predicate sees of a parameter when neither it nor a moment is at hand."""
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        raise ValueError(
+            f"A group's predicate looks at `{attribute}`, and this state has no moment to show it. "
+            "Call state_dict(state, params)."
+        )
+
+
+def restore_rule(optimizer: "RuleOptimizer", saved: SavedState, params: PyTree) -> State:
+    """Returns the state with the saved moments and counts. The other parameters are at step 0."""
+    rule, encoding = optimizer.rule, optimizer.encoding
+    leaves, entries = flatten(params), saved.entries
+    if saved.before_edit:
+        entries = {name: rule.with_optional_slots(entry) for name, entry in entries.items()}
+    else:
+        saved.check(rule)
+    if any(map(any, optimizer.schedules)) and not (saved.has_count or rule.torch_counts_steps):
+        raise ValueError(
+            f"PyTorch's {rule.title} saves no count, so a schedule would start over. "
+            "Give from_state_dict the number of steps taken as count=, or set 'count' in each "
+            "saved param group."
+        )
+
+    def moment(name: str, slot: str) -> Array:
+        if (value := entries[name].get(slot)) is None:
+            raise ValueError(
+                f"The state of {name!r} has no {slot!r}: it was saved without {rule.slot_option}."
+            )
+        value = value if isinstance(getattr(value, "dtype", None), np.dtype) else to_host(value)
+        if value.dtype in CODE_DTYPES.values():
+            raise ValueError(
+                f"The saved {slot} of {name!r} is {value.dtype}, so it holds an eight-bit "
+                "optimizer's codes. A state dict must hold values, as `tx.state_dict` gives them."
+            )
+        shape, dtype = jnp.shape(leaves[name]), encoding.value_dtype(jnp.result_type(leaves[name]))
+        if value.shape != shape or (value.dtype.kind == "c") != (dtype.kind == "c"):
+            hint = " names= may be out of order." if saved.by_position else ""
+            raise ValueError(
+                f"The saved {slot} of {name!r} is {jnp.result_type(value)}{list(value.shape)}, "
+                f"but its parameter calls for {dtype}{list(shape)}.{hint}"
+            )
+        return to_device(value, sharding_of(leaves[name]), dtype)
+
+    def moments(name: str, slots: Sequence[str]) -> Moments:
+        return (
+            encoding.from_values(tuple(moment(name, s) for s in slots)) if name in entries else ()
+        )
+
+    state = optimizer.init(params, moments)
+    # An entry that has no count of its own is at least past its first step.
+    taken = {name: int(entry.get("step", max(saved.count, 1))) for name, entry in entries.items()}
+    steps = [taken.get(name, 0) for name in moments_by_name(state)] or [0]
+    count = to_device_like(saved.count, state.count)
+    return with_moments(state, count, to_device_like(steps, state.steps), {})

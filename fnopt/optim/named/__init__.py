@@ -1,3 +1,0 @@
-"""The stateful optimizer in PyTorch's style."""
-
-from fnopt.optim.named._optimizer import NamedOptimizer
