@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 
 from fnopt._common.names import PyTree, flatten, index, map_named
 from fnopt._common.transfers import is_offloaded, to_device
+from fnopt.optim import backends
 from fnopt.optim.rules import Moments, State
 
 S = TypeVar("S", bound=State)
@@ -42,7 +42,7 @@ def has_hidden_sharding(param: object) -> bool:
 def sharded_as(param: Array, moment: Array) -> Array:
     """Under `jit`, tells XLA to shard a new moment as its parameter is."""
     fits = has_hidden_sharding(param) and jnp.shape(moment) == param.shape
-    return shard_alike(moment, param)[0] if fits else moment
+    return backends.shard_like(moment, param) if fits else moment
 
 
 def counter(params: PyTree, shape: tuple[int, ...]) -> Array:

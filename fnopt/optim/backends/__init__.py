@@ -56,6 +56,12 @@ def squares(fused: bool | None, factor: Array, grads: list[Array]) -> Array:
     return _bind(_xla.squares, _kernel.squares, (factor, grads), types=types, fused=fused)
 
 
+def shard_like(array: Array, other: Array) -> Array:
+    """Returns `array`, which XLA must shard as it does `other`, of the same shape."""
+    forms = (lambda _platform, array, _other: array), (lambda array, _other: array)
+    return _bind(*forms, (array, other), types=jax.typeof(array), sharded_like=other, fused=False)
+
+
 def _bind(
     xla: Callable[..., PyTree],
     kernel: Callable[..., PyTree],
