@@ -17,8 +17,6 @@ from benchmarks.measuring import in_new_process, peak_mib, print_round_trips, ro
 from benchmarks.options import parse_sections, parser_for
 from benchmarks.shapes import describe, float32_bytes, large_shapes, single_shape, small_shapes
 from fnopt import checkpoint
-from fnopt.checkpoint import Chunk
-from fnopt.checkpoint.plan._save import global_plan
 
 
 def random_tree(shapes):
@@ -137,41 +135,6 @@ def extra_mib(shapes, path, saving):
     return peak - sum(x.nbytes for x in loaded or []) / 2**20
 
 
-def planning(_, args):
-    """From local plans to a deduplicated and validated global one. No two shapes are equal."""
-    import torch
-    import torch.distributed.checkpoint as dcp
-
-    from tests.checkpoint.helpers import simulated_plans
-
-    ranks, properties = 1024, dcp.metadata.TensorProperties(torch.float32)
-    shapes = {f"array{i}": (4 * ranks, 64 + i) for i in range(max(1, round(1000 * args.scale)))}
-
-    def holdings():
-        for rank in range(ranks):
-            yield {name: [Chunk((4 * rank, 0), (4, shape[1]))] for name, shape in shapes.items()}
-
-    def item(name, chunk):
-        box = dcp.ChunkStorageMetadata(*map(torch.Size, chunk))
-        data = dcp.planner.TensorWriteData(box, properties, torch.Size(shapes[name]))
-        index = dcp.metadata.MetadataIndex(name, chunk.offsets)
-        return dcp.WriteItem(index, dcp.planner.WriteItemType.SHARD, tensor_data=data)
-
-    def ours():
-        plans = simulated_plans(shapes, holdings())
-        return timed(lambda: len(global_plan(plans, lowest_rank=False).entries))[0]
-
-    def theirs():
-        plans = [dcp.SavePlan([item(name, *held[name]) for name in held]) for held in holdings()]
-        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-        return timed(lambda: len(planner.create_global_plan(plans)))[0]
-
-    pairs = [(ours(), theirs()) for _ in range(args.repeats)]
-    fast, slow = map(statistics.median, zip(*pairs, strict=True))
-    print(f"Seconds to plan {len(shapes):,} arrays over {ranks:,} ranks")
-    print(f"  {'fnopt':10}{fast:8.2f}\n  {'DCP':10}{slow:8.2f}{slow / fast:8.1f}x")
-
-
 def fnopt_saver(folder):
     manager = checkpoint.Manager(folder / "fnopt", keep=1)
     return manager.save_async, manager.wait
@@ -236,9 +199,7 @@ def replicas(folder, args):
 
 def main():
     parser = parser_for(__doc__, repeats=3, disk=True)
-    sections, args = parse_sections(
-        parser, large, small, planning, memory, scaling, background, replicas
-    )
+    sections, args = parse_sections(parser, large, small, memory, scaling, background, replicas)
     for section in sections:
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             section(Path(folder).resolve(), args)

@@ -1,13 +1,12 @@
 """Checks that chunks cover their array exactly once."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fnopt._common.tiling import Chunk, Chunks, Shape
+from fnopt._common.tiling import Chunk, Grid, Shape
 
 _MOST_FAULTS_SHOWN = 20
 _MOST_FAULTS_COUNTED = 10_000
@@ -17,16 +16,14 @@ def coverage_faults(shape: Shape, boxes: Sequence[Chunk]) -> list[str]:
     """Says where the chunks leave the array's bounds, overlap or leave a gap."""
     if any(size < 0 for size in shape):
         return [f"has the negative shape {shape}"]
+    if isinstance(boxes, Grid) and boxes.shape == shape:
+        return []
     try:
-        chunks = Chunks.of(boxes, len(shape))
+        table = np.asarray(boxes, np.int64).reshape(len(boxes), 2, len(shape))
     except (ValueError, OverflowError):
         return [f"has a chunk that is not {len(shape)} offsets and {len(shape)} sizes"]
-    return _layout_faults(shape, chunks.length, chunks.packed)
-
-
-@functools.lru_cache(maxsize=256)  # A model has many arrays and few layouts.
-def _layout_faults(shape: Shape, length: int, packed: bytes) -> list[str]:
-    table = Chunks(length, len(shape), packed).table
+    if len(table) == 1 and not table[0, 0].any() and tuple(table[0, 1]) == shape:
+        return []  # It is by far the commonest case.
     starts, stops, limit = table[:, 0], table[:, 0] + table[:, 1], np.array(shape, np.int64)
     outside = np.flatnonzero(((starts < 0) | (stops < starts) | (stops > limit)).any(axis=1))
     faults = itertools.chain(
@@ -53,7 +50,7 @@ def _region_faults(
     starts, stops = np.maximum(starts, low), np.minimum(stops, high)
     inside = (starts < stops).all(axis=1)
     starts, stops = starts[inside], stops[inside]
-    edges = [_distinct(axis) for axis in np.vstack([low, high, starts, stops]).T]
+    edges = [np.unique(axis) for axis in np.vstack([low, high, starts, stops]).T]
     if math.prod(len(axis) - 1 for axis in edges) > 8 * len(starts) + 4096:
         axis = max(range(len(edges)), key=lambda axis: len(edges[axis]))
         middle, on_axis = edges[axis][len(edges[axis]) // 2], np.arange(len(edges)) == axis
@@ -88,12 +85,6 @@ def _depth(starts: np.ndarray, stops: np.ndarray, edges: list[np.ndarray]) -> np
     for axis in range(len(grid)):
         depth = depth.cumsum(axis)
     return depth
-
-
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """Like `np.unique`, whose hashing is several times slower on values this near to sorted."""
-    values = np.sort(values)
-    return values[np.append(True, values[1:] != values[:-1])]
 
 
 def _box(starts: Iterable[int], stops: Iterable[int]) -> str:

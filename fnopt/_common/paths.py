@@ -14,33 +14,34 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"The tree is nested more than {MAX_DEPTH} levels deep, or contains itself."
 
 
-class Step(NamedTuple):
+class Level(NamedTuple):
     """One level of a path: a `"dict"`, `"list"` or `"tuple"`, and the key within it."""
 
     container: str
     key: Any
 
 
-Path: TypeAlias = tuple[Step, ...]
+LeafPath: TypeAlias = tuple[Level, ...]
+Step = Level  # Until interop imports `Level`.
 
 
-def flatten(tree: PyTree) -> dict[str, tuple[Path, Any]]:
+def flatten(tree: PyTree) -> dict[str, tuple[LeafPath, Any]]:
     """Returns each leaf with its path, by name. `None` and empty containers count as leaves."""
-    _refuse_bottomless(tree)
+    _check_depth(tree)
     tuples, flat = set(_tuple_paths(tree, ())), {}
     for name, (keys, leaf) in names.index(tree, is_leaf=is_empty).items():
         if len(keys) > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if name.encode(errors="replace").decode() != name:
             raise ValueError(f"The name {name!r} is not valid Unicode.")
-        steps = (_step(key, bool(tuples) and keys[:i] in tuples) for i, key in enumerate(keys))
-        flat[name] = tuple(steps), leaf
+        levels = (_level(key, bool(tuples) and keys[:i] in tuples) for i, key in enumerate(keys))
+        flat[name] = tuple(levels), leaf
     return flat
 
 
-def nest(leaves: Iterable[tuple[Path, Any]]) -> PyTree:
+def nest(leaves: Iterable[tuple[LeafPath, Any]]) -> PyTree:
     """Builds plain containers around leaves. A gap in a list or tuple holds `None`."""
-    branches: dict[Any, list[tuple[Path, Any]]] = {}
+    branches: dict[Any, list[tuple[LeafPath, Any]]] = {}
     container = "dict"
     for path, leaf in leaves:
         if not path:
@@ -54,9 +55,9 @@ def nest(leaves: Iterable[tuple[Path, Any]]) -> PyTree:
     return items if container == "list" else tuple(items)
 
 
-def name_of(path: Path) -> str:
+def name_of(path: LeafPath) -> str:
     """The name of the leaf at `path`."""
-    return ".".join(str(step.key) for step in path)
+    return ".".join(str(level.key) for level in path)
 
 
 def is_empty(node: Any) -> bool:
@@ -64,7 +65,7 @@ def is_empty(node: Any) -> bool:
     return node is None or (isinstance(node, list | tuple | Mapping) and not len(node))
 
 
-def _refuse_bottomless(tree: PyTree) -> None:
+def _check_depth(tree: PyTree) -> None:
     """Comes before JAX's recursion, which leaves Python unusable once it overflows."""
     level = [tree]
     for _ in range(2 * MAX_DEPTH):  # A Flax box is a level that adds nothing to the path.
@@ -87,12 +88,12 @@ def _tuple_paths(tree: PyTree, prefix: names.Path) -> Iterator[names.Path]:
             yield from _tuple_paths(list(node), (*prefix, *keys))
 
 
-def _step(key: Any, in_tuple: bool) -> Step:
+def _level(key: Any, in_tuple: bool) -> Level:
     if isinstance(key, tree_util.SequenceKey):
-        return Step("tuple" if in_tuple else "list", key.idx)
+        return Level("tuple" if in_tuple else "list", key.idx)
     if isinstance(key, tree_util.DictKey) and _is_json(key.key):
-        return Step("dict", key.key)
-    return Step("dict", names.name_of((key,)))
+        return Level("dict", key.key)
+    return Level("dict", names.name_of((key,)))
 
 
 def _is_json(key: Any) -> bool:

@@ -19,47 +19,44 @@ class Chunk(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Chunks(Sequence[Chunk]):
-    """Chunks packed as integers: a large job has millions, too many for an object each."""
+class Grid(Sequence[Chunk]):
+    """The chunks of an array that is cut into equal tiles, in row-major order.
 
-    length: int
-    ndim: int
-    packed: bytes
+    It stores only the two shapes, since a large job has millions of chunks.
+    """
 
-    @classmethod
-    def of(cls, chunks: Sequence[Any] | np.ndarray, ndim: int) -> "Chunks":
-        """Packs pairs of offsets and sizes."""
-        if isinstance(chunks, Chunks):
-            return chunks
-        table = np.asarray(chunks, np.int64).reshape(len(chunks), 2, ndim)
-        return cls(len(chunks), ndim, table.tobytes())
+    shape: Shape
+    tile: Shape
 
     @property
-    def table(self) -> np.ndarray:
-        """The offsets of chunk `i` at `[i, 0]`, and its sizes at `[i, 1]`."""
-        return np.frombuffer(self.packed, np.int64).reshape(self.length, 2, self.ndim)
+    def counts(self) -> Shape:
+        """The number of tiles along each axis. An axis of size 0 has one."""
+        return tuple(-(-n // m) if n else 1 for n, m in zip(self.shape, self.tile, strict=True))
 
     def __len__(self) -> int:
-        return self.length
+        return math.prod(self.counts)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Chunks.of(self.table[index], self.ndim)
-        return Chunk(*map(tuple, self.table[index].tolist()))
+        if isinstance(position := range(len(self))[index], range):
+            return [self[i] for i in position]
+        if self.tile == self.shape:
+            return whole(self.shape)
+        axes = zip(np.unravel_index(position, self.counts), self.tile, strict=True)
+        return intersect(Chunk(tuple(int(i) * n for i, n in axes), self.tile), whole(self.shape))
 
     def __iter__(self) -> Iterator[Chunk]:
-        return (Chunk(tuple(offsets), tuple(sizes)) for offsets, sizes in self.table.tolist())
+        return map(self.__getitem__, range(len(self)))
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Chunks):
-            return (self.length, self.packed) == (other.length, other.packed)
+        if isinstance(other, Grid):
+            return (self.shape, self.tile) == (other.shape, other.tile)
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __hash__(self) -> int:
-        return hash(self.packed)
+        return hash((self.shape, self.tile))
 
     def __repr__(self) -> str:
-        return repr(list(self))
+        return repr(list(self)) if len(self) <= 16 else f"<{len(self):,} chunks of {self.tile}>"
 
 
 def whole(shape: Shape) -> Chunk:

@@ -4,24 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from fnopt._storage._bucket import BucketLocation, is_draft_file, is_vacant
+from fnopt._storage._bucket import BucketLocation, is_draft_file, is_vacant  # noqa: F401
 from fnopt._storage._disk import DiskLocation
-from fnopt._storage._location import RECORD, SCRATCH, Draft, Kind, Location, PathLike, Views
-
-__all__ = [
-    "RECORD",
-    "SCRATCH",
-    "DiskLocation",
-    "Draft",
-    "Kind",
-    "Location",
-    "PathLike",
-    "Views",
-    "is_draft_file",
-    "is_vacant",
-    "locate",
-    "on_disk",
-]
+from fnopt._storage._location import RECORD, SCRATCH, Draft, Kind, Location, PathLike, Views  # noqa: F401
 
 _URL = re.compile(r"[a-z][a-z0-9]+:/|[A-Z][A-Z0-9]+://")  # `Path` drops the second slash.
 _MANGLED = re.compile(r"(.*\W)?(gs|s3):(?=(/+))")

@@ -105,7 +105,7 @@ class BucketLocation:
         try:
             while not draft.claim():
                 pass
-            with draft.blaming_rivals():
+            with draft.reporting_rivals():
                 yield draft
         except (ConnectionError, TimeoutError):
             raise  # To clear up would only wait for the server once more.
@@ -133,7 +133,7 @@ class BucketLocation:
         self.client.answer(folder.start_write(RECORD, None, marked))
 
     def clear_leftovers(self, names: str) -> None:
-        """Clears nothing, as no writer is known to be dead. `stage` and `delete` fence theirs."""
+        """Clears nothing, since a bucket has no locks that would show a writer to be dead."""
 
 
 class BucketDraft:
@@ -156,7 +156,7 @@ class BucketDraft:
             raise OSError(errno.ESTALE, _OVERTAKEN)
         # Again, as writing may have taken minutes.
         if self._replaces is not None and _foreign(listed, self._replaces):
-            raise self._kind.other_kind()
+            raise self._kind.wrong_kind_error()
         self._commit(record)
         try:
             self._withdraw_if_deleted()
@@ -203,7 +203,7 @@ class BucketDraft:
         return True
 
     @contextlib.contextmanager
-    def blaming_rivals(self) -> Iterator[None]:
+    def reporting_rivals(self) -> Iterator[None]:
         """A rival deletes this draft's data, and the writer would report that as a fault."""
         try:
             yield
@@ -223,9 +223,9 @@ class BucketDraft:
         if not _foreign(keys, _condemned(record)):
             return _condemned(record) & _children(keys)
         if record is not None:  # The content came after the marker, and from no writer of ours.
-            raise self._kind.other_kind()
+            raise self._kind.wrong_kind_error()
         self._kind.check_replaceable(self._target, overwrite=self._overwrite)
-        if self._views.stand_alone(self._target):
+        if self._views.is_foreign_result(self._target):
             reason = f"A {self._kind.noun} of Orbax's cannot be replaced safely in a bucket."
             raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
         replaced = _children(self._kind.written_files(self._target, set(keys)))
@@ -325,7 +325,7 @@ def _scratch_name() -> str:
 
 
 def _marker(token: str, condemned: Iterable[str] = ()) -> bytes:
-    """`condemned` gives up those of the folder's children, beside the data of earlier drafts."""
+    """A record that says "vacant". `condemned` names the children that may be deleted."""
     return json.dumps({"vacant": token, "condemned": sorted(condemned)}).encode()
 
 
@@ -338,7 +338,7 @@ def _children(keys: Iterable[str]) -> set[str]:
 
 
 def _foreign(keys: Collection[str], condemned: set[str]) -> set[str]:
-    """The keys that no draft of this folder wrote, and that nobody has given up."""
+    """The keys that no draft of this folder wrote, and that are not under a condemned name."""
     nested = tuple(key.removesuffix(RECORD) for key in keys if key.endswith(f"/{RECORD}"))
     kept = (key for key in keys if key != RECORD and key.partition("/")[0] not in condemned)
     return {key for key in kept if key.startswith(nested) or not _DISPOSABLE.fullmatch(key)}

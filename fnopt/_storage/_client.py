@@ -10,7 +10,7 @@ from typing import Any
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError
-from fnopt._storage._tensorstore import cause_of
+from fnopt._storage._location import cause_of
 
 # About five minutes in all, since a bucket throttles its clients while it scales up.
 RETRIES = {"max_retries": 16, "initial_delay": "125ms", "max_delay": "32s"}
@@ -28,7 +28,7 @@ _REFUSALS = {
 }
 # A real store answers for a range with that range or an error, and names the object's generation.
 _NO_OBJECT_STORE = re.compile(r"Failed to parse|Malformed|for value of size|etag not found")
-_ABOUT_THE_BYTES = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|NOT_FOUND")
+_DAMAGE_STATUS = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|NOT_FOUND")
 
 
 def connect(scheme: str, bucket: str) -> "Client":
@@ -43,7 +43,7 @@ def _client(scheme: str, bucket: str, settings: frozenset[tuple[str, str]]) -> "
 
 
 class Client:
-    """One bucket. Its methods raise only `OSError`, but for `wait`."""
+    """One bucket. Its methods raise only `OSError`, except that `wait` may find damage."""
 
     def __init__(self, scheme: str, bucket: str, environment: dict[str, str]) -> None:
         self.url, self._environment = f"{scheme}://{bucket}", environment
@@ -63,7 +63,9 @@ class Client:
         """Writes objects in parallel, and deletes those that are `None`."""
         futures = [self.store.write(key, content) for key, content in objects]
         for future in futures:
-            self._outlast(future)  # All of them, so that none lands after a failure is reported.
+            self._wait_while_alive(
+                future
+            )  # All of them, so that none lands after a failure is reported.
         for future in futures:
             self.answer(future)
 
@@ -130,8 +132,8 @@ class Client:
             return self.answer(request())
 
     def _confirm_access(self, prefix: str) -> None:
-        # Whoever may not list is not told that an object is absent either. And a bucket that
-        # is absent is the one thing that Google tells a caller without credentials.
+        # A caller who may not list usually gets a 403 for an absent object too. And Google tells
+        # even a caller without credentials that a bucket does not exist.
         self.read(f"{prefix}ping")
         host = self._environment.get("TENSORSTORE_GCS_HTTP_URL", "https://storage.googleapis.com")
         spec = {"driver": "http", "base_url": f"{host}/storage/v1/b/"}
@@ -151,14 +153,14 @@ class Client:
 
     def wait(self, future: Any) -> Any:
         """The result of any operation on this bucket, or else `DamageError` or `OSError`."""
-        self._outlast(future)
+        self._wait_while_alive(future)
         if (error := future.exception()) is not None:
             # Not chained, as TensorStore quotes the server, which may quote the credentials.
             raise _translated(str(error), self.spec.get("endpoint"))
         return future.result()
 
-    def _outlast(self, future: Any) -> None:
-        """Waits for as long as the server shows life. TensorStore alone would wait for good."""
+    def _wait_while_alive(self, future: Any) -> None:
+        """Waits for as long as the server answers pings. TensorStore alone has no time limit."""
         while not _ends_soon(future):
             ping = self._pings.read("ping", byte_range=slice(0, 0))
             if not _ends_soon(ping):
@@ -199,7 +201,7 @@ def _translated(text: str, endpoint: str | None) -> DamageError | OSError:
         reason = f"The server cannot be reached{where}: {found[1].strip()}."
         return OSError(errno.ECONNABORTED, reason)
     cause = cause_of(text)
-    return DamageError(cause) if _ABOUT_THE_BYTES.match(text) else OSError(errno.EIO, cause)
+    return DamageError(cause) if _DAMAGE_STATUS.match(text) else OSError(errno.EIO, cause)
 
 
 def _refusal(status: int, answer: str) -> OSError:

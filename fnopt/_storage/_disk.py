@@ -27,9 +27,8 @@ from typing import Any, BinaryIO, ClassVar
 
 import tensorstore as ts
 
-from fnopt._common.errors import NotSyncedError
-from fnopt._storage._location import Kind, PathLike
-from fnopt._storage._tensorstore import wait
+from fnopt._common.errors import DamageError, NotSyncedError
+from fnopt._storage._location import Kind, PathLike, cause_of
 
 _MARK = ".orbax-checkpoint-tmp-"
 _SCRATCH = re.compile(rf"(.+){re.escape(_MARK)}[0-9a-f]{{16}}", re.DOTALL)
@@ -60,7 +59,7 @@ class DiskLocation:
 
     def current(self) -> "DiskLocation":
         """The old result lies aside, if an overwrite died between two renames."""
-        aside = _beside(self.path, "previous")
+        aside = _sibling(self.path, "previous")
         return DiskLocation(aside) if aside.exists() and not _has_content(self.path) else self
 
     def read(self, most: int) -> bytes | None:
@@ -89,7 +88,10 @@ class DiskLocation:
         return _context()
 
     def wait(self, future: Any) -> Any:
-        return wait(future)
+        try:
+            return future.result()
+        except ValueError as error:
+            raise _translated(str(error)) from error
 
     @contextlib.contextmanager
     def stage(self, kind: Kind, *, overwrite: bool) -> Iterator["DiskDraft"]:
@@ -100,19 +102,19 @@ class DiskLocation:
         _make_folders(self.path.parent)
         DiskLocation(self.path.parent).clear_leftovers(re.escape(_short_name(self.path)))
         with _scratch(self.path) as scratch:
-            if (aside := _beside(self.path, "previous")).exists():
+            if (aside := _sibling(self.path, "previous")).exists():
                 aside.rename(scratch / "older")
             yield DiskDraft(self, scratch, kind, overwrite)
 
     def join(self, token: str) -> "DiskLocation":
-        if not (draft := _beside(self.path, token) / "new").is_dir():
+        if not (draft := _sibling(self.path, token) / "new").is_dir():
             raise OSError(errno.ENOENT, "All processes must save to one path on a shared disk.")
         return DiskLocation(draft)
 
     def delete(self) -> None:
-        for path in (_beside(self.path, "previous"), self.path):
+        for path in (_sibling(self.path, "previous"), self.path):
             with contextlib.suppress(FileNotFoundError):
-                doomed = path.rename(_beside(self.path, secrets.token_hex(8)))
+                doomed = path.rename(_sibling(self.path, secrets.token_hex(8)))
                 _sync(self.path.parent)
                 _remove(doomed)
 
@@ -168,7 +170,7 @@ class DiskDraft:
                 f"be synced, so a power cut may undo it: {error.strerror}",
             ) from error
         with contextlib.suppress(OSError):  # There seldom is one, and the next writer tries too.
-            _beside(target, "previous").rename(self.path)
+            _sibling(target, "previous").rename(self.path)
 
     def _keep_other_files(self) -> None:
         """Links into the draft each file of the old folder that the old writer did not make."""
@@ -195,12 +197,23 @@ def _context() -> ts.Context:
     return ts.Context({"file_io_concurrency": {"limit": 128}})
 
 
+def _translated(text: str) -> DamageError | OSError:
+    """Turns one of TensorStore's errors, all long `ValueError`s, into one of the right kind."""
+    if code := re.search(r"os_error_code='(\d+)'", text):
+        return OSError(int(code[1]), os.strerror(int(code[1])))
+    if re.search(r"Requested byte range .* is not valid|Unexpected EOF", text):
+        file = re.search(r'local file "(.*?)"', text)
+        return DamageError(f"{file[1] if file else 'a data file'} is truncated.")
+    cause = cause_of(text)
+    return OSError(errno.EIO, cause) if "retry attempts failed" in text else DamageError(cause)
+
+
 @contextlib.contextmanager
 def _scratch(target: Path) -> Iterator[Path]:
     """Makes and locks a scratch folder. Whatever it holds at the end is deleted."""
     lock = None
     while lock is None:
-        folder = _beside(target, secrets.token_hex(8))
+        folder = _sibling(target, secrets.token_hex(8))
         try:
             folder.mkdir()
             if lock := _claim(folder):
@@ -236,7 +249,7 @@ def _seize(scratch: Path, name: str) -> Path:
         _lock(lock)
         if lock.tell():
             raise OSError(errno.ENOLCK, "Its writer could not lock it.")
-        return scratch.rename(_beside(scratch.with_name(name), secrets.token_hex(8)))
+        return scratch.rename(_sibling(scratch.with_name(name), secrets.token_hex(8)))
 
 
 def _lock(file: BinaryIO) -> None:
@@ -254,7 +267,7 @@ def _try_folder_rename(scratch: Path) -> None:
 def _replace_folder(new: Path, target: Path) -> None:
     if _exchange(new, target):
         return
-    aside = _beside(target, "previous")
+    aside = _sibling(target, "previous")
     _move(target, aside)
     try:
         _move(new, target)
@@ -296,7 +309,7 @@ def _has_content(path: Path) -> bool:
     return any(p.name != ".DS_Store" for p in path.iterdir()) if path.is_dir() else path.exists()
 
 
-def _beside(target: Path, suffix: str) -> Path:
+def _sibling(target: Path, suffix: str) -> Path:
     return target.parent / f"{_short_name(target)}{_MARK}{suffix}"
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
@@ -83,11 +84,11 @@ class Draft(Protocol):
 class Views(NamedTuple):
     """The files of a folder that only other programs need, and a bucket writes after the commit."""
 
-    # From `RECORD`, each file's bytes, or `None` if it has none. The last marks them as complete.
+    # Derives each file's bytes from `RECORD`. The last file marks the others as complete.
     of_record: Callable[[bytes | None], dict[str, bytes | None]]
-    # Whether a `Location` without `RECORD` is another program's whole result. Its readers ignore
-    # the record, so no commit could take them from the old result to the new at once.
-    stand_alone: Callable[[Any], bool]
+    # Whether a `Location` without `RECORD` holds a finished result of another program. That
+    # program ignores the record, so no commit could replace its result atomically.
+    is_foreign_result: Callable[[Any], bool]
 
 
 class Kind(NamedTuple):
@@ -104,12 +105,17 @@ class Kind(NamedTuple):
     def check_replaceable(self, taken: Location, *, overwrite: bool) -> None:
         """Raises unless what is at `taken` may be replaced."""
         if not self.found_at(taken):
-            raise self.other_kind()
+            raise self.wrong_kind_error()
         if not overwrite:
             reason = f"A {self.noun} exists there. `overwrite=True` replaces it."
             raise FileExistsError(errno.EEXIST, reason)
 
-    def other_kind(self) -> FileExistsError:
+    def wrong_kind_error(self) -> FileExistsError:
         """The error for a place that holds something else."""
         reason = f"It exists and is no {self.noun}. Choose another path."
         return FileExistsError(errno.EEXIST, reason)
+
+
+def cause_of(text: str) -> str:
+    """The text of one of TensorStore's errors, without its status and its long details."""
+    return re.sub(r"^[A-Z_]+: ", "", re.split(r" \[[a-z_ ]+(\[\d+\])?='", text)[0])

@@ -6,7 +6,8 @@ from fnopt.checkpoint._manager import Manager
 from fnopt.checkpoint._preemption import Preemption
 from fnopt.checkpoint._save import save, save_async
 from fnopt.checkpoint.entries import ArrayMetadata, validate
-from fnopt.checkpoint.plan import LoadPlanner, SavePlanner
+from fnopt.checkpoint.load_plan import LoadPlanner
+from fnopt.checkpoint.save_plan import SavePlanner
 
 __all__ = [
     "ArrayMetadata",

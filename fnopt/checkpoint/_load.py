@@ -6,18 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnopt._common import paths
-from fnopt._common.errors import naming, raise_all, warn
-from fnopt._common.names import PyTree, index
-from fnopt._common.optimizer_state import vector_names
+from fnopt._common.errors import naming, warn
+from fnopt._common.names import PyTree
 from fnopt._common.patterns import Pattern
 from fnopt._common.tiling import slices, whole
 from fnopt._common.transfers import to_host
 from fnopt._storage import PathLike, locate
-from fnopt.checkpoint import plan
 from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
 from fnopt.checkpoint.format import STALE, FnoptSource, Read, Source, check, read, reading
-from fnopt.checkpoint.plan import Buffers, Fill, LoadPlanner, Target, build, wanted_chunks
+from fnopt.checkpoint.leaves import Buffers, Target, build, wanted_chunks
+from fnopt.checkpoint.load_plan import Fill, LoadPlan, LoadPlanner
 
 
 def load(
@@ -54,86 +52,10 @@ def load(
             overflows; or on damage.
         OSError: If the checkpoint cannot be read.
     """
-    if like is None and (allow_partial or strict or cast):
-        raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
-    options = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
+    options: dict[str, Any] = {"allow_partial": allow_partial, "strict": strict, "cast": cast}
     with naming(f"Cannot load {path}"), reading(locate(path)) as source:
-        return Load(source, like, keys=keys, rename=rename, planner=planner, **options).run()
-
-
-class Load:
-    """One load, with the arguments of `load`. Making it checks the template, and reads no data.
-
-    Attributes:
-        unread: The saved names that `keys` pick and the template lacks.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        like: PyTree,
-        *,
-        keys: Pattern | Iterable[Pattern] | None = None,
-        rename: Callable[[str], str] | None = None,
-        allow_partial: bool = False,
-        strict: bool = False,
-        cast: bool = False,
-        planner: LoadPlanner | None = None,
-    ) -> None:
-        self._source, self._planner, self._is_flat = source, planner or LoadPlanner(), bool(rename)
-        saved = plan.renamed(source.entries, rename or str)
-        self._like, self._leaves, self.unread = like, _leaves_of(like), []
-        patterns = [keys] if isinstance(keys, str) or callable(keys) else keys
-        patterns = None if patterns is None else list(patterns)
-        known = {name: item.entry for name, item in saved.items()} | self._leaves
-        chosen, problems = (set(known), []) if patterns is None else plan.choose(patterns, known)
-        if like is None:
-            raise_all(problems)
-            self._fills, self._has_template = plan.plan_all(saved, chosen), False
-            return
-
-        self._like, self._has_template = plan.with_saved_containers(like, saved, chosen), True
-        if self._like is not like:
-            self._leaves = {name: leaf for name, (_, leaf) in index(self._like, _is_none).items()}
-        expected = {
-            n: x if x is None else self._planner.expect(n, x) for n, x in self._leaves.items()
-        }
-        self._fills, more = plan.plan_into(
-            saved,
-            chosen,
-            expected,
-            vector_names(self._like),
-            allow_partial=allow_partial,
-            cast=cast,
-        )
-        unread = (n for n in saved if n in chosen and expected.get(n) is None)
-        self.unread = [
-            n for n in unread if n not in self._fills and not is_empty_entry(saved[n].entry)
-        ]
-        problems += more + [
-            f"Unexpected key in checkpoint: {name}." for name in self.unread if strict
-        ]
-        if not problems and patterns:
-            nodes = {name: node for name, (_, node) in index(self._like, paths.is_empty).items()}
-            _, problems = plan.choose(patterns, nodes, " in `like`")
-        if not self._fills and (self.unread or jax.tree.leaves(self._like)):
-            problems = problems or ["The checkpoint fills no leaf of `like`."]
-            problems[-1] += plan.prefix_hint(saved, self._leaves)
-        raise_all(problems)
-
-    def run(self) -> PyTree:
-        """Reads the data, and returns the tree."""
-        loaded = _run(self._source, self._fills, self._leaves, self._planner)
-        if self._has_template:
-            structure = jax.tree.structure(self._like, _is_none)
-            return jax.tree.unflatten(structure, (self._leaves | loaded).values())
-        if self._is_flat:
-            return loaded
-        return paths.nest((self._fills[name].saved.entry.path, x) for name, x in loaded.items())
-
-
-def _leaves_of(like: PyTree) -> dict[str, Any]:
-    return {} if like is None else {name: leaf for name, (_, leaf) in index(like, _is_none).items()}
+        plan = LoadPlan(source.entries, like, keys=keys, rename=rename, planner=planner, **options)
+        return plan.assemble(read_leaves(source, plan, plan.fills))
 
 
 def metadata(path: PathLike) -> Metadata:
@@ -161,17 +83,16 @@ def verify(path: PathLike) -> None:
             warn(f"{path} is intact. {STALE}")
 
 
-def _run(
-    source: Source, fills: Mapping[str, Fill], leaves: Mapping[str, Any], planner: LoadPlanner
-) -> dict[str, Any]:
-    arrays = build(_parts(source, fills, leaves))
+def read_leaves(source: Source, plan: LoadPlan, fills: Mapping[str, Fill]) -> dict[str, Any]:
+    """Reads some of the plan's `fills`, and returns each as the planner transforms it."""
+    arrays = build(_parts(source, fills, plan.leaves))
     loaded = {}
     for name, ((_, entry), target, _) in fills.items():
         if isinstance(entry, ValueMetadata) and target.form == "value":
             leaf = entry.value
         else:
             leaf = next(arrays)
-        loaded[name] = leaf if is_empty_entry(entry) else planner.transform(name, leaf)
+        loaded[name] = leaf if is_empty_entry(entry) else plan.planner.transform(name, leaf)
     return loaded
 
 
@@ -182,8 +103,8 @@ def _parts(
     reads = []
     for (name, entry), target, positions in fills.values():
         if isinstance(entry, ArrayMetadata):
-            chunks = wanted_chunks(target) if positions is None else (whole(entry.shape),)
-            reads.append(Read(name, chunks, target.dtype))
+            layout = (target.sharding, target.shape) if positions is None else (None, entry.shape)
+            reads.append(Read(name, wanted_chunks(*layout), target.dtype))
     results = read(source, reads)
     for name, ((_, entry), target, positions) in fills.items():
         if isinstance(entry, ValueMetadata):
@@ -210,8 +131,5 @@ def _remap(
 
 
 def _cut(values: np.ndarray, target: Target) -> Buffers:
-    return {chunk: values[slices(chunk, whole(target.shape))] for chunk in wanted_chunks(target)}
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
+    chunks = wanted_chunks(target.sharding, target.shape)
+    return {chunk: values[slices(chunk, whole(target.shape))] for chunk in chunks}

@@ -16,13 +16,13 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 from fnopt._common.errors import DamageError, naming, warn
 from fnopt._common.names import PyTree, listing
 from fnopt._storage import Draft, Location, PathLike, locate
-from fnopt.checkpoint import format
-from fnopt.checkpoint._load import Load, load, verify
-from fnopt.checkpoint._save import SAVER
-from fnopt.checkpoint._write import Destination
-from fnopt.checkpoint.distributed import Call
-from fnopt.checkpoint.plan import SavePlanner
-from fnopt.checkpoint.run import ATTEMPTS, Metrics, Retention, Run, Step, encode_step
+from fnopt.checkpoint import exchange, format
+from fnopt.checkpoint._load import load, read_leaves, verify
+from fnopt.checkpoint._save import Destination, Save
+from fnopt.checkpoint.exchange import JointCall
+from fnopt.checkpoint.load_plan import LoadPlan
+from fnopt.checkpoint.run import ATTEMPTS, Metrics, Retention, RunFolder, SavedStep, encode_step
+from fnopt.checkpoint.save_plan import SavePlanner
 
 
 class Manager:
@@ -56,12 +56,12 @@ class Manager:
         metric: str | EllipsisType | None = ...,
         mode: Literal["min", "max"] | EllipsisType = ...,
     ) -> None:
-        policy = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
-        self._policy: dict[str, Any] = {name: value for name, value in policy if value is not ...}
-        Retention(**self._policy)  # It checks the arguments.
+        arguments = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
+        policy: dict[str, Any] = {name: value for name, value in arguments if value is not ...}
+        Retention(**policy)  # It checks the arguments.
         with naming(f"Cannot open {directory}"):
-            self._run = Run(locate(directory))
-        self._background: Call | None = None
+            self._run = RunFolder(locate(directory), **policy)
+        self._background: JointCall | None = None
         self._last_save = _LastSave()
 
     def save(
@@ -87,9 +87,12 @@ class Manager:
         Raises:
             OSError: If another manager has saved to the folder since this one last did.
         """
-        SAVER.exchange.call(
-            step, lambda call: self._save(call, step, tree, metrics, overwrite, planner)
-        )
+
+        def body(call: JointCall) -> None:
+            Save(call, self._destination(step, metrics, overwrite), tree, planner).run()
+            self.wait()
+
+        exchange.call(step, body)
 
     def save_async(
         self,
@@ -104,13 +107,20 @@ class Manager:
 
         It first calls `wait`, so at most one save is under way, and no failure goes unnoticed.
         """
-        return SAVER.exchange.call(
-            step, lambda call: self._save_async(call, step, tree, metrics, overwrite, planner)
-        )
+
+        def body(call: JointCall) -> futures.Future[None]:
+            self.wait()
+            self._background = call
+            # Another process may be raising an earlier failure now. If that were kept as this
+            # save's, it would fail the next save there, and so on forever.
+            destination = self._destination(step, metrics, overwrite)
+            return Save(call, destination, tree, planner).start(raises_early=True)
+
+        return exchange.call(step, body)
 
     def wait(self) -> None:
         """Waits for the background save, and raises its error unless that has been raised."""
-        self._join()
+        self._wait_quietly()
         call, self._background = self._background, None
         if call and call.outcome and call.outcome.done():
             call.outcome.result()
@@ -131,7 +141,7 @@ class Manager:
     def best_step(self) -> int | None:
         """The step with the best `metric`, or `None` if none has a number for it."""
         steps = self._steps()
-        retention = self._run.retention([step.number for step in steps], self._policy)
+        retention = self._run.retention([step.number for step in steps])
         if retention.metric is None and steps:
             raise ValueError("Nothing ranks the steps. Pass `metric=` to the Manager.")
         return next(iter(retention.ranked(steps)), None)
@@ -178,11 +188,11 @@ class Manager:
                 to a lower step without `rewind`, or if the folder has checkpoints but no step.
             OSError: If the steps cannot be read.
         """
-        return SAVER.exchange.call("resume", lambda call: self._resume(call, like, options))
+        return exchange.call("resume", lambda call: self._resume(call, like, options))
 
     def rewind(self, step: SupportsIndex) -> None:
         """Deletes the steps above `step`, highest first, once `step` itself has been verified."""
-        SAVER.exchange.call("rewind", lambda call: self._rewind(call, step))
+        exchange.call("rewind", lambda call: self._rewind(call, step))
 
     def __enter__(self) -> Self:
         return self
@@ -190,24 +200,8 @@ class Manager:
     def __exit__(self, *_: object) -> None:
         self.wait()
 
-    def _save(
-        self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
-    ) -> None:
-        SAVER.save(call, self._destination(step, metrics, overwrite), tree, planner)
-        self.wait()
-
-    def _save_async(
-        self, call: Call, step: Any, tree: PyTree, metrics: Any, overwrite: bool, planner: Any
-    ) -> futures.Future[None]:
-        self.wait()
-        self._background = call
-        destination = self._destination(step, metrics, overwrite)
-        # Another process may be raising an earlier failure. Kept here as this save's, it would
-        # fail the next save there, and so on for good.
-        return SAVER.save_async(call, destination, tree, planner, raises_early=True)
-
     def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
-        number, wanted = _number(step), self._policy.get("metric")
+        number, wanted = _number(step), self._run.policy.get("metric")
         if metrics is not None:
             metrics = _checked(metrics)
             if wanted is not None and wanted not in metrics:
@@ -215,7 +209,7 @@ class Manager:
                     f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
                     f"and have {listing(metrics) or 'nothing'}."
                 )
-        return _NewStep(self._run, self._policy, self._last_save, number, metrics, overwrite)
+        return _NewSavedStep(self._run, self._last_save, number, metrics, overwrite)
 
     def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
         identity = self._run.identity(number)
@@ -225,11 +219,14 @@ class Manager:
             self._run.mark_damaged(number, identity)
             raise
 
-    def _resume(self, call: Call, like: PyTree, options: dict[str, Any]) -> tuple[int | None, Any]:
+    def _resume(
+        self, call: JointCall, like: PyTree, options: dict[str, Any]
+    ) -> tuple[int | None, Any]:
         _check_resume_options(options)
-        self._join()
+        self._wait_quietly()
         self._last_save = _LastSave()
         is_strict = options.get("strict", options.get("keys") is None) and like is not None
+        options = options | {"strict": False}  # It is checked for all processes together.
         ceiling, attempts = math.inf, collections.Counter[tuple[int, int]]()
         while chosen := self._choose(call, ceiling):
             number, identity = chosen
@@ -252,7 +249,7 @@ class Manager:
         return None, like
 
     def _load_together(
-        self, call: Call, chosen: Any, like: PyTree, options: dict[str, Any], is_strict: bool
+        self, call: JointCall, chosen: Any, like: PyTree, options: dict[str, Any], is_strict: bool
     ) -> PyTree:
         """Loads a step. If it is damaged or gone on any process, all raise that error."""
         number, identity = chosen
@@ -262,9 +259,9 @@ class Manager:
             with format.reading(self._run.folder(number)) as source:
                 if self._run.identity(number) != identity:
                     raise OSError(errno.ESTALE, "It was replaced.")
-                loading = Load(source, like, **options | {"strict": False})
-                unread = loading.unread if is_strict else []
-                tree = loading.run()
+                plan = LoadPlan(source.entries, like, **options)
+                unread = plan.unread if is_strict else []
+                tree = plan.assemble(read_leaves(source, plan, plan.fills))
         except FileNotFoundError:
             failure = OSError(errno.ESTALE, "It was deleted.")
         except (DamageError, OSError) as error:
@@ -272,7 +269,7 @@ class Manager:
         call.raise_on_all(failure)
         if lacking := call.on_first(lambda: unread):
             here = list(set(lacking).difference(unread))
-            read = call.together(lambda: here, lambda rs: [list(set().union(*rs))] * len(rs))
+            read = call.together(lambda: here, lambda reports: list(set().union(*reports)))
             if lost := set(lacking).difference(read):
                 raise ValueError(
                     f"It has {listing(lost)}, which the template lacks, so later steps would "
@@ -280,7 +277,7 @@ class Manager:
                 )
         return tree
 
-    def _choose(self, call: Call, ceiling: float) -> Any:
+    def _choose(self, call: JointCall, ceiling: float) -> Any:
         """The number and identity of the step to resume from, or `None` in a new run."""
 
         def look(numbers: list[int]) -> tuple[tuple[int, int], list[str]] | None:
@@ -301,10 +298,10 @@ class Manager:
             warn(text)
         return chosen
 
-    def _rewind(self, call: Call, step: SupportsIndex) -> None:
+    def _rewind(self, call: JointCall, step: SupportsIndex) -> None:
         number = _number(step)
 
-        def delete_higher(asked: list[int]) -> list[int]:
+        def delete_higher(asked: list[int]) -> None:
             if len(set(asked)) > 1:
                 raise ValueError(f"The processes rewind to different steps: {listing(set(asked))}.")
             with naming(f"Cannot rewind to step {number}"):
@@ -312,19 +309,18 @@ class Manager:
                 for higher in self._run.numbers():
                     if higher > number and self._run.condition(higher) != "other":
                         self._run.delete(higher)
-            return asked
 
-        self._join()
+        self._wait_quietly()
         call.together(lambda: number, delete_higher)
 
-    def _join(self) -> None:
+    def _wait_quietly(self) -> None:
         if self._background:
             self._background.done.wait()
 
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[SavedStep]:
         return self._run.retrying(lambda numbers: list(self._run.undamaged(numbers, warn))) or []
 
-    def _existing(self, number: int) -> Step:
+    def _existing(self, number: int) -> SavedStep:
         if (step := self._run.inspect(number)) is None:
             raise self._run.absent(number)
         return step
@@ -338,9 +334,9 @@ class _LastSave:
     """What process 0 saw at a manager's last save, by which it notices another manager's."""
 
     numbers: set[int] | None = None
-    step: Step | None = None
+    step: SavedStep | None = None
 
-    def find_rival_step(self, run: Run, numbers: list[int]) -> int | None:
+    def find_rival_step(self, run: RunFolder, numbers: list[int]) -> int | None:
         """A step that somebody else has saved since then, if there is one."""
         if self.numbers is None:
             return None
@@ -352,23 +348,16 @@ class _LastSave:
         return None
 
 
-class _NewStep(Destination):
+class _NewSavedStep(Destination):
     """A step's folder. Only an undamaged step needs `overwrite` to be replaced."""
 
-    records_nan = True
+    is_step = True
 
     def __init__(
-        self,
-        run: Run,
-        policy: dict[str, Any],
-        last_save: _LastSave,
-        number: int,
-        metrics: Metrics | None,
-        overwrite: bool,
+        self, run: RunFolder, last: _LastSave, number: int, metrics: Metrics | None, overwrite: bool
     ) -> None:
-        super().__init__(str(run.folder(number)), overwrite=overwrite)
-        self._run, self._policy, self._last_save = run, policy, last_save
-        self._number, self._metrics = number, metrics
+        super().__init__(str(run.folder(number)), overwrite)
+        self._run, self._last_save, self._number, self._metrics = run, last, number, metrics
         self._warnings: list[str] = []
 
     def locate(self) -> Location:
@@ -392,11 +381,11 @@ class _NewStep(Destination):
         is_broken = condition != "other"
         kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
         if is_broken and kind.views:  # Even one of Orbax's in a bucket has nothing left to lose.
-            kind = kind._replace(views=kind.views._replace(stand_alone=lambda _: False))
+            kind = kind._replace(views=kind.views._replace(is_foreign_result=lambda _: False))
         with location.stage(kind, overwrite=self.overwrite or is_broken) as draft:
             metrics = old.metrics if old and self._metrics is None else self._metrics or {}
             behind = self._abandoned_steps(is_first_save=not old and condition != "finished")
-            self._step = Step(number, 0, metrics, behind, self._retention())
+            self._step = SavedStep(number, 0, metrics, behind, self._retention())
             yield draft
 
     def record(self, has_nan: bool) -> dict[str, Any]:
@@ -409,15 +398,14 @@ class _NewStep(Destination):
             self._last_save.step = self._step
         self._run.remember(self._step)
         numbers = [self._number, *(number for number in self._numbers if number < self._number)]
-        is_explicit = any(name.startswith("keep") for name in self._policy)
         if retention := self._step.retention:
-            self._run.prune(numbers, retention, self._warnings.append, is_explicit=is_explicit)
+            self._run.prune(numbers, retention, self._warnings.append)
         return self._warnings
 
     def _retention(self) -> Retention | None:
         """The run's policy. An older step that cannot be read must not stop this save."""
         try:
-            return self._run.retention(self._numbers, self._policy)
+            return self._run.retention(self._numbers)
         except (OSError, ValueError) as error:
             self._warnings.append(
                 f"Step {self._number} is saved, but no older one is deleted. {error}"

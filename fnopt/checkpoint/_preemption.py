@@ -18,8 +18,7 @@ from typing import Self, SupportsIndex
 
 import jax
 
-from fnopt.checkpoint import distributed
-from fnopt.checkpoint._save import SAVER
+from fnopt.checkpoint import exchange
 
 
 class Preemption:
@@ -111,8 +110,8 @@ class Agreement:
         self._lock, self._passed = threading.Lock(), -math.inf
         self._last: futures.Future[float] = futures.Future()
         if self._count > 1:
-            distributed.client()  # It imports Orbax, which would be too slow in a signal handler.
-            _, number = SAVER.exchange.call(name, lambda call: call.id)
+            exchange.client()  # It imports Orbax, which would be too slow in a signal handler.
+            _, number = exchange.call(name, lambda call: call.id)
             self._prefix = f"fnopt/{name}/{number}"
             self._thread = threading.Thread(target=self._listen, name="fnopt-agree", daemon=True)
             self._thread.start()
@@ -121,7 +120,7 @@ class Agreement:
     def request(self) -> None:
         """Asks for a step. It is safe in a signal handler."""
         if self._count > 1 and not self._is_requested and not self._has_reported:
-            distributed.post(f"{self._prefix}/wake/0", True)
+            exchange.post(f"{self._prefix}/wake/0", True)
         self._is_requested = True
 
     def is_reached(self, step: int) -> bool:
@@ -140,7 +139,7 @@ class Agreement:
             self._is_closed = True
             atexit.unregister(self.close)
             if not self._last.done():
-                distributed.post(f"{self._prefix}/wake/{self._rank}", False)
+                exchange.post(f"{self._prefix}/wake/{self._rank}", False)
             self._thread.join()
 
     def _listen(self) -> None:
@@ -151,23 +150,23 @@ class Agreement:
 
     def _agree(self) -> float:
         """Returns the last step that any process has passed."""
-        is_woken = distributed.wait_for(f"{self._prefix}/wake/{self._rank}")
+        is_woken = exchange.wait_for(f"{self._prefix}/wake/{self._rank}")
         with self._lock:
             self._has_reported = True
         last = math.inf  # If process 0 has left its loop, there is no step to stop at.
         if self._rank > 0:
-            distributed.post(f"{self._prefix}/passed/{self._rank}", self._passed)
+            exchange.post(f"{self._prefix}/passed/{self._rank}", self._passed)
             if is_woken:
-                last = distributed.wait_for(f"{self._prefix}/last")
+                last = exchange.wait_for(f"{self._prefix}/last")
         else:
             others = range(1, self._count)
             for rank in others:
-                distributed.post(f"{self._prefix}/wake/{rank}", True)
+                exchange.post(f"{self._prefix}/wake/{rank}", True)
             if is_woken:
-                reports = [distributed.wait_for(f"{self._prefix}/passed/{r}") for r in others]
+                reports = [exchange.wait_for(f"{self._prefix}/passed/{r}") for r in others]
                 last = max(self._passed, *reports)
-            distributed.post(f"{self._prefix}/last", last)
-        distributed.release(self._prefix)
+            exchange.post(f"{self._prefix}/last", last)
+        exchange.release(self._prefix, self._count)
         return last
 
 

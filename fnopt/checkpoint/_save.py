@@ -1,25 +1,40 @@
 """`save` and `save_async`: from the call to the commit, in the order of the calls."""
 
 import atexit
+import base64
+import collections
+import contextlib
 import ctypes
+import errno
 import functools
 import itertools
 import logging
+import math
+import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
+import numpy as np
 
-from fnopt._common.errors import naming
+from fnopt._common.errors import naming, raise_all, warn
 from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree
-from fnopt._storage import PathLike
-from fnopt.checkpoint._write import Destination, Save
-from fnopt.checkpoint.distributed import Call, Exchange, PlanMessages
-from fnopt.checkpoint.plan import SavePlanner
+from fnopt._common.tiling import Chunk
+from fnopt._common.transfers import is_off_host, start_to_host
+from fnopt._storage import Draft, Location, PathLike, locate
+from fnopt.checkpoint import exchange, format
+from fnopt.checkpoint.exchange import JointCall
+from fnopt.checkpoint.save_plan import SavePlan, SavePlanner
+
+# How far the transfers from an accelerator run ahead. Each of them takes a pinned buffer.
+WINDOW_BYTES = 256 * 2**20
+
+_UNDER_WAY: list[JointCall] = []  # The saves that have been given a thread, in order.
+_FAILURES: list["_Outcome"] = []
 
 
 def save(
@@ -40,9 +55,7 @@ def save(
         ValueError: If a leaf cannot be stored, or the processes' trees conflict.
         OSError: If `path` is taken or cannot be written. What was there is kept.
     """
-    SAVER.exchange.call(
-        path, lambda call: SAVER.save(call, Destination(path, overwrite=overwrite), tree, planner)
-    )
+    exchange.call(path, lambda call: Save(call, Destination(path, overwrite), tree, planner).run())
 
 
 def save_async(
@@ -50,86 +63,192 @@ def save_async(
 ) -> futures.Future[None]:
     """Like `save`, but returns once the shards that this process writes are in host memory.
 
-    The tree may then be changed or donated. Saves run in the order of the calls, and
-    Python does not exit before they end. If one fails and nobody asks its future why, the
-    process exits with 1.
+    The tree may then be changed or donated. The call first waits for any earlier background save,
+    so the host holds one copy at a time. Python does not exit before the save ends. If it fails
+    and nobody asks the future why, the process exits with 1.
 
     Returns:
         A future whose `result()` waits for the commit, or raises what `save` would.
     """
-    return SAVER.exchange.call(
-        path,
-        lambda call: SAVER.save_async(call, Destination(path, overwrite=overwrite), tree, planner),
+    return exchange.call(
+        path, lambda call: Save(call, Destination(path, overwrite), tree, planner).start()
     )
 
 
-class Saver:
-    """What outlasts a save: the saves under way, and what this process has told the others."""
+class Destination:
+    """Where a save goes. A manager's step overrides the methods, which run on process 0."""
 
-    def __init__(self) -> None:
-        self.exchange = Exchange()
-        self._messages = PlanMessages()
-        self._under_way: list[Call] = []
+    is_step = False
 
-    def save(
-        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
+    def __init__(self, path: PathLike, overwrite: bool) -> None:
+        self.path, self.overwrite = path, overwrite
+
+    def locate(self) -> Location:
+        """Resolves the path. Unlike the other methods, it runs on every process."""
+        return locate(self.path)
+
+    def stage(self, location: Location) -> contextlib.AbstractContextManager[Draft]:
+        """Makes the draft, once the saves before this one have ended."""
+        return location.stage(format.CHECKPOINT, overwrite=self.overwrite)
+
+    def record(self, has_nan: bool) -> dict[str, Any]:  # noqa: ARG002
+        """Returns the manifest's field `run`, just before the commit."""
+        return {}
+
+    def committed(self) -> list[str]:
+        """Runs after the commit, and returns warnings for every process."""
+        return []
+
+
+class Save:
+    """One process's part of one save, which `run` or `start` takes through all its stages."""
+
+    def __init__(
+        self, call: JointCall, destination: Destination, tree: PyTree, planner: SavePlanner | None
     ) -> None:
+        self._call, self._destination = call, destination
+        with self.reporting_errors():
+            self._location = destination.locate()
+            self._plan = SavePlan(tree, planner or SavePlanner())
+            arrays = self._plan.arrays.items()
+            abstract = [name for name, x in arrays if isinstance(x, jax.ShapeDtypeStruct)]
+            raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
+        self._writes: dict[str, list[Chunk]] = {}
+        self._snapshot: collections.deque[np.ndarray] | None = None
+
+    def run(self) -> None:
         """Returns once the tree is committed."""
-        with naming(f"Cannot save {destination.path}"):
-            save = self._describe(call, destination, tree, planner)
-            _hanging_up(call, functools.partial(save.plan, self._messages))
+        with self.reporting_errors():
+            self.plan()
             if jax.process_count() == 1:  # Nobody else depends on it, so Ctrl-C may cut it short.
-                self._wait_for_earlier(call)
-                return save.write()
-        outcome = self._hand_over(call, destination.path, save.write)
-        call.done.wait()
+                self._wait_for_earlier_saves()
+                return self.write()
+        outcome = self._run_on_thread(self.write)
+        self._call.done.wait()
         return outcome.result()
 
-    def save_async(
-        self,
-        call: Call,
-        destination: Destination,
-        tree: PyTree,
-        planner: SavePlanner | None,
-        *,
-        raises_early: bool = False,
-    ) -> futures.Future[None]:
+    def start(self, *, raises_early: bool = False) -> futures.Future[None]:
         """Returns once this process has a copy of what it will write.
 
-        An error from the other processes' plans goes to the future, unless `raises_early`.
+        A conflict with the other processes goes to the future, unless `raises_early`.
         """
-        with naming(f"Cannot save {destination.path}"):
-            save = self._describe(call, destination, tree, planner)
+        with self.reporting_errors():
+            self._wait_for_earlier_saves()
             try:
-                save.plan(self._messages)
+                self.plan()
             except (OSError, ValueError) as error:
-                call.hang_up(error)
                 if raises_early:
                     raise
+                self._call.hang_up(error)
                 rest: Callable[[], None] = functools.partial(_raise, error)
             else:
-                _hanging_up(call, save.snapshot)
-                rest = save.write
-        outcome = self._hand_over(call, destination.path, rest)
+                self.take_snapshot()
+                rest = self.write
+        outcome = self._run_on_thread(rest)
         outcome.add_done_callback(lambda _: outcome.report_failure())
         return outcome
 
-    def _describe(
-        self, call: Call, destination: Destination, tree: PyTree, planner: SavePlanner | None
-    ) -> Save:
-        return _hanging_up(call, lambda: Save(call, destination, tree, planner or SavePlanner()))
+    def plan(self) -> None:
+        """Learns which chunks this process writes."""
+        self._plan.merge(self._call.together)
+        self._writes = self._plan.writes()
 
-    def _hand_over(self, call: Call, path: PathLike, rest: Callable[[], None]) -> "_Outcome":
-        """Runs the rest of a call on a thread of its own, after the saves before it."""
-        outcome = call.outcome = _Outcome()
+    def take_snapshot(self) -> None:
+        """Copies those chunks to the host, so that the tree is free to change."""
+        names = [name for name, chunks in self._writes.items() for _ in chunks]
+        values = list(self._transferred_chunks())
+        # A transfer from an accelerator is a copy already. Anything else is a view.
+        views = [i for i, name in enumerate(names) if not is_off_host(self._plan.arrays[name])]
+        for i, copy in zip(views, _copied([values[i] for i in views]), strict=True):
+            values[i] = copy
+        self._snapshot, self._plan.arrays = collections.deque(values), {}
+
+    def write(self) -> None:
+        """Returns once process 0 has published what every process wrote."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
+            token = self._call.together(self._check_not_abandoned, lambda _: self._stage(cleanup))
+            try:
+                warnings = self._call.together(lambda: self._write_part(token), self._publish)
+            except BaseException as error:
+                is_interrupt = jax.process_index() == 0 and not isinstance(error, OSError)
+                if is_interrupt and self._draft.published:
+                    self._call.answer([])  # Tell the other processes that the commit succeeded.
+                raise
+        for text in warnings:
+            warn(text)
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """Sends an error to the other processes, and then adds the path, as each of them does."""
+        with naming(f"Cannot save {self._destination.path}"):
+            try:
+                yield
+            except BaseException as error:
+                self._call.hang_up(error)
+                raise
+
+    def _stage(self, cleanup: contextlib.ExitStack) -> str:
+        self._description = format.Description(self._plan.entries)
+        self._draft = cleanup.enter_context(self._destination.stage(self._location))
+        return self._draft.token
+
+    def _write_part(self, token: str) -> tuple[str, bool]:
+        self._folder, copies = self._location.join(token), self._snapshot
+        chunks = (
+            self._transferred_chunks()
+            if copies is None
+            else (copies.popleft() for _ in range(len(copies)))
+        )
+        part = format.Part(jax.process_index(), self._plan.entries, self._writes)
+        root = part.write(self._folder, chunks, looks_for_nan=self._destination.is_step)
+        self._check_not_abandoned()
+        return base64.b64encode(root).decode(), part.has_nan
+
+    def _publish(self, reports: list[tuple[str, bool]]) -> list[str]:
+        roots = {rank: base64.b64decode(root) for rank, (root, _) in enumerate(reports) if root}
+        record = self._destination.record(any(has_nan for _, has_nan in reports))
+        self._draft.publish(self._description.finish(self._folder, roots, record))
+        return self._destination.committed()
+
+    def _check_not_abandoned(self) -> None:
+        """Once the caller of `save` has left, the tree may change while it is being read."""
+        if self._call.is_abandoned and self._snapshot is None:
+            raise InterruptedError(errno.EINTR, "The save was interrupted.")
+
+    def _release(self) -> None:
+        self._plan.arrays, self._snapshot = {}, None
+
+    def _transferred_chunks(self) -> Iterator[np.ndarray]:
+        """Yields the values of the chunks to write. Later ones are already on their way."""
+        window: collections.deque[tuple[int, Callable[[], np.ndarray]]] = collections.deque()
+        ahead = 0
+        for name, chunk in ((n, chunk) for n, chunks in self._writes.items() for chunk in chunks):
+            self._check_not_abandoned()
+            array = self._plan.arrays[name]
+            size = math.prod(chunk.sizes) * array.dtype.itemsize
+            while window and ahead + size > WINDOW_BYTES:
+                ahead -= window[0][0]
+                yield window.popleft()[1]()
+            is_jax = isinstance(array, jax.Array)
+            wait = start_to_host(array, chunk) if is_jax else functools.partial(np.asarray, array)
+            window.append((size, wait))
+            ahead += size
+        while window:
+            yield window.popleft()[1]()
+
+    def _run_on_thread(self, rest: Callable[[], None]) -> "_Outcome":
+        """Runs the rest of the call on a thread of its own, after the saves before it."""
+        call, outcome = self._call, _Outcome()
+        call.outcome = outcome
 
         def run() -> None:
             if not call.take_over():
                 return
             try:
-                with naming(f"Cannot save {path}"):
-                    self._wait_for_earlier(call)
-                    _hanging_up(call, rest)
+                with self.reporting_errors():
+                    self._wait_for_earlier_saves()
+                    rest()
             except BaseException as error:
                 call.hang_up(error)
                 outcome.set_exception(_without_locals(error))
@@ -138,40 +257,18 @@ class Saver:
 
         with deferred_signals():
             outcome.set_running_or_notify_cancel()  # The others would wait for a cancelled save.
-            # Before any callback of the user's, which may then save again.
+            # It comes before any callback of the user's, which may then save again.
             outcome.add_done_callback(lambda _: call.done.set())
-            self._under_way = [*(c for c in self._under_way if not c.done.is_set), call]
+            _UNDER_WAY[:] = [*(other for other in _UNDER_WAY if not other.done.is_set), call]
             if threading.main_thread().is_alive():
                 threading.Thread(target=run, name="fnopt-checkpoint", daemon=False).start()
                 return outcome
         run()  # Python is exiting, and would neither start a thread nor wait for it.
         return outcome
 
-    def _wait_for_earlier(self, call: Call) -> None:
-        for earlier in itertools.takewhile(lambda other: other is not call, self._under_way):
+    def _wait_for_earlier_saves(self) -> None:
+        for earlier in itertools.takewhile(lambda call: call is not self._call, list(_UNDER_WAY)):
             earlier.done.wait()
-
-
-def _hanging_up(call: Call, work: Callable[[], Any]) -> Any:
-    """Passes an error on before it is given the path, which each process adds for itself."""
-    try:
-        return work()
-    except BaseException as error:
-        call.hang_up(error)
-        raise
-
-
-def _raise(error: BaseException) -> NoReturn:
-    raise error
-
-
-def _without_locals(error: BaseException) -> BaseException:
-    """A future keeps its error, and the error's frames would keep the arrays."""
-    link: BaseException | None = error
-    while link is not None:
-        traceback.clear_frames(link.__traceback__)
-        link = link.__context__
-    return error
 
 
 class _Outcome(futures.Future[None]):
@@ -195,9 +292,6 @@ class _Outcome(futures.Future[None]):
             _FAILURES[:] = [*(failed for failed in _FAILURES if not failed.is_seen), self]
 
 
-_FAILURES: list[_Outcome] = []
-
-
 @atexit.register
 def _fail_if_a_save_was_lost() -> None:
     """Makes the process exit with 1, once Python's other exit handlers have run."""
@@ -207,4 +301,23 @@ def _fail_if_a_save_was_lost() -> None:
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
-SAVER = Saver()
+def _copied(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Copies on several cores, as most of the time goes to touching new memory."""
+    is_worth_it = sum(array.nbytes for array in arrays) > 2**20 * max(16, len(arrays))
+    if not is_worth_it or not threading.main_thread().is_alive():  # At exit, no thread starts.
+        return list(map(np.array, arrays))
+    with futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(np.array, arrays))
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def _without_locals(error: BaseException) -> BaseException:
+    """A future keeps its error, and the error's frames would keep the arrays."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error

@@ -12,7 +12,7 @@ import numpy as np
 
 from fnopt._common.coverage import coverage_faults
 from fnopt._common.errors import raise_all
-from fnopt._common.paths import Path, is_empty
+from fnopt._common.paths import LeafPath, is_empty
 from fnopt._common.tables import Table
 from fnopt._common.tiling import Chunk, Shape
 
@@ -40,20 +40,12 @@ class ArrayMetadata:
     dtype: Any
     chunks: Sequence[Chunk]
     _: dataclasses.KW_ONLY
-    path: Path = dataclasses.field(default=(), repr=False)
+    path: LeafPath = dataclasses.field(default=(), repr=False)
     prng: str | None = None
     elements: tuple[str, ...] | None = None
     same_as: str | None = None
     weak_type: bool = False
     encoding: str | None = None
-
-    def __setstate__(self, state: list[Any]) -> None:
-        """A field that a pickle lacks takes its default."""
-        fields = dataclasses.fields(self)
-        for field, value in zip(
-            fields, [*state, *(f.default for f in fields[len(state) :])], strict=True
-        ):
-            object.__setattr__(self, field.name, value)
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +58,7 @@ class ValueMetadata:
     """A Python value, which is kept in the manifest itself."""
 
     value: Any
-    path: Path = dataclasses.field(default=(), repr=False)
+    path: LeafPath = dataclasses.field(default=(), repr=False)
 
 
 Entry: TypeAlias = ArrayMetadata | ValueMetadata
@@ -117,7 +109,7 @@ def validate(metadata: Mapping[str, Entry]) -> None:
         ValueError: 'w' has a gap: no chunk covers [6:8].
     """
     faults = {n: coverage_faults(tuple(a.shape), a.chunks) for n, a in arrays_of(metadata).items()}
-    raise_all([f"{name!r} {fault}." for name, own in faults.items() for fault in own])
+    raise_all([f"{name!r} {fault}." for name in faults for fault in faults[name]])
 
 
 def comparison_key(entry: Entry) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from fnopt._common.tiling import Chunk
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import arrays_of
 from fnopt.checkpoint.format import Source, copy, is_checkpoint
-from fnopt.checkpoint.plan import choose, unpaired_code_errors
+from fnopt.checkpoint.load_plan import choose, unpaired_code_errors
 from fnopt.cli._output import byte_progress, count
 from fnopt.cli._sources import SUFFIXES, is_foreign, open_path, sortable, tree_of
 from fnopt.interop.formats import Placeholder, map_leaves, open_tree, plain, select, write

@@ -1,7 +1,6 @@
 """`fnopt inspect`: lists what a checkpoint holds, or the steps of a run."""
 
 import argparse
-import io
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -9,15 +8,13 @@ from typing import Any
 
 from rich import filesize
 from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
-from rich.tree import Tree
 
+from fnopt._common.errors import DamageError
 from fnopt._common.tables import printable
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, summary
+from fnopt.checkpoint.run import RunFolder, SavedStep
 from fnopt.cli._output import count
 from fnopt.cli._sources import open_path, run_at
-from fnopt.cli._steps import print_steps
 from fnopt.interop.runs import describe
 
 # Entries with what remains of their paths.
@@ -27,7 +24,7 @@ _Branch = list[tuple[tuple[Any, ...], Entry]]
 def run(args: argparse.Namespace) -> int:
     """Prints the entries as a tree and then a PyTorch run's progress, or the entries as JSON."""
     if steps := run_at(args.path):
-        print_steps(args.path, steps, as_json=args.json)
+        _print_steps(args.path, steps, as_json=args.json)
         return 0
     with open_path(args.path) as source:
         entries = source.entries
@@ -60,11 +57,8 @@ def _is_json(value: Any) -> bool:
 
 
 def _table(title: str, entries: Mapping[str, Entry]) -> Iterator[str]:
-    root = [(tuple(step.key for step in entry.path), entry) for entry in entries.values()]
-    tree, console = _NarrowTree(""), Console(file=io.StringIO(), width=2**16)
-    columns = [tuple(map(printable, row)) for row in _grow(tree, root)]
-    labels = ["".join(s.text for s in line) for line in console.render_lines(tree, pad=False)]
-    rows = [(label, *row) for label, row in zip(labels, columns, strict=True)]
+    root = [(tuple(level.key for level in entry.path), entry) for entry in entries.values()]
+    rows = [tuple(map(printable, row)) for row in _rows(root, "", "")]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     yield printable(title)
     for label, content, size in rows:
@@ -75,22 +69,20 @@ def _table(title: str, entries: Mapping[str, Entry]) -> Iterator[str]:
     yield f"{count(arrays, 'array')}, {count(len(entries) - arrays, 'other value')}, {_size(root)}"
 
 
-class _NarrowTree(Tree):
-    TREE_GUIDES = [("   ", "│  ", "├─ ", "└─ ")] * 3
-
-
-def _grow(tree: Tree, branch: _Branch) -> Iterator[tuple[str, str]]:
-    """Adds the branch's nodes to `tree`, and yields the content and size of each in turn."""
+def _rows(branch: _Branch, label: str, indent: str) -> Iterator[tuple[str, str, str]]:
+    """Yields the label, content and size of a node, and then of each node below it."""
     children: dict[Any, _Branch] = {}
     for keys, entry in branch:
         if not keys:
-            yield _leaf_columns(entry)
+            yield label, *_leaf_columns(entry)
             return
         children.setdefault(keys[0], []).append((keys[1:], entry))
-    yield "", _size(branch)
+    yield label, "", _size(branch)
     # Lengths first, so that layer_10 follows layer_9.
-    for key in sorted(children, key=lambda k: (str(k).rstrip("0123456789"), len(str(k)), str(k))):
-        yield from _grow(tree.add(Text(printable(str(key)), no_wrap=True)), children[key])
+    order = sorted(children, key=lambda k: (str(k).rstrip("0123456789"), len(str(k)), str(k)))
+    for key in order:
+        fork, line = ("└─ ", "   ") if key is order[-1] else ("├─ ", "│  ")
+        yield from _rows(children[key], f"{indent}{fork}{key}", indent + line)
 
 
 def _leaf_columns(entry: Entry) -> tuple[str, str]:
@@ -105,3 +97,44 @@ def _leaf_columns(entry: Entry) -> tuple[str, str]:
 def _size(branch: _Branch) -> str:
     arrays = [entry for _, entry in branch if isinstance(entry, ArrayMetadata)]
     return filesize.decimal(sum(array.nbytes for array in arrays if array.same_as is None))
+
+
+def _print_steps(title: str, run: RunFolder, *, as_json: bool) -> None:
+    """Prints each step's state and metrics. It reads no array data."""
+    records = run.retrying(lambda numbers: _step_records(run, numbers)) or {}
+    if as_json:
+        print(json.dumps(records, indent=2))
+        return
+    print(printable(title))
+    width = len(str(max(records, default=0)))
+    for number, record in records.items():
+        metrics = [f"{name}={float(value):.6g}" for name, value in record["metrics"].items()]
+        state = f"{record['state']}: {record['cause']}" if "cause" in record else record["state"]
+        print(printable("  ".join(["", f"{number:>{width}}", state, *metrics])))
+    print(count(sum(record["state"] != "unfinished" for record in records.values()), "step"))
+
+
+def _step_records(run: RunFolder, numbers: list[int]) -> dict[int, dict[str, Any]]:
+    records: dict[int, dict[str, Any]] = {}
+    left_behind: dict[tuple[int, int], int] = {}
+    for number in sorted(numbers):
+        try:
+            step = run.inspect(number)
+        except DamageError as error:
+            records[number] = {"state": "damaged", "cause": str(error), "metrics": {}}
+            continue
+        if step:
+            records[number] = _step_record(step, left_behind.get((number, step.identity)))
+            left_behind |= dict.fromkeys(step.behind.items(), number)
+        elif run.condition(number) == "unfinished":
+            records[number] = {"state": "unfinished", "metrics": {}}
+    return records
+
+
+def _step_record(step: SavedStep, left_behind_by: int | None) -> dict[str, Any]:
+    # JSON has no NaN or infinity.
+    metrics = {name: x if math.isfinite(x) else str(x) for name, x in step.metrics.items()}
+    if left_behind_by is None:
+        return {"state": "saved", "metrics": metrics}
+    cause = f"step {left_behind_by} was saved after it"
+    return {"state": "left behind", "cause": cause, "metrics": metrics}

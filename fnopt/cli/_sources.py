@@ -10,11 +10,11 @@ import numpy as np
 from fnopt._common import paths
 from fnopt._common.errors import naming
 from fnopt._common.lazy import LazyArray
-from fnopt._common.tiling import Chunk, whole
+from fnopt._common.tiling import Chunk, Grid
 from fnopt._storage import Location, locate, on_disk
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, arrays_of
 from fnopt.checkpoint.format import Read, Source, is_checkpoint, read, reading
-from fnopt.checkpoint.run import Run
+from fnopt.checkpoint.run import RunFolder
 from fnopt.interop.formats import entry_points, is_array, located, open_tree, plain
 
 SUFFIXES = {".pt": "torch", ".pth": "torch", ".bin": "torch", ".safetensors": "safetensors"}
@@ -56,10 +56,10 @@ def _looks_foreign(place: Location) -> bool:
     return any(name.lower().endswith(suffixes) for name in (place.name, *place.children()))
 
 
-def run_at(path: str) -> Run | None:
+def run_at(path: str) -> RunFolder | None:
     """The run at `path`, if that is a folder of steps and no checkpoint of any format."""
     with naming(f"Cannot read {path}"):
-        run = Run(locate(path))
+        run = RunFolder(locate(path))
         if is_checkpoint(run.location):
             return None
     if not run.location.is_remote and is_foreign(path):
@@ -95,9 +95,9 @@ def tree_of(source: Source, subject: str) -> Any:
     )
 
 
-def _entry(path: paths.Path, leaf: Any) -> Entry:
+def _entry(path: paths.LeafPath, leaf: Any) -> Entry:
     if is_array(leaf):
-        return ArrayMetadata(leaf.shape, leaf.dtype, [whole(leaf.shape)], path=path)
+        return ArrayMetadata(leaf.shape, leaf.dtype, Grid(leaf.shape, leaf.shape), path=path)
     return ValueMetadata(leaf, path)
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from fnopt.checkpoint.format import _cells, _source, _store
+from fnopt.checkpoint.format import _read, _store
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def path(tmp_path):
 @pytest.fixture
 def small_cells(monkeypatch):
     """Makes small arrays take many cells, and many batches."""
-    monkeypatch.setattr(_cells, "CELL_BYTES", 2048)
+    monkeypatch.setattr(_store, "CELL_BYTES", 2048)
     monkeypatch.setattr(_store, "BATCH_BYTES", 2**16)
 
 
@@ -29,11 +29,11 @@ def gate(monkeypatch):
 @pytest.fixture
 def requests(monkeypatch):
     """Collects the name and box of every cell that is read."""
-    seen, request = [], _source.FnoptSource.request
+    seen, request = [], _read.FnoptSource.request
 
     def spy(self, name, box):
         seen.append((name, box))
         return request(self, name, box)
 
-    monkeypatch.setattr(_source.FnoptSource, "request", spy)
+    monkeypatch.setattr(_read.FnoptSource, "request", spy)
     return seen

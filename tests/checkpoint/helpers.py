@@ -4,9 +4,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fnopt._common.tiling import Chunks
-from fnopt.checkpoint import ArrayMetadata, Chunk
-from fnopt.checkpoint.plan._save import LocalPlan
+from fnopt.checkpoint import Chunk
 
 
 def sharding(shape, *spec, devices=None):
@@ -83,19 +81,6 @@ def random_layout(rng):
 def grid(shape, size):
     starts = itertools.product(*map(range, [0] * len(shape), shape, size))
     return [Chunk(offsets, size) for offsets in starts]
-
-
-def simulated_plans(shapes, holdings):
-    """Local plans of float32 arrays, from the chunks that each rank holds by name."""
-    arrays = {
-        name: ArrayMetadata(shape, np.dtype("float32"), (), path=(("dict", name),))
-        for name, shape in shapes.items()
-    }
-    values = {}
-    return [
-        LocalPlan(arrays, values, {n: Chunks.of(c, len(shapes[n])) for n, c in held.items()})
-        for held in holdings
-    ]
 
 
 def _set(values, axis, value):

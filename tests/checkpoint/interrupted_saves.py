@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _save
-from fnopt.checkpoint.distributed import _exchange
+from fnopt.checkpoint import _save, exchange
 from tests import interrupts, processes
 from tests.checkpoint.helpers import spread
 
@@ -100,11 +99,11 @@ def _distinct(counter):
     start = next((i for i, line in enumerate(counter.lines) if line[1] == "_enter"), 1) - 1
     lines = list(enumerate(counter.lines))[start:]
     first, last = ({line: i for i, line in order} for order in (reversed(lines), lines))
-    return sorted({*first.values(), *(i for line, i in last.items() if "_exchange" in line[0])})
+    return sorted({*first.values(), *(i for line, i in last.items() if "exchange" in line[0])})
 
 
 def _gather(value):
-    key, client = f"tests/{next(_meetings)}", _exchange.client()
+    key, client = f"tests/{next(_meetings)}", exchange.client()
     client.key_value_set(f"{key}/{jax.process_index()}", repr(value))
     return [eval(client.blocking_key_value_get(f"{key}/{rank}", 60_000)) for rank in (0, 1)]
 
@@ -134,12 +133,12 @@ class _Signal:
         self._delay, self._stack = delay, contextlib.ExitStack()
 
     def __enter__(self):
-        exchange = _save.SAVER.exchange
+        original = exchange._enter
 
         def enter(*args):
-            del exchange._enter
+            exchange._enter = original
             self._stack.enter_context(interrupts.sigint_after(self._delay))
-            return exchange._enter(*args)
+            return original(*args)
 
         exchange._enter = enter
 

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from fnopt._common.tiling import Chunks
+from fnopt._common.tiling import Grid, from_slices
 from fnopt.checkpoint import ArrayMetadata, validate
-from fnopt.checkpoint.format._read import read_items
-from fnopt.checkpoint.plan._save import global_plan, writes_by_process
-from tests.checkpoint.helpers import random_layout, random_tiling, simulated_plans
+from fnopt.checkpoint.format._read import copies_by_cell
+from tests.checkpoint import simulation
+from tests.checkpoint.helpers import random_layout, random_tiling
 
 torch = pytest.importorskip("torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -41,12 +41,6 @@ def their_writes(shapes, holdings, lowest_rank):
     ]
 
 
-def our_writes(shapes, holdings, lowest_rank):
-    plan = global_plan(simulated_plans(shapes, holdings), lowest_rank=lowest_rank)
-    writes = writes_by_process(plan, len(holdings))
-    return [{(name, *chunk) for name in w for chunk in w[name]} for w in writes]
-
-
 def test_same_verdicts():
     rng, verdicts = random.Random(1), set()
     for _ in range(300):
@@ -69,35 +63,42 @@ def test_same_reads():
     rng = random.Random(2)
     for _ in range(200):
         shape = tuple(rng.randint(1, 20) for _ in range(rng.randint(1, 3)))
-        saved, wanted = random_tiling(rng, shape, 12), random_tiling(rng, shape, 6)[::2]
+        cell, wanted = tuple(rng.randint(3, 9) for _ in shape), random_tiling(rng, shape, 6)[::2]
+        saved = Grid(shape, cell)
         theirs = dcp.planner_helpers.create_read_items_for_chunk_list(
             "w", their_array(shape, saved), list(map(their_chunk, wanted))
         )
-        ours = list(read_items(Chunks.of(saved, len(shape)), wanted))
-        assert sorted((i.saved.offsets, i.wanted.offsets, *i.region) for i in ours) == sorted(
-            (
-                i.storage_index.offset,
-                i.dest_index.offset,
-                tuple(map(sum, zip(i.storage_index.offset, i.storage_offsets, strict=True))),
-                i.lengths,
-            )
+        ours = [
+            (box.offsets, copy.wanted.offsets, *from_slices(copy.source[:-1], box.sizes))
+            for box, copies in copies_by_cell(shape, cell, wanted).items()
+            for copy in copies
+        ]
+        assert sorted(ours) == sorted(
+            (i.storage_index.offset, i.dest_index.offset, i.storage_offsets, i.lengths)
             for i in theirs
         )
 
 
 def test_same_writes_to_the_lowest_rank_and_a_better_balance():
-    rng, heaviest = random.Random(3), {our_writes: 0, their_writes: 0}
-    for _ in range(40):
-        shapes = {name: (rng.randint(1, 30), rng.randint(1, 30)) for name in "abcde"}
-        holdings = [{name: [] for name in shapes} for _ in range(4)]
-        for name, shape in shapes.items():
-            for chunk in random_tiling(rng, shape, 3):
-                for held in rng.sample(holdings, rng.randint(1, 4)):
-                    held[name].append(chunk)
-        lowest = their_writes(shapes, holdings, True)
-        assert our_writes(shapes, holdings, True) == lowest
-        for planner in heaviest:
-            writes = planner(shapes, holdings, False)
-            assert sorted(w for rank in writes for w in rank) == sorted(set().union(*lowest))
-            heaviest[planner] += max(sum(math.prod(w[2]) for w in rank) for rank in writes)
-    assert heaviest[our_writes] < heaviest[their_writes]
+    def our_writes(lowest_rank):
+        _, writes, _ = simulation.plan([tree] * 4, lowest_rank)
+        return [{(name, *chunk) for name in w for chunk in w[name]} for w in writes]
+
+    def heaviest(writes):
+        return max(sum(math.prod(sizes) for _, _, sizes in rank) for rank in writes)
+
+    rng, ours, theirs = random.Random(3), 0, 0
+    for _ in range(20):
+        mesh = simulation.mesh_of(
+            [[0, 1], [2, 3]] if rng.random() < 0.5 else [[0, 1, 2], [0, 3, 3]]
+        )
+        shapes = {name: (2 * rng.randint(1, 15), rng.randint(1, 30)) for name in "abcde"}
+        tree = {n: simulation.abstract(s, mesh, rng.choice([None, "x"])) for n, s in shapes.items()}
+        holdings = [{name: set() for name in shapes} for _ in range(4)]
+        for name, leaf in tree.items():
+            for device, index in leaf.sharding.devices_indices_map(leaf.shape).items():
+                holdings[device.process_index][name].add(from_slices(index, leaf.shape))
+        assert our_writes(True) == their_writes(shapes, holdings, True)
+        ours += heaviest(our_writes(False))
+        theirs += heaviest(their_writes(shapes, holdings, False))
+    assert ours < theirs

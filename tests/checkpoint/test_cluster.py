@@ -15,7 +15,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _write, distributed
+from fnopt.checkpoint import _save, exchange
 from tests import processes
 from tests.checkpoint import soak
 from tests.checkpoint.helpers import assert_same, data_files, flip, spread
@@ -80,11 +80,11 @@ def resumed_with_own_names(folder):
 
 def messages_and_leftovers(folder):
     """Counts the posts after a signal to both processes, and the keys that stay behind."""
-    client, posts, post = distributed.client(), [], distributed.post
+    client, posts, post = exchange.client(), [], exchange.post
     multihost_utils.sync_global_devices("before")
     before = {key for key, _ in client.key_value_dir_get("fnopt")}
     multihost_utils.sync_global_devices("counted")
-    spy = mock.patch.object(distributed, "post", lambda *args: posts.append(args) or post(*args))
+    spy = mock.patch.object(exchange, "post", lambda *args: posts.append(args) or post(*args))
     with spy, checkpoint.Preemption() as notice:
         assert not any(map(notice.reached, range(1000)))
         idle = len(posts)
@@ -120,13 +120,13 @@ def failures(folder):
 
 
 def copied_and_written(folder):
-    copied, snapshot = [], _write.Save.snapshot
+    copied, snapshot = [], _save.Save.take_snapshot
 
     def spy(save):
         snapshot(save)
-        copied.extend(x.nbytes for x in save._copies.values())
+        copied.extend(x.nbytes for x in save._snapshot)
 
-    _write.Save.snapshot = spy
+    _save.Save.take_snapshot = spy
     checkpoint.save_async(folder / "replicas", [spread(X + i) for i in range(6)]).result()
     return sum(copied)
 
@@ -258,23 +258,16 @@ def test_one_process_gets_its_handlers_back():
         checkpoint.Preemption("SIGTERM")
 
 
-@pytest.mark.parametrize(
-    ("save", "expected"),
-    [
-        (checkpoint.save, "s s w s w s w w"),
-        (lambda *args: checkpoint.save_async(*args).result(), "s s s s w w w w"),
-    ],
-    ids=["within a window", "all at once"],
-)
-def test_transfers_start_ahead_of_the_waits(path, monkeypatch, save, expected):
-    events, start = [], _write.start_to_host
+@pytest.mark.parametrize("save", [checkpoint.save, lambda *a: checkpoint.save_async(*a).result()])
+def test_transfers_start_ahead_of_the_waits_within_a_window(path, monkeypatch, save):
+    events, start = [], _save.start_to_host
 
     def spy(array, chunk):
         events.append("s")
         return lambda: events.append("w") or start(array, chunk)()
 
-    monkeypatch.setattr(_write, "start_to_host", spy)
-    monkeypatch.setattr(_write, "WINDOW_BYTES", X.nbytes // 2)
+    monkeypatch.setattr(_save, "start_to_host", spy)
+    monkeypatch.setattr(_save, "WINDOW_BYTES", X.nbytes // 2)
     save(path, spread(X, "x", devices=jax.devices()[:4]))
-    assert events == expected.split()
+    assert events == list("sswswsww")
     assert_same(checkpoint.load(path), X)

@@ -51,4 +51,4 @@ def test_version_1_is_what_is_written(path):
     assert new["version"] == 1
     for entry in old["content"]["entries"]:
         entry.pop("elements", None)  # The sample's "opt" lacks a field of Adam's state.
-    assert new["content"]["entries"] == old["content"]["entries"]
+    assert sorted(new["content"]["entries"], key=str) == sorted(old["content"]["entries"], key=str)

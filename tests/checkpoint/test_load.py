@@ -11,8 +11,7 @@ from fnopt import checkpoint
 from fnopt._common import optimizer_state
 from fnopt._storage import locate
 from fnopt.checkpoint import Chunk
-from fnopt.checkpoint.format._read import Read, read
-from fnopt.checkpoint.format._source import reading
+from fnopt.checkpoint.format._read import Read, read, reading
 from tests.checkpoint.helpers import assert_same, data_files, sharding
 
 
@@ -161,6 +160,7 @@ def test_rename(path):
 
 @pytest.mark.parametrize("option", ["allow_partial", "strict", "cast"])
 def test_options_that_need_a_template(path, option):
+    checkpoint.save(path, 1)
     with pytest.raises(ValueError, match="Pass `like`"):
         checkpoint.load(path, **{option: True})
 

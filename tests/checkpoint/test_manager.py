@@ -16,7 +16,7 @@ from fnopt import checkpoint
 from fnopt._storage import DiskLocation, locate
 from fnopt.checkpoint import Manager
 from fnopt.checkpoint.format import CHECKPOINT, FnoptSource
-from fnopt.checkpoint.run import Retention, Step
+from fnopt.checkpoint.run import Retention, SavedStep
 from tests.checkpoint.helpers import data_files, flip
 
 
@@ -90,7 +90,9 @@ def test_retention_against_its_definition():
         with_nan = {s for s in counted if rng.random() < 0.6}
         kept |= set(sorted(set(counted) - with_nan)[-1:])
         policy = Retention(keep, every, best, "loss", mode)
-        found = [Step(s, 0, steps[s], {}, policy, s in with_nan) for s in sorted(counted)[::-1]]
+        found = [
+            SavedStep(s, 0, steps[s], {}, policy, s in with_nan) for s in sorted(counted)[::-1]
+        ]
         expired = policy.expired(found, is_explicit=False)
         assert expired == sorted(set(counted) - kept)
 

@@ -6,94 +6,96 @@ import numpy as np
 import pytest
 
 from fnopt import checkpoint
-from fnopt._common.tiling import intersect, tiles, whole
-from fnopt.checkpoint import Chunk
-from fnopt.checkpoint.distributed._messages import PlanMessages
-from fnopt.checkpoint.format._cells import CELL_BYTES, cell_shape
-from fnopt.checkpoint.plan._save import describe, global_plan, local_plan, writes_by_process
-from tests.checkpoint.helpers import grid, sharding, simulated_plans
+from fnopt._common.tiling import Grid, from_slices, intersect, tiles, whole
+from fnopt.checkpoint.format._store import CELL_BYTES, cell_shape
+from tests.checkpoint import simulation
+from tests.checkpoint.helpers import grid, sharding
+from tests.checkpoint.simulation import abstract, mesh_of
 
 
-def plan_of(tree, process=0):
-    return local_plan(describe(tree, checkpoint.SavePlanner().transform), process)
-
-
-def merged(*trees):
-    return global_plan([plan_of(tree) for tree in trees], lowest_rank=False)
-
-
-def elements_written(plan, ranks):
-    writes = writes_by_process(plan, ranks)
+def elements_written(writes):
     return [sum(math.prod(c.sizes) for chunks in w.values() for c in chunks) for w in writes]
 
 
 def test_replicas_even_out_what_the_shards_leave_uneven():
-    shapes = {"a": (30,), "b": (30,), "c": (60,), "own": (120,)}
-    shared = {name: [whole(shapes[name])] for name in "abc"}
-    plans = simulated_plans(shapes, [{**shared, "own": [whole((120,))]}, shared])
-    assert elements_written(global_plan(plans, lowest_rank=False), 2) == [120, 120]
-    assert elements_written(global_plan(plans, lowest_rank=True), 2) == [240, 0]
+    tree = {name: np.ones(size) for name, size in {"a": 30, "b": 30, "c": 90}.items()}
+    tree["w"] = abstract((120,), mesh_of([0, 0, 0, 1]), "x")
+    assert elements_written(simulation.plan([tree] * 2)[1]) == [150, 120]
+    assert elements_written(simulation.plan([tree] * 2, lowest_rank=True)[1]) == [240, 30]
 
 
 @pytest.mark.parametrize("lowest_rank", [False, True])
 def test_each_chunk_is_written_once_by_a_rank_that_holds_it(lowest_rank):
-    rng, chunks = random.Random(0), grid((12, 6), (3, 2))
-    for _ in range(50):
-        holders = {chunk: rng.sample(range(5), rng.randint(1, 5)) for chunk in chunks}
-        holdings = [{"w": [c for c in chunks if rank in holders[c]]} for rank in range(5)]
-        plan = global_plan(simulated_plans({"w": (12, 6)}, holdings), lowest_rank=lowest_rank)
-        writes = [(c, r) for r, w in enumerate(writes_by_process(plan, 5)) for c in w.get("w", [])]
-        assert sorted(chunk for chunk, _ in writes) == chunks
-        assert all(r == min(holders[c]) if lowest_rank else r in holders[c] for c, r in writes)
+    rng = random.Random(0)
+    specs = [(), ("x",), (None, "y"), ("z", "x"), (("y", "x"),), (("z", "y"), "x")]
+    for _ in range(20):
+        mesh = mesh_of(np.reshape([rng.randrange(5) for _ in range(12)], (2, 3, 2)))
+        tree = {name: abstract((12, 6), mesh, *rng.choice(specs)) for name in "abc"}
+        entries, writes, _ = simulation.plan([tree] * 5, lowest_rank)
+        for name, leaf in tree.items():
+            holders = {}
+            for device, index in leaf.sharding.devices_indices_map(leaf.shape).items():
+                holders.setdefault(from_slices(index, leaf.shape), []).append(device.process_index)
+            written = [(chunk, rank) for rank in range(5) for chunk in writes[rank][name]]
+            assert sorted(chunk for chunk, _ in written) == sorted(holders) == entries[name].chunks
+            for chunk, rank in written:
+                assert rank == min(holders[chunk]) if lowest_rank else rank in holders[chunk]
 
 
-def test_a_missing_shard_fails_the_plan():
-    plans = simulated_plans({"w": (8,)}, [{"w": [Chunk((0,), (4,))]}])
-    with pytest.raises(ValueError, match=r"'w' has a gap: no chunk covers \[4:8\]"):
-        global_plan(plans, lowest_rank=False)
-
-
-def test_a_process_outside_the_mesh_holds_nothing():
-    tree = {"w": jax.device_put(np.ones(8), sharding((2,), "x"))}
-    assert len(plan_of(tree, process=0).chunks["w"]) == 2
-    assert len(plan_of(tree, process=1).chunks["w"]) == 0
+def test_a_shard_that_no_tree_has_fails_the_plan():
+    w = abstract((8,), mesh_of([0, 1]), "x")
+    with pytest.raises(ValueError, match="'w' has a gap: .* only on the processes 1, whose"):
+        simulation.plan([{"w": w}, {}])
+    _, writes, _ = simulation.plan([{}, {"w": abstract((8,), mesh_of([0, 1]))}])
+    assert writes == [{}, {"w": [whole((8,))]}]
 
 
 def test_the_plan_is_the_union_of_the_trees():
-    plan = merged({"nan": math.nan, "a": {}}, {"nan": float("nan"), "a": {"w": np.ones(2)}})
-    assert set(plan.entries) == {"nan", "a.w"}
-    assert plan.writers["a.w"].tolist() == [1]
+    trees = {"nan": math.nan, "a": {}}, {"nan": float("nan"), "a": {"w": np.ones(2)}}
+    entries, writes, _ = simulation.plan(trees)
+    assert (set(entries), writes) == ({"nan", "a.w"}, [{}, {"a.w": [whole((2,))]}])
 
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [(1, 2), (1, True), (1, np.ones(1)), (np.ones(2), np.ones(3)), ([1], {"k": 1}), (1, [1])],
+    [
+        (1, 2),
+        (1, True),
+        (1, np.ones(1)),
+        (np.ones(2), np.ones(3)),
+        (np.ones(2), np.zeros(2)),
+        (jax.numpy.ones(2), jax.numpy.zeros(2)),
+        (abstract((2,), mesh_of([0, 1]), "x"), abstract((2,), mesh_of([1, 0]), "x")),
+        ([1], {"k": 1}),
+        (1, [1]),
+    ],
 )
 def test_processes_must_agree_on_a_name(first, second):
     with pytest.raises(ValueError, match=r"'x' differs .*between processes"):
-        merged({"x": first}, {"x": second})
+        simulation.plan([{"x": first}, {"x": second}])
 
 
 def test_bytes_are_shared_only_if_every_process_shares_them():
     x = np.ones(2)
-    assert merged({"a": x, "b": x}, {"a": x, "b": x}).entries["b"].same_as == "a"
-    assert merged({"a": x, "b": x}, {"a": x, "b": x.copy()}).entries["b"].same_as is None
+    assert simulation.plan([{"a": x, "b": x}] * 2)[0]["b"].same_as == "a"
+    entries, writes, _ = simulation.plan([{"a": x, "b": x}, {"a": x, "b": x.copy()}])
+    assert (entries["b"].same_as, sum(elements_written(writes))) == (None, 4)
 
 
-def test_unchanged_parts_travel_as_digests():
-    sender, receiver = PlanMessages(), PlanMessages()
+def test_equal_trees_exchange_one_digest_and_others_only_what_differs():
+    mesh = mesh_of([0, 1, 2])
+    tree = {f"w{i}": abstract((3, 4), mesh, "x") for i in range(100)}
+    assert simulation.plan([tree] * 3)[2] == [18]
+    sizes = simulation.plan([tree | {f"rng{rank}": rank} for rank in range(3)])[2]
+    assert len(sizes) == 2
+    assert sizes[1] < 200
 
-    def send(step, confirm=True):
-        plan = plan_of({"step": step, "w": np.ones((2, 3))})
-        message = sender.pack(plan)
-        assert receiver.unpack([message]) == [plan]
-        if confirm:
-            sender.confirm()
-        return [part[0] not in "[{" for part in message]
 
-    assert send(1) == [False, False, False]
-    assert send(2, confirm=False) == [True, False, True]
-    assert send(2) == [False, False, False]
+def test_a_grid_is_a_sequence_of_its_chunks():
+    for shape, tile in [((5, 4), (2, 4)), ((), ()), ((6, 6, 2), (3, 2, 1))]:
+        chunks = list(tiles(whole(shape), tile, shape))
+        assert (Grid(shape, tile), Grid(shape, tile)[::-2]) == (chunks, chunks[::-2])
+    assert list(Grid((0, 2), (0, 2))) == [whole((0, 2))]
 
 
 def test_metadata_without_writing_is_that_of_the_checkpoint(path):
@@ -121,7 +123,7 @@ def test_metadata_without_writing_is_that_of_the_checkpoint(path):
     ],
 )
 def test_cells_are_near_their_size_and_within_one_chunk(shape, size):
-    chunks = grid(shape, size)
+    chunks = Grid(shape, size)
     cell = cell_shape(checkpoint.ArrayMetadata(shape, np.dtype("float32"), chunks))
     assert CELL_BYTES / 4 <= 4 * math.prod(cell) <= CELL_BYTES
     assert all(intersect(box, c) == box for c in chunks for box in tiles(c, cell, shape))

@@ -11,8 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 from fnopt import checkpoint
-from fnopt.checkpoint.distributed import _exchange
-from fnopt.checkpoint.format import _source
+from fnopt.checkpoint import exchange
+from fnopt.checkpoint.format import _read
 from tests import interrupts, processes
 from tests.checkpoint import interrupted_saves
 from tests.checkpoint.helpers import assert_same, data_files, spread
@@ -35,9 +35,11 @@ def save_in_every_way(folder):
     tree = {"rows": rows, "tied": rows, "a": spread(X + 1), "b": X + 2, "step": 3}
     tree |= {"last": spread(X[:4] + 3, "x", devices=jax.devices()[2:]), f"only{rank}": X[rank]}
     checkpoint.save(folder / "balanced", tree)
-    _exchange.PATIENCE_SECONDS = 1
+    exchange.PATIENCE_SECONDS = 1
     errors = {
         "values": failure(folder / "bad", {"step": rank}),
+        "local": failure(folder / "bad", {"x": X + rank}),
+        "skipped": failure(folder / "bad", {"rows": rows, "count": spread(np.array(3 + rank, "i4"))}),
         "leaf": failure(folder / "bad", {"x": object() if rank else 1}),
         "first leaf": failure(folder / "bad", {"x": 1 if rank else object()}),
         "paths": failure(folder / f"bad{rank}", tree),
@@ -45,7 +47,7 @@ def save_in_every_way(folder):
         "future": checkpoint.save_async(folder / "bad", {"step": rank}).exception(),
         "disks": failure(folder / f"../disk{rank}/bad", tree),
     }
-    _exchange.PATIENCE_SECONDS = 10
+    exchange.PATIENCE_SECONDS = 10
     planner = checkpoint.SavePlanner(dedup_save_to_lowest_rank=True)
     checkpoint.save_async(folder / "lowest", tree, planner=planner).result()
     manager = checkpoint.Manager(folder / "run", keep=1)
@@ -56,8 +58,8 @@ def save_in_every_way(folder):
 
 
 def load_by_rows(path):
-    seen, request = set(), _source.FnoptSource.request
-    _source.FnoptSource.request = lambda s, n, box: (
+    seen, request = set(), _read.FnoptSource.request
+    _read.FnoptSource.request = lambda s, n, box: (
         seen.add((n, box.offsets[0])) or request(s, n, box)
     )
     like = {
@@ -120,6 +122,8 @@ def test_bytes_on_disk_match_the_plan(job, name, chunks):
     ("case", "kind", "cause"),
     [
         ("values", ValueError, "'step' differs between processes: 0 at ['step'] on process 0"),
+        ("local", ValueError, "'x' differs between processes: it has other values on process 1"),
+        ("skipped", ValueError, "'count' differs between processes: it has other values"),
         ("leaf", ValueError, "'x' is a object"),
         ("first leaf", ValueError, "'x' is a object"),
         ("paths", FileNotFoundError, "one path on a shared disk"),
@@ -152,12 +156,12 @@ def test_an_interrupt_anywhere_fails_a_save_on_both_or_commits_it_on_both(tmp_pa
 def save_alone_until_ctrl_c(folder):
     rank, log, seconds = jax.process_index(), [], None
     if rank == 0:
-        _exchange.PATIENCE_SECONDS = 0.1
+        exchange.PATIENCE_SECONDS = 0.1
         logging.getLogger("fnopt.checkpoint").addFilter(lambda r: log.append(r.getMessage()))
         start = time.monotonic()
         with pytest.raises(KeyboardInterrupt), interrupts.sigint_after(2):
             checkpoint.save(folder / "alone", 1)
-        seconds, _exchange.PATIENCE_SECONDS = time.monotonic() - start, 10
+        seconds, exchange.PATIENCE_SECONDS = time.monotonic() - start, 10
     checkpoint.save(folder / "elsewhere", {f"rank{rank}": rank})
     late = failure(folder / "alone", 1) if rank else None
     checkpoint.save(folder / "alone", {f"rank{rank}": rank})
@@ -167,7 +171,7 @@ def save_alone_until_ctrl_c(folder):
 def test_ctrl_c_ends_a_wait_and_later_saves_work(tmp_path):
     (log, seconds, _), (_, _, late) = processes.run(save_alone_until_ctrl_c, 2, tmp_path)
     assert "for process 1, at the checkpoint 'alone'" in log[0]
-    assert seconds < _exchange.TIMEOUT_SECONDS / 100
+    assert seconds < exchange.TIMEOUT_SECONDS / 100
     assert "Process 0 was stopped by KeyboardInterrupt" in str(late)
     for name in ("elsewhere", "alone"):
         assert checkpoint.load(tmp_path / name) == {"rank0": 0, "rank1": 1}

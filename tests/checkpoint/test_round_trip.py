@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import dataclasses
 import enum
 import random
 import shutil
@@ -162,6 +163,12 @@ def test_what_cannot_be_stored_is_named(path, leaf):
     with pytest.raises(ValueError, match=r"(?s)Cannot save .*checkpoint: .*'a.0' is a .*'b' is a"):
         checkpoint.save(path, {"a": [leaf], "b": leaf})
     assert not list(path.parent.iterdir())
+
+
+def test_a_dataclass_gets_the_ways_to_save_it(path):
+    config = dataclasses.make_dataclass("Config", ["rate"])(0.1)
+    with pytest.raises(ValueError, match="'config' is a Config.*asdict.*register_dataclass"):
+        checkpoint.save(path, {"config": config})
 
 
 def test_deleted_and_traced_arrays_are_named(path):

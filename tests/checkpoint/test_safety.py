@@ -20,10 +20,10 @@ import pytest
 from fnopt import checkpoint
 from fnopt._common.errors import DamageError
 from fnopt._storage import _disk, locate
-from fnopt.checkpoint._write import Save
+from fnopt.checkpoint._save import Save
 from fnopt.checkpoint.format import _manifest, _store
 from fnopt.checkpoint.format._folder import CHECKPOINT
-from fnopt.checkpoint.format._source import FnoptSource
+from fnopt.checkpoint.format._read import FnoptSource
 from tests import processes
 from tests.checkpoint.faults import flip_bits, generation, kill_overwrites
 from tests.checkpoint.helpers import assert_same, data_files, flip
@@ -257,7 +257,7 @@ def test_a_failed_future_holds_no_array(saved):
     def copies():
         gc.collect()
         holders = [vars(x) for x in gc.get_objects() if type(x) is Save]
-        return [fields for fields in holders if fields["_copies"] or fields["_data"]]
+        return [fields for fields in holders if fields["_snapshot"] or fields["_plan"].arrays]
 
     tree = [Lazy(), np.ones(5)]
     references = [weakref.ref(leaf) for leaf in tree]
@@ -268,13 +268,14 @@ def test_a_failed_future_holds_no_array(saved):
     assert [reference() for reference in references] == [None, None]
 
 
-def test_a_save_from_a_done_callback_with_another_queued(tmp_path, gate):
-    first, second = (checkpoint.save_async(tmp_path / name, name) for name in "ab")
-    done = threading.Event()
+def test_a_background_save_takes_its_copy_only_once_the_last_has_ended(tmp_path, gate):
+    first, done = checkpoint.save_async(tmp_path / "a", "a"), threading.Event()
     first.add_done_callback(lambda _: (checkpoint.save(tmp_path / "c", "c"), done.set()))
-    gate.set()
+    threading.Timer(0.1, gate.set).start()
+    second = checkpoint.save_async(tmp_path / "b", "b")
+    assert first.done()
     assert done.wait(60)
-    assert second.done()
+    second.result()
     assert [checkpoint.load(tmp_path / name) for name in "abc"] == list("abc")
 
 

@@ -1,24 +1,99 @@
-"""Tells a checkpoint's folder from any other, and one checkpoint from the next in its place."""
+"""The small files that describe a checkpoint, and what they say about a folder.
+
+Beside fnopt's manifest there are the files from which Orbax learns the tree and sees the commit.
+"""
 
 import contextlib
 import json
 import re
-from typing import Literal, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
-from fnopt._common.names import flatten
+import numpy as np
+
+from fnopt._common.tiling import whole
 from fnopt._storage import Kind, Location, Views, is_draft_file, is_vacant
-from fnopt.checkpoint.format import _manifest, _orbax_tree, _store
+from fnopt.checkpoint.entries import ArrayMetadata, Entry
+from fnopt.checkpoint.format import _manifest, _store
+
+TREE = "_METADATA"
+STEP = "_CHECKPOINT_METADATA"
+STRINGS = "_strings.json"
+COMMITTED = "commit_success.txt"
+
+SEQUENCE_KEY, DICT_KEY = 1, 2
+EMPTY_TYPES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+
+# What Orbax records for a pytree. To ask it would cost every save the import of Orbax.
+_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+_TYPE_NAMES = {str: "string"} | {kind: name for name, kind in EMPTY_TYPES.items()}
+
 
 _Condition: TypeAlias = Literal["finished", "unfinished", "other"]
 
 # A file of the user's may have one of these names, so its first bytes count too.
-_ORBAX_SIGNS = {_orbax_tree.STEP: b"", _orbax_tree.TREE: b'"tree_metadata"'}
+_ORBAX_SIGNS = {STEP: b"", TREE: b'"tree_metadata"'}
 
 _FILE_OF_A_SAVE = re.compile(
     r"(state/)?(fnopt\.json|_(CHECKPOINT_)?METADATA|_strings\.json|_sharding|commit_success\.txt"
     r"|manifest\.ocdbt|d/[0-9a-f-]{32,}|(array_metadatas|ocdbt\.process_\d+)/.*)"
     r"|metrics/(metrics|commit_success\.txt)"
 )
+
+
+def store_values(entries: Mapping[str, Entry]) -> Iterator[tuple[str, bytes]]:
+    """Yields what Orbax needs in the store beside the cells: headers, and Python numbers."""
+    for name, entry in entries.items():
+        if isinstance(entry, ArrayMetadata):
+            cell = _store.cell_shape(entry)
+            yield _store.header_key(name), _store.header(entry.shape, entry.dtype, cell)
+        elif _is_scalar(entry.value):
+            scalar = np.asarray(entry.value)
+            yield _store.header_key(name), _store.header((), scalar.dtype, ())
+            yield _store.cell_key(name, whole(()), ()), _store.encode(scalar, scalar.dtype, ())
+
+
+def tree_files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
+    """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
+    tree, strings = {}, {}
+    for name, entry in entries.items():
+        kind = _type_name(entry)
+        keys = [
+            {"key": str(key), "key_type": DICT_KEY if container == "dict" else SEQUENCE_KEY}
+            for container, key in entry.path
+        ]
+        tree[str(tuple(key["key"] for key in keys))] = {
+            "key_metadata": keys,
+            "value_metadata": {"value_type": kind, "skip_deserialize": kind in EMPTY_TYPES},
+        }
+        if not isinstance(entry, ArrayMetadata) and kind == "string":
+            strings[name] = entry.value
+    # With the last of these, Orbax reports a missing cell and does not fill it in.
+    options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    contents = {TREE: {"tree_metadata": tree, **options}, STRINGS: strings}
+    return {name: json.dumps(fields).encode() for name, fields in contents.items()}
+
+
+def commit_files(time_ns: int) -> dict[str, bytes]:
+    """Orbax's marks of a finished checkpoint."""
+    step = {
+        "item_handlers": _HANDLER,
+        "commit_timestamp_nsecs": time_ns,
+        # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
+        "custom_metadata": {"fnopt": True},
+    }
+    return {STEP: json.dumps(step).encode(), COMMITTED: b""}
+
+
+def _type_name(entry: Entry) -> str:
+    # As "jax.Array", Orbax would want the devices of the save back.
+    if isinstance(entry, ArrayMetadata):
+        return "np.ndarray"
+    return "scalar" if _is_scalar(entry.value) else _TYPE_NAMES.get(type(entry.value), "None")
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64)
 
 
 def is_checkpoint(folder: Location) -> bool:
@@ -29,7 +104,7 @@ def is_checkpoint(folder: Location) -> bool:
 
 def is_manifest(content: bytes | None) -> bool:
     """Whether a file starts like a manifest, however damaged its rest may be."""
-    return _shows(content, b'"crc32c":')
+    return _starts_with(content, b'"crc32c":')
 
 
 def may_record(folder: Location, field: str) -> bool:
@@ -37,9 +112,9 @@ def may_record(folder: Location, field: str) -> bool:
     return f'"{field}":'.encode() in (read(folder, _manifest.FILE) or b"")
 
 
-def is_marked_as_ours(folder: Location) -> bool:
+def expects_manifest(folder: Location) -> bool:
     """Whether Orbax's files say that there should be a manifest beside them."""
-    return b'"fnopt": true' in (read(folder, _orbax_tree.STEP) or b"")
+    return b'"fnopt": true' in (read(folder, STEP) or b"")
 
 
 def condition(folder: Location) -> _Condition:
@@ -52,24 +127,24 @@ def condition(folder: Location) -> _Condition:
         return "unfinished"
     if is_manifest(manifest):
         return "finished"
-    if (step := read(folder, _orbax_tree.STEP)) is None:
+    if (step := read(folder, STEP)) is None:
         return "finished" if _has_orbax_sign(folder) else _condition_of_data(folder)
     is_open = re.search(rb'"commit_timestamp_nsecs":\s*null', step)
-    return "unfinished" if is_open and read(folder, _orbax_tree.COMMITTED) is None else "finished"
+    return "unfinished" if is_open and read(folder, COMMITTED) is None else "finished"
 
 
-def _shows(content: bytes | None, sign: bytes) -> bool:
+def _starts_with(content: bytes | None, sign: bytes) -> bool:
     return content is not None and sign in content[:64]
 
 
 def _has_orbax_sign(folder: Location) -> bool:
-    return any(_shows(read(folder, name), sign) for name, sign in _ORBAX_SIGNS.items())
+    return any(_starts_with(read(folder, name), sign) for name, sign in _ORBAX_SIGNS.items())
 
 
 def _condition_of_data(folder: Location) -> _Condition:
     """Judges a folder that no file describes by its arrays, and those of the items in it."""
     items = contents(folder)
-    if any(map(has_metadata, items.values())):
+    if any({_manifest.FILE, STEP, TREE}.intersection(names) for names in items.values()):
         return "other"  # It holds checkpoints, and is none.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
     # The indexes are merged just before the commit, so the files that described it were lost.
@@ -78,9 +153,10 @@ def _condition_of_data(folder: Location) -> _Condition:
     return "unfinished" if levels or (items and all(map(is_draft_file, items))) else "other"
 
 
-def has_metadata(names: list[str]) -> bool:
-    """Whether the names in a folder are those of a checkpoint of its own."""
-    return _manifest.FILE in names or _orbax_tree.STEP in names or _orbax_tree.TREE in names
+def inner_checkpoints(folder: Location) -> list[str]:
+    """The subfolders that have the files of a checkpoint."""
+    signs = {_manifest.FILE, STEP, TREE}
+    return [name for name, names in contents(folder).items() if signs.intersection(names)]
 
 
 def contents(folder: Location) -> dict[str, list[str]]:
@@ -101,7 +177,7 @@ def has_lost_its_tree(folder: Location, names: list[str]) -> bool:
     # Old versions of Orbax describe the tree in the file `checkpoint` instead.
     if not has_arrays or "checkpoint" in names:
         return False
-    return not _shows(read(folder, _orbax_tree.TREE), _ORBAX_SIGNS[_orbax_tree.TREE])
+    return not _starts_with(read(folder, TREE), _ORBAX_SIGNS[TREE])
 
 
 def _has_parts(names: list[str]) -> bool:
@@ -111,21 +187,12 @@ def _has_parts(names: list[str]) -> bool:
 def identity(folder: Location) -> bytes | None:
     """Bytes that no two saves share, since both files depend on the time of the commit."""
     manifest = read(folder, _manifest.FILE)
-    return None if is_vacant(manifest) else manifest or read(folder, _orbax_tree.STEP)
+    return None if is_vacant(manifest) else manifest or read(folder, STEP)
 
 
 def read(folder: Location, name: str) -> bytes | None:
     """One of the files that describe a checkpoint, or `None` if it is not there."""
     return (folder / name).read(_manifest.MAX_BYTES + 1)
-
-
-def orbax_metrics(folder: Location) -> dict[str, float]:
-    """The numbers among the metrics that Orbax saved with a step. It may have saved none."""
-    try:
-        found = flatten(json.loads(read(folder, "metrics/metrics") or b"{}"))
-    except (RecursionError, ValueError):
-        return {}
-    return {name: float(x) for name, x in found.items() if isinstance(x, int | float)}
 
 
 def _written_files(folder: Location, files: set[str]) -> set[str]:
@@ -135,14 +202,14 @@ def _written_files(folder: Location, files: set[str]) -> set[str]:
         split = (file.rpartition("/") for file in files)
         return tuple(f"{parent}/" for parent, _, name in split if parent and name in names)
 
-    nested = folders_with(_manifest.FILE, _orbax_tree.STEP)
+    nested = folders_with(_manifest.FILE, STEP)
     written = {f for f in files if _FILE_OF_A_SAVE.fullmatch(f) and not f.startswith(nested)}
-    if _manifest.FILE in files or is_marked_as_ours(folder):
+    if _manifest.FILE in files or expects_manifest(folder):
         return written
     # Orbax makes a folder for each item, and without OCDBT one for each array.
     items = folders_with(".zarray", "zarr.json")
     with contextlib.suppress(AttributeError, LookupError, ValueError):
-        handlers = json.loads(read(folder, _orbax_tree.STEP) or b"")["item_handlers"]
+        handlers = json.loads(read(folder, STEP) or b"")["item_handlers"]
         items += tuple(f"{name}/" for name in handlers.keys())  # noqa: SIM118
     return written | {file for file in files if file.startswith(items)}
 
@@ -150,24 +217,23 @@ def _written_files(folder: Location, files: set[str]) -> set[str]:
 def orbax_files(tree_files: dict[str, bytes], commit: _manifest.Commit) -> dict[str, bytes]:
     """All the files beside the manifest, at the top of the folder."""
     index = {_store.INDEX: commit.root} if commit.root else {}
-    return index | tree_files | _orbax_tree.commit_files(commit.time)
+    return index | tree_files | commit_files(commit.time)
 
 
 def _views(record: bytes | None) -> dict[str, bytes | None]:
-    tree = _orbax_tree
-    absent = dict.fromkeys([_store.INDEX, tree.TREE, tree.STRINGS, tree.STEP, tree.COMMITTED])
+    absent = dict.fromkeys([_store.INDEX, TREE, STRINGS, STEP, COMMITTED])
     if record is None or is_vacant(record):
         return absent
     manifest = _manifest.decode(record)
     if manifest.commit is None:
         raise ValueError("A checkpoint from a disk was copied over it.")
-    return absent | orbax_files(tree.tree_files(manifest.entries), manifest.commit)
+    return absent | orbax_files(tree_files(manifest.entries), manifest.commit)
 
 
-def _is_whole_for_orbax(folder: Location) -> bool:
-    return not is_marked_as_ours(folder) and condition(folder) == "finished"
+def _is_finished_by_orbax(folder: Location) -> bool:
+    return not expects_manifest(folder) and condition(folder) == "finished"
 
 
 CHECKPOINT = Kind(
-    "checkpoint", True, is_checkpoint, Views(_views, _is_whole_for_orbax), _written_files
+    "checkpoint", True, is_checkpoint, Views(_views, _is_finished_by_orbax), _written_files
 )

@@ -12,14 +12,13 @@ import google_crc32c
 import numpy as np
 
 from fnopt._common.errors import DamageError
-from fnopt._common.paths import MAX_DEPTH, Step, name_of
-from fnopt._common.tiling import Chunks, Shape
+from fnopt._common.paths import MAX_DEPTH, Level, name_of
+from fnopt._common.tiling import Grid, Shape
 from fnopt._storage import RECORD
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
     ValueMetadata,
-    arrays_of,
     is_numeric,
     validate,
 )
@@ -66,11 +65,8 @@ class Manifest(NamedTuple):
 
 def encode_records(entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> bytes:
     """The manifest's field `entries`, which is nearly all of it."""
-    records = encode_entries(entries)
-    for name, record in zip(entries, records, strict=True):
-        if name in cells:
-            record["cell"] = cells[name]
-    return _compact(records)
+    extra = {name: {"cell": cell} for name, cell in cells.items()}
+    return _compact([encode_entry(entry) | extra.get(name, {}) for name, entry in entries.items()])
 
 
 def encode(
@@ -103,13 +99,11 @@ def decode(text: bytes) -> Manifest:
     if not envelope or int(envelope[1]) != google_crc32c.value(envelope[2]):
         raise DamageError(f"{FILE} is damaged: it does not match its checksum.")
     try:
-        manifest = _parse(envelope[2])
+        return _parse(envelope[2])
     except RecursionError:
         raise ValueError(f"{FILE} is nested too deeply.") from None
     except (LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{FILE} is malformed: {error!r}.") from error
-    validate(manifest.entries)
-    return manifest
 
 
 def file_checksum(content: bytes) -> int:
@@ -120,60 +114,54 @@ def file_checksum(content: bytes) -> int:
 
 def _parse(content: bytes) -> Manifest:
     fields = json.loads(content)
-    entries = decode_entries(fields["entries"])
-    records = dict(zip(entries, fields["entries"], strict=True))
-    cells = {}
-    for name, array in arrays_of(entries).items():
-        cell = cells[name] = tuple(records[name]["cell"])
-        if len(cell) != len(array.shape) or any(size < 1 for size in cell):
-            raise ValueError(f"{name!r} has cells of shape {cell}")
+    entries, cells = {}, {}
+    for record in fields["entries"]:
+        entry = decode_entry(record)
+        entries[name := name_of(entry.path)] = entry
+        if isinstance(entry, ArrayMetadata):
+            cell = cells[name] = tuple(record["cell"])
+            if len(cell) != len(entry.shape) or any(size < 1 for size in cell):
+                raise ValueError(f"{name!r} has cells of shape {cell}")
     if commit := fields.get("commit"):
         root = commit["root"] and base64.b64decode(commit["root"])
         commit = Commit(commit["token"], int(commit["time"]), root)
     return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})), commit)
 
 
-def encode_entries(entries: Mapping[str, Entry]) -> list[dict[str, Any]]:
-    """Returns one record per entry. Its name follows from its path."""
-    return [{"path": entry.path, **_encode(entry)} for entry in entries.values()]
-
-
-def decode_entries(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """The inverse of `encode_entries`."""
-    return {name_of(entry.path): entry for entry in map(_decode, records)}
-
-
 @functools.cache
-def dtype_name(dtype: np.dtype) -> str:
+def _dtype_name(dtype: np.dtype) -> str:
     """`dtype.name`, which NumPy works out anew each time."""
     return dtype.name
 
 
-def _encode(entry: Entry) -> dict[str, Any]:
+def encode_entry(entry: Entry) -> dict[str, Any]:
+    """An entry as JSON data. Its name follows from its path."""
     if isinstance(entry, ValueMetadata):
         kind = type(entry.value).__name__
-        return {"type": kind, "value": _VALUES[kind][0](entry.value)}
+        return {"path": entry.path, "type": kind, "value": _VALUES[kind][0](entry.value)}
     optional = {key: getattr(entry, key) for key in ("prng", "elements", "same_as", "encoding")}
     return {
+        "path": entry.path,
         "type": "array",
         "shape": entry.shape,
-        "dtype": dtype_name(entry.dtype),
+        "dtype": _dtype_name(entry.dtype),
         "chunks": list(entry.chunks),
         **{field: value for field, value in optional.items() if value is not None},
         **({"weak_type": True} if entry.weak_type else {}),
     }
 
 
-def _decode(record: dict[str, Any]) -> Entry:
+def decode_entry(record: dict[str, Any]) -> Entry:
+    """The inverse of `encode_entry`."""
     if len(record["path"]) > MAX_DEPTH:
         raise ValueError(f"an entry is nested more than {MAX_DEPTH} levels deep")
-    path = tuple(Step(*step) for step in record["path"])
+    path = tuple(Level(*level) for level in record["path"])
     if record["type"] != "array":
         return ValueMetadata(_VALUES[record["type"]][1](record["value"]), path)
     return ArrayMetadata(
         tuple(record["shape"]),
         _dtype(record["dtype"]),
-        Chunks.of(record["chunks"], len(record["shape"])),
+        _grid(name_of(path), record),
         path=path,
         prng=record.get("prng"),
         elements=tuple(record["elements"]) if "elements" in record else None,
@@ -181,6 +169,12 @@ def _decode(record: dict[str, Any]) -> Entry:
         weak_type=record.get("weak_type") is True,
         encoding=record.get("encoding"),
     )
+
+
+def _grid(name: str, record: dict[str, Any]) -> Grid:
+    shape, chunks = tuple(record["shape"]), record["chunks"]
+    validate({name: ArrayMetadata(shape, None, chunks)})
+    return Grid(shape, tuple(chunks[0][1]) if chunks else shape)
 
 
 @functools.cache

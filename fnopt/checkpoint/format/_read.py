@@ -1,24 +1,156 @@
-"""Reads parts of arrays from a source, with a bounded number of bytes in flight."""
+"""Opens a checkpoint, and reads parts of its arrays with a bounded number of bytes in flight."""
 
 import collections
+import contextlib
+import errno
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common.errors import DamageError, naming, raise_all
-from fnopt._common.tiling import Chunk, Chunks, Shape, intersect, slices, tiles, whole
-from fnopt.checkpoint.entries import arrays_of
-from fnopt.checkpoint.format._source import FnoptSource, Source
+from fnopt._common.tiling import Chunk, Shape, intersect, slices, tiles, whole
+from fnopt._storage import Location, is_vacant
+from fnopt.checkpoint.entries import Entry, arrays_of
+from fnopt.checkpoint.format import _folder, _manifest, _store
+from fnopt.checkpoint.format._orbax import OrbaxSource
 
 # The bytes and the cells that may be in flight.
 LOCAL_WINDOW = 16 * 2**20, 256
 REMOTE_WINDOW = 128 * 2**20, 4096
 
 _ALIGNMENT = 64
+
+STALE = (
+    "Its files for Orbax are stale, as its save ended just after the commit. fnopt does not "
+    "need them. `fnopt convert`, or another save, writes them anew."
+)
+
+
+class Source(Protocol):
+    """Named entries whose arrays can be read one cell at a time."""
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """Each leaf's metadata."""
+
+    @property
+    def cells(self) -> Mapping[str, Shape]:
+        """The shape of the tiles in which each array is read."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a read has to cross a network."""
+
+    def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
+        """Starts to read one cell. The function that is returned waits for its values."""
+
+
+class FnoptSource:
+    """A checkpoint with a manifest and checksums.
+
+    Reads use the index that the manifest vouches for. Should the checkpoint be replaced
+    meanwhile, they miss their files and fail, and never mix the values of two checkpoints.
+    """
+
+    def __init__(self, folder: Location, manifest: bytes) -> None:
+        self.entries, self.cells, self._files, self.run, self._commit = _manifest.decode(manifest)
+        self._arrays, self._folder = arrays_of(self.entries), folder
+        self.is_remote = folder.is_remote
+        if self._commit:
+            root = self._commit.root
+        else:
+            root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
+        self._store = _store.Database(folder, root, _store.new_context(folder)).keys
+        self._opened = time.time()
+        with contextlib.suppress(DamageError):  # It is raised by the reads that it affects.
+            folder.wait(self._store.read("", staleness_bound=self._opened))
+
+    def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
+        """Starts to read one cell. The function that is returned waits and checks it."""
+        cell, dtype = self.cells[name], self._arrays[name].dtype
+        key = _store.cell_key(name, box, cell)
+        future = self._store.read(key, staleness_bound=self._opened)
+
+        def values() -> np.ndarray:
+            try:
+                return _store.decode(self._folder.wait(future).value, dtype, cell, box)
+            except DamageError:
+                if not self.is_remote:
+                    raise
+            # The fault may have been on the way, and damage makes a run give up a step.
+            again = self._store.read(key, staleness_bound=self._opened)
+            return _store.decode(self._folder.wait(again).value, dtype, cell, box)
+
+        return values
+
+    def is_stale(self) -> bool:
+        """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
+        # The mark is deleted first and written last. Before that, all is of the previous save.
+        dated = {_folder.STEP, _store.INDEX} & self._files.keys()
+        return self._commit is not None and (
+            _folder.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
+        )
+
+    def damaged_files(self) -> list[str]:
+        """Checks the files of Orbax against the manifest."""
+        return [] if self.is_stale() else list(self._mismatches.values())
+
+    def damaged_index(self) -> list[str]:
+        """Checks all of the index, of which some parts serve only Orbax."""
+        try:
+            self._folder.wait(self._store.list())
+        except DamageError as error:
+            return [f"The index cannot be read: {error}"]
+        return []
+
+    @functools.cached_property
+    def _mismatches(self) -> dict[str, str]:
+        problems = {}
+        for name in self._files:
+            try:
+                self._checked_file(name)
+            except DamageError as error:
+                problems[name] = str(error)
+        return problems
+
+    def _checked_file(self, name: str) -> bytes:
+        if (content := _folder.read(self._folder, name.rpartition("/")[2])) is None:
+            raise DamageError(f"{name} is missing.")
+        if _manifest.file_checksum(content) != self._files[name]:
+            raise DamageError(f"{name} is damaged: it does not match its checksum.")
+        return content
+
+
+@contextlib.contextmanager
+def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
+    """Opens a checkpoint that fnopt or Orbax wrote, for the block.
+
+    What looks like damage within it is reported as what it is, if a writer was the cause.
+    """
+    folder = location.current()
+    manifest = _folder.read(folder, _manifest.FILE)
+    if is_vacant(manifest):
+        reason = "There is no checkpoint: a save or a deletion has begun there, and not finished."
+        raise FileNotFoundError(errno.ENOENT, reason)
+    opened = manifest or _folder.read(folder, _folder.STEP)
+    try:
+        if manifest is None and not folder.children():
+            raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
+        yield OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+    except (ConnectionError, TimeoutError):
+        raise
+    except (OSError, ValueError) as error:
+        now = _folder.identity(location.current())
+        if now == opened and location.current() == folder:
+            raise
+        if now is None:
+            raise OSError(errno.ENOENT, f"{location} was deleted while it was read.") from error
+        raise OSError(errno.ESTALE, f"{location} was replaced while it was read.") from error
 
 
 class Read(NamedTuple):
@@ -27,14 +159,6 @@ class Read(NamedTuple):
     name: str
     chunks: tuple[Chunk, ...]
     dtype: np.dtype
-
-
-class ReadItem(NamedTuple):
-    """The `region` that a saved chunk shares with a wanted one."""
-
-    saved: Chunk
-    wanted: Chunk
-    region: Chunk
 
 
 class Copy(NamedTuple):
@@ -61,11 +185,7 @@ def read(
     """Yields the values of each read's chunks, while the next reads are under way."""
     arrays = arrays_of(source.entries)
     plan_once = functools.cache(copies_by_cell)  # A model has many arrays and few layouts.
-    plans = []
-    for name, chunks, _ in reads:
-        shape = arrays[name].shape
-        saved = Chunks.of(arrays[name].chunks, len(shape))
-        plans.append(plan_once(shape, source.cells[name], saved, chunks))
+    plans = [plan_once(arrays[r.name].shape, source.cells[r.name], r.chunks) for r in reads]
     cells = ((r.name, box) for r, plan in zip(reads, plans, strict=True) for box in plan)
     results = prefetch(source, cells)
     for (name, chunks, dtype), plan in zip(reads, plans, strict=True):
@@ -119,27 +239,13 @@ def prefetch(
         yield window.popleft()[1]
 
 
-def read_items(saved: Chunks, wanted: Iterable[Chunk]) -> Iterator[ReadItem]:
-    """Intersects the saved chunks with the wanted ones. Nothing else has to be read."""
-    table = saved.table
-    starts, stops = table[:, 0], table[:, 0] + table[:, 1]
-    for chunk in wanted:
-        low = np.array(chunk.offsets, np.int64)
-        meets = (np.maximum(starts, low) < np.minimum(stops, low + chunk.sizes)).all(axis=1)
-        for other in Chunks.of(table[meets], saved.ndim):
-            yield ReadItem(other, chunk, intersect(other, chunk))
-
-
-def copies_by_cell(
-    shape: Shape, cell: Shape, saved: Chunks, wanted: Iterable[Chunk]
-) -> dict[Chunk, list[Copy]]:
-    """Cuts the read items along cells, so that each cell is read once for all who want it."""
+def copies_by_cell(shape: Shape, cell: Shape, wanted: Iterable[Chunk]) -> dict[Chunk, list[Copy]]:
+    """Cuts the wanted chunks along cells, so that each cell is read once for all who want it."""
     copies: dict[Chunk, list[Copy]] = {}
-    for item in read_items(saved, wanted):
-        for box in tiles(item.region, cell, shape):
-            part = intersect(box, item.region)
-            copy = Copy(slices(part, box), item.wanted, slices(part, item.wanted))
-            copies.setdefault(box, []).append(copy)
+    for chunk in wanted:
+        for box in tiles(chunk, cell, shape):
+            part = intersect(box, chunk)
+            copies.setdefault(box, []).append(Copy(slices(part, box), chunk, slices(part, chunk)))
     return copies
 
 

@@ -3,62 +3,71 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from fnopt._common.tiling import Chunk, Shape, slices, tiles
+from fnopt._common.tiling import Chunk, slices, tiles, whole
 from fnopt._storage import Location
-from fnopt.checkpoint.entries import ArrayMetadata, Entry
-from fnopt.checkpoint.format import _cells, _folder, _manifest, _orbax_tree, _store
+from fnopt.checkpoint.entries import Entry, arrays_of
+from fnopt.checkpoint.format import _folder, _manifest, _store
+from fnopt.checkpoint.format._read import FnoptSource, Read, Source, read
 
 
-class Order(NamedTuple):
-    """What one process writes of one array, and the other names that share those bytes."""
-
-    name: str
-    cell: Shape
-    chunks: list[Chunk]
-    aliases: list[str]
-
-
-@dataclasses.dataclass
 class Part:
-    """What one process writes, and the arrays that this is from."""
+    """What one process writes: some chunks by name, and on process 0 the headers of `entries`."""
 
-    process: int
-    orders: list[Order]
-    arrays: Mapping[str, ArrayMetadata]
-    looks_for_nan: bool = False
-    has_nan: bool = False
+    def __init__(
+        self, process: int, entries: Mapping[str, Entry], writes: Mapping[str, list[Chunk]]
+    ) -> None:
+        self._process, self._entries, self._writes = process, entries, writes
+        self._arrays, self.has_nan = arrays_of(entries), False
+
+    def write(
+        self, folder: Location, chunks: Iterator[np.ndarray], *, looks_for_nan: bool
+    ) -> bytes:
+        """Writes `chunks`, which are the values of `writes` in turn.
+
+        Returns the root of this process's index, which is empty if it had nothing to write.
+        """
+        headers = _folder.store_values(self._entries if self._process == 0 else {})
+        values = itertools.chain(self._cells(chunks, looks_for_nan), headers)
+        return _store.write(folder, self._process, values, self._links())
+
+    def _cells(self, chunks: Iterator[np.ndarray], looks: bool) -> Iterator[tuple[str, bytes]]:
+        for name, chunk in ((name, x) for name, boxes in self._writes.items() for x in boxes):
+            if (values := next(chunks)).shape != chunk.sizes:
+                raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
+            array = self._arrays[name]
+            cell = _store.cell_shape(array)
+            for box in tiles(chunk, cell, array.shape):
+                stored = _store.encode(values[slices(box, chunk)], array.dtype, cell)
+                self.has_nan = self.has_nan or (looks and _store.has_nan(stored, array.dtype))
+                yield _store.cell_key(name, box, cell), stored
+            del values  # Or two fetched arrays would be in memory at once.
+
+    def _links(self) -> Iterator[tuple[str, str]]:
+        """The keys of each cell of an array that has a second name."""
+        for alias, array in self._arrays.items():
+            if (name := array.same_as) is not None:
+                cell = _store.cell_shape(array)
+                for chunk in self._writes.get(name, ()):
+                    for box in tiles(chunk, cell, array.shape):
+                        yield _store.cell_key(name, box, cell), _store.cell_key(alias, box, cell)
 
 
-def write_part(
-    folder: Location,
-    part: Part,
-    chunks: Iterator[np.ndarray],
-    entries: Mapping[str, Entry],
-    cells: Mapping[str, Shape],
-) -> bytes | None:
-    """Writes `chunks`, the values for the orders in turn, and Orbax's headers for `entries`.
-
-    Returns the root of this process's index, unless it had nothing to write.
-    """
-    values = itertools.chain(_cell_values(part, chunks), _orbax_tree.store_values(entries, cells))
-    return _store.write(folder, part.process, values, _links(part))
-
-
-class Index:
-    """The files that describe a checkpoint. Process 0 makes this before any data is written.
+class Description:
+    """The files that describe a checkpoint. Process 0 encodes them before any data is written.
 
     Raises:
         ValueError: If a file would be larger than a reader accepts.
     """
 
-    def __init__(self, entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> None:
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        cells = {name: _store.cell_shape(array) for name, array in arrays_of(entries).items()}
         self._records = _manifest.encode_records(entries, cells)
-        self._tree_files = _orbax_tree.tree_files(entries)
+        self._tree_files = _folder.tree_files(entries)
         _check_sizes({_manifest.FILE: self._records} | self._tree_files)
 
     def finish(
@@ -84,22 +93,37 @@ def _check_sizes(files: Mapping[str, bytes]) -> None:
             )
 
 
-def _cell_values(part: Part, chunks: Iterator[np.ndarray]) -> Iterator[tuple[str, bytes]]:
-    for name, cell, boxes, _ in part.orders:
-        array = part.arrays[name]
-        for chunk in boxes:
-            if (values := next(chunks)).shape != chunk.sizes:
-                raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
-            for box in tiles(chunk, cell, array.shape):
-                stored = _cells.encode(values[slices(box, chunk)], array.dtype, cell)
-                if part.looks_for_nan and not part.has_nan:
-                    part.has_nan = _cells.has_nan(stored, array.dtype)
-                yield _cells.cell_key(name, box, cell), stored
-            del values  # Or two fetched arrays would be in memory at once.
+def copy(
+    source: Source,
+    names: Collection[str],
+    destination: Location,
+    advance: Callable[[int], None],
+    *,
+    overwrite: bool,
+) -> None:
+    """Saves the entries `names` as they are, with their chunks. `advance` is told of the bytes.
 
+    Unlike a copy of the files, it checks what it reads, and appears whole or not at all.
+    """
+    entries = {name: entry for name, entry in source.entries.items() if name in names}
+    writes, reads = {}, []
+    for name, array in arrays_of(entries).items():
+        if array.same_as not in entries:
+            entries[name] = dataclasses.replace(array, same_as=None)
+            # Orbax's cells may be whole shards, which would be read again for each of ours.
+            sizes = zip(_store.cell_shape(array), source.cells[name], strict=True)
+            block = tuple(new * -(-old // new) for new, old in sizes)
+            writes[name] = list(tiles(whole(array.shape), block, array.shape))
+            reads += [Read(name, (box,), array.dtype) for box in writes[name]]
 
-def _links(part: Part) -> Iterator[tuple[str, str]]:
-    for name, cell, chunks, aliases in part.orders:
-        for alias, chunk in itertools.product(aliases, chunks):
-            for box in tiles(chunk, cell, part.arrays[name].shape):
-                yield _cells.cell_key(name, box, cell), _cells.cell_key(alias, box, cell)
+    def blocks() -> Iterator[np.ndarray]:
+        for buffers in read(source, reads):
+            [block] = buffers.values()
+            advance(block.nbytes)
+            yield block
+
+    description, run = Description(entries), source.run if isinstance(source, FnoptSource) else {}
+    with destination.stage(_folder.CHECKPOINT, overwrite=overwrite) as draft:
+        folder = destination.join(draft.token)
+        root = Part(0, entries, writes).write(folder, blocks(), looks_for_nan=False)
+        draft.publish(description.finish(folder, {0: root} if root else {}, run))

@@ -1,22 +1,23 @@
-"""Finds a run's steps, and tells the undamaged from the damaged and the unfinished."""
+"""A run's folder: which of its steps are finished and undamaged, and which to keep."""
 
 import contextlib
 import dataclasses
 import errno
 import itertools
 import math
+import operator
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from fnopt._common.errors import DamageError, naming, raise_all
 from fnopt._common.names import listing
 from fnopt._storage import Location
 from fnopt.checkpoint import format
-from fnopt.checkpoint.run._retention import Retention, Step
 
 T = TypeVar("T")
+Metrics: TypeAlias = Mapping[str, float]
 Warn: TypeAlias = Callable[[str], None]
 
 # How often a reader starts again when the trainer deletes the step that it is reading.
@@ -27,14 +28,92 @@ _STEP_NAME = re.compile("0|[1-9][0-9]*")
 _FOREIGN_NAME = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+\b.*")
 
 
-class Run:
-    """A folder with a checkpoint per step. Its methods pass their warnings to `warn`."""
+class SavedStep(NamedTuple):
+    """A step whose manifest and index are undamaged. Its data is checked only as it is read."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    number: int
+    identity: int  # It changes when the step is saved again.
+    metrics: Metrics
+    behind: Mapping[int, int] = {}  # The identity of each higher step that this one abandoned.
+    retention: "Retention | None" = None  # Orbax and the first releases of fnopt recorded none.
+    has_nan: bool = False
+    is_loadable: bool = True  # False if Orbax saved an item that fnopt cannot read.
+
+
+@dataclasses.dataclass(frozen=True)
+class Retention:
+    """A policy for keeping steps. The fields are the arguments of `Manager` by these names."""
+
+    keep: int | None = 3
+    keep_every: int | None = None
+    keep_best: int = 0
+    metric: str | None = None
+    mode: str = "min"
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and operator.index(self.keep) < 1:
+            raise ValueError(
+                f"`keep` must be at least 1, or None to keep every step; got {self.keep}."
+            )
+        if self.keep_every is not None and operator.index(self.keep_every) < 1:
+            raise ValueError(f"`keep_every` must be at least 1, or None; got {self.keep_every}.")
+        if operator.index(self.keep_best) < 0:
+            raise ValueError(f"`keep_best` cannot be negative; got {self.keep_best}.")
+        if not isinstance(self.metric, str) and (self.keep_best or self.metric is not None):
+            raise ValueError(
+                f"`metric` must name what ranks the steps, such as 'loss'; got {self.metric}."
+            )
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"`mode` must be 'min' or 'max'; got {self.mode!r}.")
+
+    def is_milestone(self, number: int) -> bool:
+        """Whether `keep_every` keeps a step."""
+        return self.keep_every is not None and number % self.keep_every == 0
+
+    def ranked(self, steps: Iterable[SavedStep]) -> list[int]:
+        """The steps that have a number for the metric, best first. Of equals, the earlier wins."""
+        sign = 1 if self.mode == "min" else -1
+        scores = ((sign * s.metrics.get(self.metric or "", math.nan), s.number) for s in steps)
+        return [number for _, number in sorted(x for x in scores if not math.isnan(x[0]))]
+
+    def expired(self, steps: list[SavedStep], *, is_explicit: bool) -> list[int]:
+        """The steps to delete among `steps`, which are given highest first.
+
+        A policy applies to the steps that recorded none only if the user gave it explicitly.
+        """
+        kept = set(self.ranked(steps)[: self.keep_best] if self.keep_best else ())
+        kept.add(next((step.number for step in steps if not step.has_nan), -1))
+        return [
+            step.number
+            for step in ([] if self.keep is None else reversed(steps[self.keep :]))
+            if step.number not in kept
+            and not self.is_milestone(step.number)
+            and (is_explicit or step.retention)
+            and step.is_loadable
+            and not self._may_be_a_best_step(step)
+        ]
+
+    def _may_be_a_best_step(self, step: SavedStep) -> bool:
+        """Whether another policy may have kept `step` for a rank that this one cannot judge."""
+        if self.keep_best and self.metric in step.metrics:
+            return False
+        if step.retention is None:
+            return bool(self.keep_best or step.metrics)
+        return bool(self.keep_best) and step.retention.metric in step.metrics
+
+
+class RunFolder:
+    """A folder with a checkpoint per step. Its methods pass their warnings to `warn`.
+
+    Attributes:
+        policy: Those fields of `Retention` that the user gave.
+    """
+
+    def __init__(self, location: Location, **policy: Any) -> None:
+        self.location, self.policy = location, policy
         self._bad_data: set[tuple[int, int]] = set()
         # What each finished step was when it was last opened. `None` stands for a damaged one.
-        self._known: dict[int, Step | None] = {}
+        self._known: dict[int, SavedStep | None] = {}
 
     def folder(self, number: int) -> Location:
         return self.location / str(number)
@@ -57,7 +136,7 @@ class Run:
         hint = f"The nearest steps: {found}." if found else "No step is saved there."
         return FileNotFoundError(errno.ENOENT, f"{self.location} has no step {number}. {hint}")
 
-    def inspect(self, number: int) -> Step | None:
+    def inspect(self, number: int) -> SavedStep | None:
         """Opens a step. Returns `None` if no save of it has finished, and raises on damage."""
         self._known.pop(number, None)
         try:
@@ -70,12 +149,12 @@ class Run:
             self.remember(step)
         return step
 
-    def remember(self, step: Step) -> None:
+    def remember(self, step: SavedStep) -> None:
         """Spares later saves from opening a step."""
         self._known[step.number] = step
 
     def identity(self, number: int) -> int:
-        """What `Step.identity` would be, without a check of the step."""
+        """What `SavedStep.identity` would be, without a check of the step."""
         with naming(f"Cannot read {self.folder(number)}"):
             return zlib.crc32(format.identity(self.folder(number).current()) or b"")
 
@@ -84,7 +163,7 @@ class Run:
         self._bad_data.add((number, identity))
         self._known[number] = None
 
-    def undamaged(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[Step]:
+    def undamaged(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[SavedStep]:
         """Opens the steps `numbers`, and yields those that are finished and undamaged."""
         for number in numbers:
             try:
@@ -94,7 +173,7 @@ class Run:
             else:
                 yield from [step] if step else []
 
-    def recall(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[Step]:
+    def recall(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[SavedStep]:
         """Like `undamaged`, but opens only the steps that it has not opened before."""
         for number in numbers:
             if number not in self._known:
@@ -103,7 +182,7 @@ class Run:
             elif step := self._known[number]:
                 yield step
 
-    def latest(self, numbers: list[int], warn: Warn, ceiling: float = math.inf) -> Step | None:
+    def latest(self, numbers: list[int], warn: Warn, ceiling: float = math.inf) -> SavedStep | None:
         """The highest undamaged step. It is `None` only if the run is new.
 
         The steps from `ceiling` up are known to be damaged, and have been warned of.
@@ -134,31 +213,29 @@ class Run:
                     raise
         return look(numbers)
 
-    def abandoned_by(self, step: Step) -> int | None:
+    def abandoned_by(self, step: SavedStep) -> int | None:
         """A lower step that was first saved after `step`, if there is one."""
         lower = [number for number in self.numbers() if number < step.number]
         # Few manifests have the field, and reading one is much quicker than opening its step.
         marked = self.undamaged(n for n in lower if format.may_record(self.folder(n), "behind"))
         return next((s.number for s in marked if s.behind.get(step.number) == step.identity), None)
 
-    def retention(self, numbers: list[int], given: dict[str, Any]) -> Retention:
-        """The policy that the highest step recorded, changed by the `given` arguments."""
+    def retention(self, numbers: list[int]) -> Retention:
+        """The policy that the highest step recorded, changed by what the user gave."""
         policies = (step.retention for step in self.recall(numbers) if step.retention)
-        recorded = next(policies, Retention())
+        recorded, given = next(policies, Retention()), self.policy
         if given.get("metric", recorded.metric) != recorded.metric:
             given = {"mode": "min"} | given  # The recorded mode was that of another metric.
         return dataclasses.replace(recorded, **given)
 
-    def prune(
-        self, numbers: list[int], retention: Retention, warn: Warn, *, is_explicit: bool
-    ) -> None:
+    def prune(self, numbers: list[int], retention: Retention, warn: Warn) -> None:
         """Deletes the steps that have expired. The first of `numbers` has just been committed.
 
         It also deletes what unfinished saves left. Failures are only warnings.
         """
         if retention.keep is None:
             return
-        steps, unfinished, has_good_step = list[Step](), [], False
+        steps, unfinished, has_good_step = list[SavedStep](), [], False
         try:
             for number in numbers:
                 is_old = len(steps) >= retention.keep and has_good_step
@@ -172,6 +249,7 @@ class Run:
         except (OSError, ValueError) as error:
             warn(f"Step {numbers[0]} is saved, but no older one is deleted. {error}")
             return
+        is_explicit = any(name.startswith("keep") for name in self.policy)
         for number in sorted(retention.expired(steps, is_explicit=is_explicit) + unfinished):
             try:
                 self.delete(number)
@@ -182,7 +260,7 @@ class Run:
         self._known.pop(number, None)
         self.folder(number).delete()
 
-    def _open(self, number: int) -> Step | None:
+    def _open(self, number: int) -> SavedStep | None:
         folder = self.folder(number)
         contents = format.identity(folder.current()) or b""
         if not format.is_manifest(contents):
@@ -195,13 +273,13 @@ class Run:
         try:
             with format.reading(folder) as source:
                 if not isinstance(source, format.FnoptSource):
-                    return Step(number, identity, format.orbax_metrics(folder))
+                    return SavedStep(number, identity, format.orbax_metrics(folder))
                 raise_all(source.damaged_index(), DamageError)
         except ValueError as error:
             if isinstance(error, DamageError) or contents.startswith(b'{"version":'):
                 raise
             # Orbax wrote something that fnopt cannot read. A load will report that.
-            return Step(number, identity, format.orbax_metrics(folder), is_loadable=False)
+            return SavedStep(number, identity, format.orbax_metrics(folder), is_loadable=False)
         return decode_step(number, identity, source.run)
 
     def _check_is_new(self) -> None:
@@ -221,8 +299,7 @@ class Run:
             if _FOREIGN_NAME.fullmatch(name) or format.is_checkpoint(folder):
                 found.append(name)
             else:
-                inner = format.contents(folder).items()
-                found += [f"{name}/{x}" for x, files in inner if format.has_metadata(files)]
+                found += [f"{name}/{inner}" for inner in format.inner_checkpoints(folder)]
         if found:
             raise ValueError(
                 f"{self.location} holds checkpoints, and none is a step: {listing(found)}. To "
@@ -231,7 +308,7 @@ class Run:
             )
 
 
-def encode_step(step: Step) -> dict[str, Any]:
+def encode_step(step: SavedStep) -> dict[str, Any]:
     """What the manifest records of a step. Empty fields are left out."""
     policy = vars(step.retention) if step.retention else {}
     fields = {
@@ -243,10 +320,10 @@ def encode_step(step: Step) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def decode_step(number: int, identity: int, record: dict[str, Any]) -> Step:
+def decode_step(number: int, identity: int, record: dict[str, Any]) -> SavedStep:
     """The inverse of `encode_step`."""
     policy = {k: x for k, x in record.get("retention", {}).items() if k in vars(Retention())}
-    return Step(
+    return SavedStep(
         number,
         identity,
         {name: float(text) for name, text in record.get("metrics", {}).items()},

@@ -9,14 +9,14 @@ import tensorstore as ts
 
 from fnopt._common import optimizer_state, paths
 from fnopt._common.errors import DamageError, naming
-from fnopt._common.names import listing
+from fnopt._common.names import flatten, listing
 from fnopt._common.optimizer_state import vector_names
-from fnopt._common.tiling import Chunk, Chunks, Shape, slices, tiles, whole
+from fnopt._common.tiling import Chunk, Grid, Shape, slices, whole
 from fnopt._storage import Location
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata
-from fnopt.checkpoint.format import _folder, _manifest, _orbax_tree, _store
+from fnopt.checkpoint.format import _folder, _manifest, _store
 
-_EMPTY_TYPES = _orbax_tree.EMPTY_TYPES | {"NamedTuple": tuple}
+_EMPTY_TYPES = _folder.EMPTY_TYPES | {"NamedTuple": tuple}
 
 
 class OrbaxSource:
@@ -27,7 +27,7 @@ class OrbaxSource:
         self.cells: dict[str, Shape] = {}
         self._arrays: dict[str, ts.TensorStore] = {}
         self.is_remote, self._wait = folder.is_remote, folder.wait
-        if _folder.is_marked_as_ours(folder):
+        if _folder.expects_manifest(folder):
             raise DamageError(f"{_manifest.FILE} is missing.")
         try:
             self._index(_find_tree(folder))
@@ -41,10 +41,10 @@ class OrbaxSource:
         return lambda: self._wait(future)
 
     def _index(self, folder: Location) -> None:
-        tree = _read_json(folder, _orbax_tree.TREE)
+        tree = _read_json(folder, _folder.TREE)
         tree.setdefault("use_ocdbt", _folder.read(folder, _store.INDEX) is not None)
         leaves = {
-            tuple(map(_step, leaf["key_metadata"])): leaf["value_metadata"]
+            tuple(map(_level, leaf["key_metadata"])): leaf["value_metadata"]
             for leaf in tree["tree_metadata"].values()
         }
         context = _store.new_context(folder)
@@ -54,7 +54,7 @@ class OrbaxSource:
             if not leaf["skip_deserialize"] and leaf["value_type"] != "string"
         }
         has_strings = any(leaf["value_type"] == "string" for leaf in leaves.values())
-        strings = _read_json(folder, _orbax_tree.STRINGS) if has_strings else {}
+        strings = _read_json(folder, _folder.STRINGS) if has_strings else {}
         arrays = {}
         for path, future in opening.items():
             with naming(repr(paths.name_of(path))):
@@ -79,12 +79,11 @@ class OrbaxSource:
             else:
                 array = self._arrays[name] = arrays[path]
                 shape, layout = array.shape, array.chunk_layout
-                chunks = list(tiles(whole(shape), layout.write_chunk.shape or (), shape))
                 self.cells[name] = layout.read_chunk.shape or ()
                 self.entries[name] = ArrayMetadata(
                     shape,
                     array.dtype.numpy_dtype,
-                    Chunks.of(chunks, len(shape)),
+                    Grid(shape, tuple(map(min, shape, layout.write_chunk.shape or ()))),
                     path=path,
                     prng=prngs.get(name),
                     elements=vectors.get(name),
@@ -92,17 +91,26 @@ class OrbaxSource:
                 )
 
 
+def orbax_metrics(folder: Location) -> dict[str, float]:
+    """The numbers among the metrics that Orbax saved with a step. It may have saved none."""
+    try:
+        found = flatten(json.loads(_folder.read(folder, "metrics/metrics") or b"{}"))
+    except (RecursionError, ValueError):
+        return {}
+    return {name: float(x) for name, x in found.items() if isinstance(x, int | float)}
+
+
 def _find_tree(folder: Location) -> Location:
     """Orbax keeps a tree in the checkpoint's folder, or in a folder per item."""
-    if _orbax_tree.TREE in (children := folder.children()):
+    if _folder.TREE in (children := folder.children()):
         return folder
     if _folder.condition(folder) == "finished":
         for name, names in {"": children, **_folder.contents(folder)}.items():
             if _folder.has_lost_its_tree(folder / name, names):
-                file = f"{name}/{_orbax_tree.TREE}".lstrip("/")
+                file = f"{name}/{_folder.TREE}".lstrip("/")
                 raise DamageError(f"It has array data, but {file} is missing or damaged.")
     inner = [name for name in children if _folder.is_checkpoint(folder / name)]
-    trees = [name for name in inner if _orbax_tree.TREE in (folder / name).children()]
+    trees = [name for name in inner if _folder.TREE in (folder / name).children()]
     if _folder.is_checkpoint(folder) and len(trees) == 1:
         return folder / trees[0]
     if inner and all(map(str.isdecimal, inner)):
@@ -111,9 +119,7 @@ def _find_tree(folder: Location) -> Location:
         )
     if inner:
         raise ValueError(f"It is no single checkpoint. Name one of its folders: {listing(inner)}.")
-    raise ValueError(
-        f"It is no checkpoint: it has neither {_manifest.FILE} nor {_orbax_tree.TREE}."
-    )
+    raise ValueError(f"It is no checkpoint: it has neither {_manifest.FILE} nor {_folder.TREE}.")
 
 
 def _open_array(
@@ -130,7 +136,7 @@ def _open_array(
     return ts.open(spec, read=True, context=context)
 
 
-def _vector_names(arrays: dict[paths.Path, ts.TensorStore]) -> dict[str, tuple[str, ...]]:
+def _vector_names(arrays: dict[paths.LeafPath, ts.TensorStore]) -> dict[str, tuple[str, ...]]:
     """Also finds the vectors among NNX variables, to whose paths Orbax adds `value`."""
     variables = [(path[:-1], x) for path, x in arrays.items() if path[-1:] == (("dict", "value"),)]
     return vector_names(paths.nest(arrays.items())) | {
@@ -150,10 +156,10 @@ def _prng_names(folder: Location) -> dict[str, str]:
     return names
 
 
-def _step(key: dict[str, Any]) -> paths.Step:
-    if key["key_type"] == _orbax_tree.SEQUENCE_KEY:
-        return paths.Step("list", int(key["key"]))
-    return paths.Step("dict", key["key"])
+def _level(key: dict[str, Any]) -> paths.Level:
+    if key["key_type"] == _folder.SEQUENCE_KEY:
+        return paths.Level("list", int(key["key"]))
+    return paths.Level("dict", key["key"])
 
 
 def _read_json(folder: Location, name: str) -> Any:

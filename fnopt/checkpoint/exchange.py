@@ -38,80 +38,76 @@ _POLLS_PER_SECOND = 20_000  # By all the processes of a job together.
 _KINDS = {kind.__name__: kind for kind in (ValueError, DamageError, OSError, NotSyncedError)}
 
 
-class Exchange:
-    """Numbers the calls that this process makes together with the others."""
-
-    def __init__(self) -> None:
-        self._entered: collections.Counter[str] = collections.Counter()
-
-    def call(self, path: object, body: Callable[["Call"], T]) -> T:
-        """Runs `body`, and hangs up if it raises. It is the first thing that a save does."""
-        call = Call()
-        try:
-            return body(self._enter(call, path))
-        except BaseException as error:
-            self._enter(call, path).leave(error)
-            raise
-
-    def _enter(self, call: "Call", path: object) -> "Call":
-        """Gives `call` its number once, even if an exception cuts the first try short."""
-        # Only the last name counts, since hosts may mount one disk in different places.
-        text = os.fspath(path) if isinstance(path, os.PathLike) else path
-        name = str(text).rstrip("/").rpartition("/")[2]
-        with deferred_signals():
-            if not hasattr(call, "id"):
-                call.entered, call.done, call.owner = self._entered, Latch(), {}
-                number = self._entered[name]
-                call.id, self._entered[name] = (name, number), number + 1
-        return call
+_ENTERED: collections.Counter[str] = collections.Counter()  # The calls so far, by name.
 
 
-class Call:
-    """One process's side of one call. `Exchange` fills it in, so that making it cannot fail."""
+def call(path: object, body: Callable[["JointCall"], T]) -> T:
+    """Runs `body` as a call that all processes make, and hangs up if it raises."""
+    joint = JointCall()
+    try:
+        return body(_enter(joint, path))
+    except BaseException as error:
+        _enter(joint, path).leave(error)
+        raise
+
+
+def _enter(joint: "JointCall", path: object) -> "JointCall":
+    """Gives a call its number once, even if an exception cuts the first try short."""
+    # Only the last name counts, since hosts may mount one disk in different places.
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    name = str(text).rstrip("/").rpartition("/")[2]
+    with deferred_signals():
+        if not hasattr(joint, "id"):
+            joint.done, joint.owner, number = Latch(), {}, _ENTERED[name]
+            joint.id, _ENTERED[name] = (name, number), number + 1
+    return joint
+
+
+class JointCall:
+    """One process's side of one call. `_enter` fills it in, so that making it cannot fail."""
 
     id: tuple[str, int]
-    entered: collections.Counter[str]
     done: Latch
     owner: dict[str, str]
-    outcome: futures.Future[None] | None = None  # Once a thread has been given the rest.
-    abandoned = False
-    _rounds = 0
+    outcome: futures.Future[None] | None = None  # It is set once a thread runs the rest.
+    is_abandoned = False
+    _round = 0
 
-    def together(self, work: Callable[[], Any], decide: Callable[[list[Any]], list[Any]]) -> Any:
+    def together(self, work: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
         """Runs `work` on every process, then `decide` on process 0, with all the results.
 
-        Returns this process's item of the decision. Results and items are JSON data.
+        Every process returns the decision. The results and the decision are JSON data.
         If `work` fails anywhere, process 0 raises only once it has ended everywhere.
         """
-        self._rounds += 1
-        if jax.process_index() > 0:
-            self._send(self._rounds, {"result": work()})
-            return _result(self._receive(0))
-        others = range(1, jax.process_count())
+        self._round += 1
+        if rank := jax.process_index():
+            folder = _folder(self.id, self._round)
+            post(f"{folder}/from/{rank}", {"result": work()})
+            answer = self._receive(f"{folder}/answer", 0)
+            release(folder, jax.process_count() - 1)
+            return _result(answer)
         try:
-            own = work()
+            result = work()
         finally:
-            reports = [self._receive(other) for other in others]
-        decision = decide([own, *map(_result, reports)])
+            reports = self._gather()
+        decision = decide([result, *map(_result, reports)])
         self.answer(decision)
-        return decision[0]
+        return decision
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Returns what `work` gives on process 0, once all processes have come this far."""
-        return self.together(lambda: None, lambda reports: [work()] * len(reports))
+        return self.together(lambda: None, lambda _: work())
 
     def raise_on_all(self, error: Exception | None) -> None:
         """Raises on every process if any has an error. Unlike a hang-up, the call can go on."""
         failure = error and _failure(error)
-        if first := self.together(
-            lambda: failure, lambda rs: [next(filter(None, rs), None)] * len(rs)
-        ):
+        if first := self.together(lambda: failure, lambda found: next(filter(None, found), None)):
             _result(first)
 
-    def answer(self, decision: list[Any]) -> None:
+    def answer(self, decision: Any) -> None:
         """Ends the present round, on process 0. Only the first answer counts."""
-        for other in range(1, jax.process_count()):
-            post(_key(self.id, self._rounds, 0, other), {"result": decision[other]})
+        if jax.process_count() > 1:
+            post(f"{_folder(self.id, self._round)}/answer", {"result": decision})
 
     def take_over(self) -> bool:
         """Makes this thread the one that ends the call, unless the caller has left it already."""
@@ -120,29 +116,37 @@ class Call:
     def leave(self, error: BaseException) -> None:
         """Tells that the caller is gone. A thread that has taken over ends the call by itself."""
         with deferred_signals():
-            self.abandoned = True
+            self.is_abandoned = True
             if self.owner.setdefault("ends it", "caller") == "caller":
                 self.hang_up(error)
                 self.done.set()
 
     def hang_up(self, error: BaseException) -> None:
         """Fails the call on the other processes, none of which is more than a round ahead."""
-        for round in range(max(1, self._rounds), self._rounds + 2):
-            self._send(round, _failure(error))
+        key = f"from/{jax.process_index()}" if jax.process_index() else "answer"
+        for round in range(max(1, self._round), self._round + 2) if jax.process_count() > 1 else ():
+            post(f"{_folder(self.id, round)}/{key}", _failure(error))
 
-    def _send(self, round: int, message: dict[str, Any]) -> None:
-        rank = jax.process_index()
-        for receiver in [0] if rank else range(1, jax.process_count()):
-            post(_key(self.id, round, rank, receiver), message)
+    def _gather(self) -> list[dict[str, Any]]:
+        """The reports of the other processes, in a number of requests that grows slowly."""
+        folder, others = f"{_folder(self.id, self._round)}/from", range(1, jax.process_count())
+        texts: dict[int, str] = {}
+        while missing := [rank for rank in others if rank not in texts]:
+            middle = missing[len(missing) // 2]
+            self._receive(f"{folder}/{middle}", middle)
+            with _asking():
+                found = client().key_value_dir_get(folder)
+            texts = {int(key.rpartition("/")[2]): text for key, text in found}
+        return [json.loads(texts[rank]) for rank in others]
 
-    def _receive(self, sender: int) -> dict[str, Any]:
-        key, start = _key(self.id, self._rounds, sender, jax.process_index()), time.monotonic()
+    def _receive(self, key: str, sender: int) -> dict[str, Any]:
+        start = time.monotonic()
         with contextlib.ExitStack() as cleanup:
             alarms = (PATIENCE_SECONDS * 4**n for n in itertools.count())
             alarm, elsewhere = next(alarms), None
             while (message := peek(key)) is None:
                 waited = time.monotonic() - start
-                if elsewhere:  # Seen before that last try, so it is no sign of being ahead.
+                if elsewhere:  # The peer is still waiting in another call: a deadlock.
                     raise self._deadlock(sender, elsewhere)
                 if waited > TIMEOUT_SECONDS:
                     reason = f"Process {sender} did not answer. All must make the same saves."
@@ -156,10 +160,9 @@ class Call:
                     logging.getLogger("fnopt.checkpoint").warning(text, *arguments)
                     cleanup.enter_context(self._showing_wait())
                     alarm = next(alarms)
-                if waited > PATIENCE_SECONDS and sender > 0 and self._rounds == 1:
+                if waited > PATIENCE_SECONDS and sender > 0 and self._round == 1:
                     elsewhere = self._waits_elsewhere(sender)
                 time.sleep(max(min(waited / 8, 0.5), jax.process_count() / _POLLS_PER_SECOND))
-        delete(key)
         return message
 
     @contextlib.contextmanager
@@ -174,7 +177,7 @@ class Call:
     def _waits_elsewhere(self, other: int) -> tuple[str, int] | None:
         """The call in which `other` waits, if this process has yet to enter it."""
         found = peek(f"fnopt/waiting/{other}")
-        return tuple(found) if found and found[1] >= self.entered[found[0]] else None
+        return tuple(found) if found and found[1] >= _ENTERED[found[0]] else None
 
     def _deadlock(self, other: int, theirs: tuple[str, int]) -> OSError:
         """Fails the other call too, since each would wait for the other for good."""
@@ -183,7 +186,7 @@ class Call:
             f"Process 0 is at {self.id[0]!r} and process {other} at {theirs[0]!r}. All processes "
             "must make the same saves, each to one path on a shared disk.",
         )
-        post(_key(theirs, 1, 0, other), _failure(error))
+        post(f"{_folder(theirs, 1)}/answer", _failure(error))
         return error
 
 
@@ -216,16 +219,10 @@ def post(key: str, message: Any) -> None:
         client().key_value_set(key, json.dumps(message))
 
 
-def delete(key: str) -> None:
-    """Deletes `key` and every key below it."""
+def release(folder: str, readers: int) -> None:
+    """Tells that this process has read the keys in `folder`. The last reader deletes them."""
     with _asking():
-        client().key_value_delete(key)
-
-
-def release(folder: str) -> None:
-    """Tells that this process has read the keys in `folder`. The last to do so deletes them."""
-    with _asking():
-        if client().key_value_increment(f"{folder}/readers", 1) == jax.process_count():
+        if client().key_value_increment(f"{folder}/readers", 1) == readers:
             client().key_value_delete(folder)
 
 
@@ -238,9 +235,9 @@ def _asking(harmless: str | None = None) -> Iterator[None]:
             raise ConnectionError(errno.ENOTCONN, f"The job has broken up: {error}") from error
 
 
-def _key(call: tuple[str, int], round: int, sender: int, receiver: int) -> str:
+def _folder(call: tuple[str, int], round: int) -> str:
     name = urllib.parse.quote(call[0], errors="backslashreplace")
-    return f"fnopt/checkpoint/{name}:{call[1]}/{round}/{sender}-{receiver}"
+    return f"fnopt/checkpoint/{name}:{call[1]}/{round}"
 
 
 def _failure(error: BaseException) -> dict[str, Any]:

@@ -1,0 +1,354 @@
+"""Decides which saved entry fills each leaf of a template, and finds every mismatch. No I/O."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fnopt._common import optimizer_state
+from fnopt._common.errors import raise_all
+from fnopt._common.names import PyTree, index, listing
+from fnopt._common.optimizer_state import vector_names
+from fnopt._common.paths import is_empty, name_of, nest
+from fnopt._common.patterns import Pattern, select
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
+from fnopt.checkpoint.leaves import AS_SAVED, Target, is_value, mismatch, natural_target, target_of
+
+_MOMENT_FIELDS = {fields[0] for fields in optimizer_state.MOMENT_FIELDS}
+
+
+class LoadPlanner:
+    """Subclass it to change values on the way in."""
+
+    def expect(self, name: str, leaf: Any) -> Any:  # noqa: ARG002
+        """Returns the template by which to read a leaf of `like`.
+
+        Override it where the saved array has another shape or dtype than the leaf.
+        """
+        return leaf
+
+    def transform(self, name: str, value: Any) -> Any:  # noqa: ARG002
+        """Returns what to put in the tree in place of a value that was loaded."""
+        return value
+
+
+class SavedEntry(NamedTuple):
+    """An entry, and the name under which it is stored."""
+
+    name: str
+    entry: Entry
+
+
+class Fill(NamedTuple):
+    """How one leaf is loaded.
+
+    For a vector with an element per leaf, `positions` has the saved position of each
+    wanted element, or `None` where the template's element stays.
+    """
+
+    saved: SavedEntry
+    target: Target
+    positions: tuple[int | None, ...] | None = None
+
+
+class LoadPlan:
+    """What one load reads. It takes the options of `load`, and raises with every mismatch.
+
+    Attributes:
+        fills: How to load each leaf, by its name in the result.
+        leaves: The leaves of the template.
+        unread: The saved names that `keys` pick and the template lacks.
+    """
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        like: PyTree,
+        *,
+        keys: Pattern | Iterable[Pattern] | None = None,
+        rename: Callable[[str], str] | None = None,
+        allow_partial: bool = False,
+        strict: bool = False,
+        cast: bool = False,
+        planner: LoadPlanner | None = None,
+    ) -> None:
+        if like is None and (allow_partial or strict or cast):
+            raise ValueError("`allow_partial`, `strict` and `cast` need a template. Pass `like`.")
+        self.planner, self._is_renamed = planner or LoadPlanner(), rename is not None
+        self.fills, self.leaves, self.unread = dict[str, Fill](), dict[str, Any](), list[str]()
+        self._saved = saved = _renamed(entries, rename or str)
+        self._chosen, self._problems, self._structure = set(saved), list[str](), None
+        if keys is not None:
+            keys = [keys] if isinstance(keys, str) or callable(keys) else list(keys)
+            known = {name: item.entry for name, item in saved.items()}
+            self._chosen, self._problems = choose(keys, known | _nodes(like, _is_none))
+        if like is None:
+            self._fill_all()
+            raise_all(self._problems)
+            return
+        like = _with_saved_containers(like, saved, self._chosen)
+        self.leaves, self._structure = _nodes(like, _is_none), jax.tree.structure(like, _is_none)
+        if keys is None:
+            self._chosen.update(self.leaves)
+        self._fill_template(vector_names(like), allow_partial, cast)
+        problems = self._problems + self._unplaced_leaf_errors()
+        problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread if strict]
+        if keys and not problems:
+            _, problems = choose(keys, _nodes(like, is_empty), " in `like`")
+        if not self.fills and (self.unread or jax.tree.leaves(like)):
+            problems = problems or ["The checkpoint fills no leaf of `like`."]
+            problems[-1] += _prefix_hint(saved, self.leaves)
+        raise_all(problems)
+
+    def assemble(self, loaded: dict[str, Any]) -> PyTree:
+        """Builds the result from the value of each of `fills`."""
+        if self._structure is not None:
+            return jax.tree.unflatten(self._structure, (self.leaves | loaded).values())
+        if self._is_renamed:
+            return loaded
+        return nest((self._saved[name].entry.path, leaf) for name, leaf in loaded.items())
+
+    def _fill_all(self) -> None:
+        """Plans a load without a template: the chosen entries, as they were saved."""
+        for name, item in self._saved.items():
+            if name in self._chosen:
+                positions = None
+                if elements := getattr(item.entry, "elements", None):
+                    positions = _positions(elements, sorted(self._taken(elements)), set(elements))
+                self.fills[name] = Fill(item, natural_target(item.entry, positions), positions)
+        self._problems += unpaired_code_errors(dict(fill.saved for fill in self.fills.values()))
+
+    def _fill_template(
+        self, vectors: Mapping[str, Sequence[str]], allow_partial: bool, cast: bool
+    ) -> None:
+        leaves = {n: x if x is None else self.planner.expect(n, x) for n, x in self.leaves.items()}
+        problems, matched, coded = self._problems, set(), optimizer_state.coded_names(leaves)
+        for name, leaf in leaves.items():
+            item, elements = self._saved.get(name), vectors.get(name)
+            # A parameter's count comes along with its moments.
+            if name not in self._chosen and not (item and self._chosen & set(elements or ())):
+                continue
+            if leaf is None:
+                # It may stand for a value that is yet to come, but never for an array.
+                if item and not isinstance(item.entry, ArrayMetadata):
+                    self.fills[name] = Fill(item, AS_SAVED)
+            elif item is None or (is_empty_entry(item.entry) and not is_value(leaf)):
+                if not allow_partial:
+                    lone = "`like` is a single leaf, but a tree was saved."
+                    missing = f"Missing key in checkpoint state_dict: {name}."
+                    problems.append(missing if name else lone)
+            else:
+                matched.add(name)
+                try:
+                    _check_codes(item.entry, leaf, name in coded)
+                    self.fills[name] = self._fill(item, leaf, elements, cast)
+                except ValueError as error:
+                    problems.append(f"{name!r}: {error}")
+        unpaired = unpaired_code_errors(dict(self._saved[name] for name in matched))
+        problems += unpaired or optimizer_state.unpaired_moment_errors(coded & matched, matched)
+        rest = self._chosen.difference(matched, self.fills)
+        self.unread = [
+            n for n, x in self._saved.items() if n in rest and not is_empty_entry(x.entry)
+        ]
+
+    def _fill(
+        self, item: SavedEntry, leaf: Any, elements: Sequence[str] | None, cast: bool
+    ) -> Fill:
+        target, entry, positions = target_of(leaf, item.entry), item.entry, None
+        if isinstance(entry, ArrayMetadata) and entry.elements is not None:
+            if elements is not None:
+                positions = _positions(entry.elements, elements, self._taken(elements))
+                entry = dataclasses.replace(entry, shape=(*entry.shape[:-1], target.shape[-1]))
+            elif entry.elements:
+                positions = _positions(entry.elements, sorted(entry.elements), set(entry.elements))
+        if problem := mismatch(entry, target, cast=cast):
+            raise ValueError(problem)
+        return Fill(item, target, positions)
+
+    def _taken(self, elements: Sequence[str]) -> set[str]:
+        """The elements of the chosen leaves. A vector that is chosen alone keeps them all."""
+        return self._chosen.intersection(elements) or set(elements)
+
+    def _unplaced_leaf_errors(self) -> list[str]:
+        """Refuses to load a sharded array onto one device, if the template is on a mesh."""
+        bare = (
+            n for n, x in self.fills.items() if x.target.form == "jax" and not x.target.sharding
+        )
+        unplaced = [n for n in bare if len(getattr(self._saved[n].entry, "chunks", ())) > 1]
+        shardings = (getattr(leaf, "sharding", None) for leaf in self.leaves.values())
+        if not unplaced or not any(getattr(s, "num_devices", 1) > 1 for s in shardings):
+            return []
+        return [
+            f"{listing(unplaced)}: saved sharded, and without a sharding in a template that is on "
+            "a mesh, so one device would get all of it. Give it a sharding. "
+            "`sharding.init_optimizer(tx, params)` shards an optimizer's state like its parameters."
+        ]
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _nodes(like: PyTree, is_leaf: Callable[[Any], bool]) -> dict[str, Any]:
+    return {} if like is None else {name: node for name, (_, node) in index(like, is_leaf).items()}
+
+
+def _renamed(entries: Mapping[str, Entry], rename: Callable[[str], str]) -> dict[str, SavedEntry]:
+    """Returns the entries by wanted name, with the names behind vectors renamed too."""
+    saved: dict[str, SavedEntry] = {}
+    problems = []
+    for old, entry in entries.items():
+        new = rename(old)
+        if isinstance(entry, ArrayMetadata) and entry.elements:
+            # Version 1 also listed elements for some vectors that were not an optimizer's.
+            is_counts = not _MOMENT_FIELDS.isdisjoint(entry.elements[0].split("."))
+            elements = tuple(map(rename, entry.elements)) if is_counts else None
+            entry = dataclasses.replace(entry, elements=elements)
+        if not isinstance(new, str):
+            problems.append(f"`rename` must return a name, and gave {new!r} for {old!r}.")
+        elif saved.setdefault(new, SavedEntry(old, entry)).name != old:
+            problems.append(f"`rename` gives both {saved[new].name!r} and {old!r} as {new!r}.")
+    raise_all(problems)
+    return saved
+
+
+def choose(
+    keys: Iterable[Pattern], leaves: Mapping[str, Any], where: str = ""
+) -> tuple[set[str], list[str]]:
+    """Returns the names that `keys` pick by name, prefix or pattern, and any problems."""
+    chosen: set[str] = set()
+    names, problems = sorted(leaves), []
+    for key in keys:
+        found = select(key, leaves)
+        if isinstance(key, str):
+            found += _below(key, names)
+        if not found:
+            within = isinstance(key, str) and select(f"{key}.*", leaves)
+            hint = f" A glob must match whole names, as {f'{key}.*'!r} does." if within else ""
+            problems.append(f"The key {key!r} matches nothing{where}.{hint}")
+        chosen.update(found)
+    return chosen, problems
+
+
+def _with_saved_containers(
+    like: PyTree, saved: Mapping[str, SavedEntry], chosen: set[str]
+) -> PyTree:
+    """Resizes the template's containers of Python values to those that were saved.
+
+    Such a list is one value, whose length nobody can know in advance. It replaces a list or
+    tuple of another length, an empty container and `None`. A dict with keys is read by name.
+    """
+    names = sorted(saved)
+
+    def resize(node: Any, prefix: str) -> Any:
+        members = _below(prefix, names) if prefix else names
+        found = _saved_container(prefix, saved, members, chosen, isinstance(node, list | tuple))
+        if isinstance(found, list | tuple) and isinstance(node, list | tuple):
+            if len(found) != len(node):
+                return type(node)(found)
+        elif not node:
+            return node if found is None or not jax.tree.leaves(found) else found
+        items = (within(x, f"{prefix}.{i}" if prefix else str(i)) for i, x in enumerate(node))
+        return type(node)(items)
+
+    def within(tree: PyTree, prefix: str) -> PyTree:
+        nodes = [
+            resize(node, ".".join(filter(None, (prefix, name))))
+            if _is_resizable_container(node)
+            else node
+            for name, (_, node) in index(tree, _is_resizable_container).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(tree, _is_resizable_container), nodes)
+
+    return within(like, "")
+
+
+def _is_resizable_container(node: Any) -> bool:
+    def is_plain(x: Any) -> bool:
+        if type(x) in (list, tuple, dict):
+            return all(map(is_plain, x.values() if isinstance(x, dict) else x))
+        return x is None or (is_value(x) and not is_empty(x))
+
+    if type(node) in (list, tuple):
+        return is_plain(node)
+    return node is None or (type(node) is dict and not node)
+
+
+def _saved_container(
+    prefix: str,
+    saved: Mapping[str, SavedEntry],
+    members: list[str],
+    chosen: set[str],
+    scalars: bool,
+) -> PyTree:
+    """What was saved under `prefix`, if it is a container with only chosen Python values.
+
+    With `scalars`, those of NumPy count too, since `list(array)` is made of them.
+    """
+    if prefix in saved:
+        entry = saved[prefix].entry
+        return entry.value if prefix in chosen and is_empty_entry(entry) else None  # type: ignore[union-attr]
+    leaves = []
+    for name in members:
+        entry, rest = saved[name].entry, name[len(prefix) + bool(prefix) :]
+        # After `rename`, only the end of the saved path is still that of the name.
+        tails = (entry.path[i:] for i in range(len(entry.path)))
+        path = next((tail for tail in tails if name_of(tail) == rest), None)
+        if name not in chosen or path is None:
+            return None
+        if not isinstance(entry, ArrayMetadata):
+            leaves.append((path, entry.value))
+        elif scalars and not entry.shape:
+            leaves.append((path, np.zeros((), entry.dtype)[()]))
+        else:
+            return None
+    return nest(leaves) if leaves else None
+
+
+def _below(prefix: str, names: list[str]) -> list[str]:
+    """Those of the sorted `names` that lie within the subtree `prefix`."""
+    # "/" follows "." in order, so the names with this prefix lie between the two.
+    low, high = (bisect.bisect_left(names, prefix + end) for end in "./")
+    return names[low:high]
+
+
+def _prefix_hint(saved: Collection[str], wanted: Collection[str]) -> str:
+    """A sentence for an error, if all the wanted names were saved under one prefix."""
+    first = next(iter(wanted), "")
+    for prefix in (name.removesuffix(first) for name in saved if name.endswith(f".{first}")):
+        if all(prefix + name in saved for name in wanted):
+            return (
+                f" All its names are saved under {prefix[:-1]!r}. Nest the template there too, "
+                f"or pass `rename=lambda name: name.removeprefix({prefix!r})` without `keys`."
+            )
+    return ""
+
+
+def unpaired_code_errors(taken: Mapping[str, Entry]) -> list[str]:
+    """An error's text for each eight-bit moment that is taken without its partner."""
+    arrays = arrays_of(taken).items()
+    return optimizer_state.unpaired_moment_errors(
+        (name for name, x in arrays if x.encoding == optimizer_state.CODE_NAME), taken
+    )
+
+
+def _check_codes(entry: Entry, leaf: Any, wants_codes: bool) -> None:
+    """Refuses to cast to or from codes."""
+    has_codes = isinstance(entry, ArrayMetadata) and entry.encoding is not None
+    dtype = getattr(leaf, "dtype", type(leaf).__name__)
+    if (has_codes or wants_codes) and getattr(entry, "dtype", None) != dtype:
+        raise ValueError(
+            f"saved as {summary(entry)}, wanted as {dtype}{' codes' * wants_codes}. No cast turns "
+            "one into the other. Load it into the state of an optimizer with the saved "
+            "state_dtype, and pass that through `state_dict` and `load_state_dict`."
+        )
+
+
+def _positions(
+    saved: Sequence[str], wanted: Sequence[str], taken: set[str]
+) -> tuple[int | None, ...]:
+    index = {name: position for position, name in enumerate(saved) if name in taken}
+    return tuple(index.get(name) for name in wanted)
