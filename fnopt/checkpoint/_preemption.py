@@ -11,6 +11,7 @@ import multiprocessing.util
 import operator
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -89,6 +90,8 @@ class Preemption:
         def watch() -> None:
             while (caught := signal.sigwaitinfo(self._signals)).si_pid != parent == os.getppid():
                 pass
+            if (loading := sys.modules.get("torch.utils.data")) and loading.get_worker_info():
+                os._exit(0)  # A DataLoader takes any other end of a worker for a crash.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
             signal.raise_signal(caught.si_signo)
 
