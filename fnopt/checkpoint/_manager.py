@@ -1,10 +1,11 @@
 """Keeps the checkpoints of a training run."""
 
-import collections
 import contextlib
 import dataclasses
 import errno
+import functools
 import inspect
+import itertools
 import math
 import operator
 import reprlib
@@ -17,10 +18,10 @@ from fnopt._common.errors import DamageError, naming, warn
 from fnopt._common.names import PyTree, listing
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import exchange, format
-from fnopt.checkpoint._load import load, read_leaves, verify
+from fnopt.checkpoint._load import load, verify
+from fnopt.checkpoint._resume import LoadFailedError, load_together
 from fnopt.checkpoint._save import Destination, Save
 from fnopt.checkpoint.exchange import JointCall
-from fnopt.checkpoint.load_plan import LoadPlan
 from fnopt.checkpoint.run import ATTEMPTS, Metrics, Retention, RunFolder, SavedStep, encode_step
 from fnopt.checkpoint.save_plan import SavePlanner
 
@@ -181,7 +182,8 @@ class Manager:
 
         Every process gets the same step. A damaged one is skipped with a warning. The options are
         those of `checkpoint.load`, but `strict` is true unless `keys` is given: a saved leaf that
-        no process asks for would be missing from every later step.
+        no process asks for would be missing from every later step. The processes share the
+        reading, so the job reads each byte about once, whatever the shardings.
 
         Raises:
             ValueError: If `like` does not fit, if every step is damaged, if the run went back
@@ -225,57 +227,34 @@ class Manager:
         _check_resume_options(options)
         self._wait_quietly()
         self._last_save = _LastSave()
-        is_strict = options.get("strict", options.get("keys") is None) and like is not None
-        options = options | {"strict": False}  # It is checked for all processes together.
-        ceiling, attempts = math.inf, collections.Counter[tuple[int, int]]()
+        ceiling, attempts = math.inf, itertools.count(1)
         while chosen := self._choose(call, ceiling):
             number, identity = chosen
-            attempts[number, identity] += 1
-            if attempts[number, identity] > 1 or attempts.total() > ATTEMPTS:
-                raise ValueError(
-                    f"Step {number} in {self._run.location} is not the one that process 0 found. "
-                    "All processes must resume from one shared folder, which no other job writes."
-                )
             try:
                 with naming(f"Cannot load {self._path(number)}"):
-                    return number, self._load_together(call, chosen, like, options, is_strict)
-            except DamageError as error:
-                warn(f"Step {number} is damaged, and is skipped. {error}")
-                self._run.mark_damaged(number, identity)
-                ceiling = number
-            except OSError as error:
-                if error.errno != errno.ESTALE:  # Or else a trainer has pruned it: choose again.
-                    raise
+                    open_step = functools.partial(self._open_step, number, identity)
+                    return number, load_together(call, open_step, like, options)
+            except LoadFailedError as failure:
+                error: Any = failure.__cause__
+            is_gone = call.on_first(functools.partial(self._run.identity, number)) != identity
+            if is_gone and next(attempts) < ATTEMPTS:
+                continue  # A trainer has pruned it meanwhile, so there is a newer step.
+            if not isinstance(error, DamageError):
+                with naming(f"Cannot load {self._path(number)}"):
+                    raise error
+            warn(f"Step {number} is damaged, and is skipped. {error}")
+            self._run.mark_damaged(number, identity)
+            ceiling = number
         return None, like
 
-    def _load_together(
-        self, call: JointCall, chosen: Any, like: PyTree, options: dict[str, Any], is_strict: bool
-    ) -> PyTree:
-        """Loads a step. If it is damaged or gone on any process, all raise that error."""
-        number, identity = chosen
-        failure: Exception | None = None
-        tree, unread = None, []
-        try:
-            with format.reading(self._run.folder(number)) as source:
-                if self._run.identity(number) != identity:
-                    raise OSError(errno.ESTALE, "It was replaced.")
-                plan = LoadPlan(source.entries, like, **options)
-                unread = plan.unread if is_strict else []
-                tree = plan.assemble(read_leaves(source, plan, plan.fills))
-        except FileNotFoundError:
-            failure = OSError(errno.ESTALE, "It was deleted.")
-        except (DamageError, OSError) as error:
-            failure = error
-        call.raise_on_all(failure)
-        if lacking := call.on_first(lambda: unread):
-            here = list(set(lacking).difference(unread))
-            read = call.together(lambda: here, lambda reports: list(set().union(*reports)))
-            if lost := set(lacking).difference(read):
-                raise ValueError(
-                    f"It has {listing(lost)}, which the template lacks, so later steps would "
-                    "lack them too. Add them to the template, or pass `strict=False` to drop them."
-                )
-        return tree
+    def _open_step(self, number: int, identity: int) -> format.Source:
+        source = format.open_source(self._run.folder(number).current())
+        if self._run.identity(number) != identity:
+            raise ValueError(
+                "It is not the one that process 0 found. All processes must resume from one "
+                "shared folder, which no other job writes."
+            )
+        return source
 
     def _choose(self, call: JointCall, ceiling: float) -> Any:
         """The number and identity of the step to resume from, or `None` in a new run."""

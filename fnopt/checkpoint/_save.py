@@ -27,6 +27,7 @@ from fnopt._common.tiling import Chunk
 from fnopt._common.transfers import is_off_host, start_to_host
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import exchange, format
+from fnopt.checkpoint.entries import arrays_of
 from fnopt.checkpoint.exchange import JointCall
 from fnopt.checkpoint.save_plan import SavePlan, SavePlanner
 
@@ -167,9 +168,22 @@ class Save:
         """Returns once process 0 has published what every process wrote."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
-            token = self._call.together(self._check_not_abandoned, lambda _: self._stage(cleanup))
+            together = self._call.together
+            token, starts = together(self._check_not_abandoned, lambda _: self._stage(cleanup))
+            self._folder = self._location.join(token)
+            make_root, merge = self._write_part, functools.partial(format.merge, self._folder)
+            if starts:
+                spread = format.SpreadMerge(
+                    self._folder, jax.process_index(), jax.process_count(), starts
+                )
+                together(lambda: spread.offer(self._write_part()))
+                together(spread.merge_group)
+                make_root, merge = spread.merge_range, spread.join  # type: ignore[assignment]
             try:
-                warnings = self._call.together(lambda: self._write_part(token), self._publish)
+                warnings = together(
+                    lambda: (base64.b64encode(make_root()).decode(), self._has_nan),
+                    functools.partial(self._publish, merge),
+                )
             except BaseException as error:
                 is_interrupt = jax.process_index() == 0 and not isinstance(error, OSError)
                 if is_interrupt and self._draft.published:
@@ -188,27 +202,28 @@ class Save:
                 self._call.hang_up(error)
                 raise
 
-    def _stage(self, cleanup: contextlib.ExitStack) -> str:
-        self._description = format.Description(self._plan.entries)
+    def _stage(self, cleanup: contextlib.ExitStack) -> tuple[str, list[str]]:
+        """Returns the draft's token, and how to spread the merge of the indexes, if at all."""
+        entries, count = self._plan.entries, jax.process_count()
+        self._description = format.Description(entries)
         self._draft = cleanup.enter_context(self._destination.stage(self._location))
-        return self._draft.token
+        return self._draft.token, format.SpreadMerge.range_starts(arrays_of(entries), count)
 
-    def _write_part(self, token: str) -> tuple[str, bool]:
-        self._folder, copies = self._location.join(token), self._snapshot
-        chunks = (
-            self._transferred_chunks()
-            if copies is None
-            else (copies.popleft() for _ in range(len(copies)))
-        )
+    def _write_part(self) -> bytes:
+        chunks = self._transferred_chunks()
+        if (copies := self._snapshot) is not None:
+            chunks = (copies.popleft() for _ in range(len(copies)))
         part = format.Part(jax.process_index(), self._plan.entries, self._writes)
         root = part.write(self._folder, chunks, looks_for_nan=self._destination.is_step)
+        self._has_nan = part.has_nan
         self._check_not_abandoned()
-        return base64.b64encode(root).decode(), part.has_nan
+        return root
 
-    def _publish(self, reports: list[tuple[str, bool]]) -> list[str]:
+    def _publish(self, merge: Callable[[dict[int, bytes]], bytes], reports: list[Any]) -> list[str]:
         roots = {rank: base64.b64decode(root) for rank, (root, _) in enumerate(reports) if root}
         record = self._destination.record(any(has_nan for _, has_nan in reports))
-        self._draft.publish(self._description.finish(self._folder, roots, record))
+        root = merge(roots) if roots else b""
+        self._draft.publish(self._description.finish(self._folder, root, record))
         return self._destination.committed()
 
     def _check_not_abandoned(self) -> None:

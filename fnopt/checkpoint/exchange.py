@@ -73,7 +73,9 @@ class JointCall:
     is_abandoned = False
     _round = 0
 
-    def together(self, work: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
+    def together(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
+    ) -> Any:
         """Runs `work` on every process, then `decide` on process 0, with all the results.
 
         Every process returns the decision. The results and the decision are JSON data.
@@ -98,11 +100,11 @@ class JointCall:
         """Returns what `work` gives on process 0, once all processes have come this far."""
         return self.together(lambda: None, lambda _: work())
 
-    def raise_on_all(self, error: Exception | None) -> None:
-        """Raises on every process if any has an error. Unlike a hang-up, the call can go on."""
+    def first_error(self, error: Exception | None) -> Exception | None:
+        """The error of the lowest process that has one. The call can go on afterwards."""
         failure = error and _failure(error)
-        if first := self.together(lambda: failure, lambda found: next(filter(None, found), None)):
-            _result(first)
+        first = self.together(lambda: failure, lambda found: next(filter(None, found), None))
+        return error if first == failure else _KINDS[first["raise"]](*first["args"])
 
     def answer(self, decision: Any) -> None:
         """Ends the present round, on process 0. Only the first answer counts."""

@@ -14,7 +14,7 @@ from jax.experimental.layout import Format, Layout
 
 from fnopt._common.paths import is_empty
 from fnopt._common.tiling import Chunk, Grid, Shape, from_slices, whole
-from fnopt._common.transfers import from_chunks, sharding_of
+from fnopt._common.transfers import OFFLOADED, from_chunks, sharding_of
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, is_numeric, summary
 
 
@@ -83,6 +83,8 @@ class Holders(NamedTuple):
     table: np.ndarray  # A row of process numbers for each chunk, in the order of its `Grid`.
     digest: str
     is_here: bool  # Whether this process is among them.
+    is_everywhere: bool  # Whether every process is.
+    copies: int  # How many processes hold the first chunk.
     is_local: bool  # Whether each process has an array of its own, as it has of a NumPy array.
 
 
@@ -113,7 +115,11 @@ def _holders(sharding: Any, counts: Shape) -> Holders:
         pairs = sorted((from_slices(index, counts), d.process_index) for d, index in places)
         table = np.reshape([process for _, process in pairs], (math.prod(counts), -1))
     digest = hashlib.blake2b(repr(counts).encode() + table.tobytes(), digest_size=8).hexdigest()
-    return Holders(table, digest, jax.process_index() in table, sharding is None)
+    is_here, is_everywhere = (
+        jax.process_index() in table,
+        len(np.unique(table)) == jax.process_count(),
+    )
+    return Holders(table, digest, is_here, is_everywhere, len(set(table[0])), sharding is None)
 
 
 @functools.lru_cache(maxsize=16)
@@ -224,10 +230,16 @@ def build(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[Any]:
             elif target.sharding is None:
                 yield with_final_type(target, next(placed))
             else:
-                array = from_chunks(
-                    target.shape, target.dtype, target.sharding, buffers.__getitem__
-                )
-                yield with_final_type(target, array)
+                yield with_final_type(target, _placed(target, buffers))
+
+
+def _placed(target: Target, buffers: Buffers) -> jax.Array:
+    sharding = target.sharding
+    if sharding.num_devices == len(buffers) == 1 and sharding.memory_kind != OFFLOADED:
+        # For a small array, this is several times faster than `device_put`.
+        [values] = buffers.values()
+        return jax.make_array_from_callback(target.shape, sharding, lambda _: values)
+    return from_chunks(target.shape, target.dtype, sharding, buffers.__getitem__)
 
 
 def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Target, Buffers]]]:

@@ -29,7 +29,7 @@ _FOREIGN_NAME = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+\b.*
 
 
 class SavedStep(NamedTuple):
-    """A step whose manifest and index are undamaged. Its data is checked only as it is read."""
+    """A step whose manifest and index root are undamaged. The rest is checked as it is read."""
 
     number: int
     identity: int  # It changes when the step is saved again.
@@ -274,7 +274,7 @@ class RunFolder:
             with format.reading(folder) as source:
                 if not isinstance(source, format.FnoptSource):
                     return SavedStep(number, identity, format.orbax_metrics(folder))
-                raise_all(source.damaged_index(), DamageError)
+                raise_all(source.damaged_root, DamageError)
         except ValueError as error:
             if isinstance(error, DamageError) or contents.startswith(b'{"version":'):
                 raise

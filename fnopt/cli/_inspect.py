@@ -26,12 +26,19 @@ def run(args: argparse.Namespace) -> int:
     if steps := run_at(args.path):
         _print_steps(args.path, steps, as_json=args.json)
         return 0
-    with open_path(args.path) as source:
-        entries = source.entries
+    progress = [] if args.json else list(map(printable, describe(args.path)))
+    try:
+        with open_path(args.path) as source:
+            entries = source.entries
+    except (OSError, ValueError):
+        if not progress:
+            raise
+        print(*progress, sep="\n")  # A sharded run has no one file of weights.
+        return 0
     if args.json:
         print(json.dumps({name: _record(entry) for name, entry in entries.items()}, indent=2))
     else:
-        print(*_table(args.path, entries), *map(printable, describe(args.path)), sep="\n")
+        print(*_table(args.path, entries), *progress, sep="\n")
     return 0
 
 

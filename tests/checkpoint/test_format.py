@@ -1,6 +1,5 @@
 """Checkpoints of format version 1 must load for good. Never write the stored ones again."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -43,12 +42,3 @@ def test_a_manifest_from_a_bucket_needs_none_of_orbax_files(path):
     assert_same(checkpoint.load(path), contents())
     with pytest.warns(UserWarning, match="files for Orbax are stale"):
         checkpoint.verify(path)
-
-
-def test_version_1_is_what_is_written(path):
-    checkpoint.save(path, contents())
-    old, new = (json.loads((folder / "fnopt.json").read_text()) for folder in (VERSION_1, path))
-    assert new["version"] == 1
-    for entry in old["content"]["entries"]:
-        entry.pop("elements", None)  # The sample's "opt" lacks a field of Adam's state.
-    assert sorted(new["content"]["entries"], key=str) == sorted(old["content"]["entries"], key=str)

@@ -39,7 +39,9 @@ def save_in_every_way(folder):
     errors = {
         "values": failure(folder / "bad", {"step": rank}),
         "local": failure(folder / "bad", {"x": X + rank}),
-        "skipped": failure(folder / "bad", {"rows": rows, "count": spread(np.array(3 + rank, "i4"))}),
+        "skipped": failure(
+            folder / "bad", {"rows": rows, "count": spread(np.array(3 + rank, "i4"))}
+        ),
         "leaf": failure(folder / "bad", {"x": object() if rank else 1}),
         "first leaf": failure(folder / "bad", {"x": 1 if rank else object()}),
         "paths": failure(folder / f"bad{rank}", tree),

@@ -20,6 +20,7 @@ import pytest
 from fnopt import checkpoint
 from fnopt._common.errors import DamageError
 from fnopt._storage import _disk, locate
+from fnopt.checkpoint import format
 from fnopt.checkpoint._save import Save
 from fnopt.checkpoint.format import _manifest, _store
 from fnopt.checkpoint.format._folder import CHECKPOINT
@@ -126,11 +127,11 @@ def test_all_is_synced_before_the_rename_and_the_parent_after(path, monkeypatch)
 
 
 def test_data_that_process_0_cannot_see_is_not_published(saved, monkeypatch):
-    def merge(folder, roots, merge=_store.merge):
+    def merge(folder, roots, merge=format.merge):
         shutil.rmtree(folder.path / "ocdbt.process_0")
         return merge(folder, roots)
 
-    monkeypatch.setattr(_store, "merge", merge)
+    monkeypatch.setattr(format, "merge", merge)
     with pytest.raises(OSError, match="process 0 is not visible"):
         checkpoint.save(saved, generation(2), overwrite=True)
     assert_only(saved, 1)
@@ -341,21 +342,22 @@ def test_paths_that_are_no_checkpoint(saved):
 
 
 def test_a_newer_format_is_refused_by_name(saved):
-    (saved / "fnopt.json").write_text('{"version":2,"anything":[]}')
-    with pytest.raises(ValueError, match="format version 2, and this fnopt reads version 1"):
+    (saved / "fnopt.json").write_text('{"version":3,"anything":[]}')
+    with pytest.raises(ValueError, match="format version 3, and this fnopt reads up to version 2"):
         checkpoint.load(saved)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (b'"chunks":[[[0],[700]]]', b'"chunks":[[[0],[600]]]', "'arrays.1' has a gap"),
+        (b'"shard":[700]', b'"shard":[0]', "'arrays.1' has the shape"),
+        (b'"shard":[700]', b'"chunks":[[[0],[600]]]', "'arrays.1' has a gap"),
         (b'"float32"', b'"object"', "malformed"),
         (b'"cell":[3]', b'"cell":[0]', "malformed"),
         (b'"entries":', b'"entries":' + b"[" * 10**6, "nested too deeply"),
         (b'["dict","number"]', b'["dict",0],' * 100 + b'["dict",0]', "100 levels"),
     ],
-    ids=["gap", "dtype", "cell", "json depth", "path depth"],
+    ids=["shard", "gap", "dtype", "cell", "json depth", "path depth"],
 )
 def test_a_wrong_manifest_with_a_right_checksum(saved, old, new, cause):
     content = (saved / "fnopt.json").read_bytes().partition(b'"content":')[2][:-2].replace(old, new)

@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 
 from fnopt._common.errors import DamageError
-from fnopt._common.paths import MAX_DEPTH, Level, name_of
+from fnopt._common.paths import MAX_DEPTH, LeafPath, Level, name_of
 from fnopt._common.tiling import Grid, Shape
 from fnopt._storage import RECORD
 from fnopt.checkpoint.entries import (
@@ -24,11 +24,11 @@ from fnopt.checkpoint.entries import (
 )
 
 FILE = RECORD
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
 
 _VERSION = re.compile(rb'\{"version":(\d{1,9}),')
-_ENVELOPE = re.compile(rb'\{"version":1,"crc32c":(\d{1,10}),"content":(.*)\}\n', re.DOTALL)
+_ENVELOPE = re.compile(rb'\{"version":[12],"crc32c":(\d{1,10}),"content":(.*)\}\n', re.DOTALL)
 
 # Numbers are text, as JSON has no NaN and its readers round long integers.
 _VALUES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -91,7 +91,7 @@ def decode(text: bytes) -> Manifest:
     if (version := _VERSION.match(text)) and int(version[1]) > VERSION:
         raise ValueError(
             f"{FILE} has format version {int(version[1])}, and this fnopt reads "
-            f"version {VERSION}. Upgrade fnopt."
+            f"up to version {VERSION}. Upgrade fnopt."
         )
     if len(text) > MAX_BYTES:
         raise DamageError(f"{FILE} is damaged: it has grown past the limit of {MAX_BYTES:,} bytes.")
@@ -145,7 +145,7 @@ def encode_entry(entry: Entry) -> dict[str, Any]:
         "type": "array",
         "shape": entry.shape,
         "dtype": _dtype_name(entry.dtype),
-        "chunks": list(entry.chunks),
+        "shard": entry.chunks.tile,  # type: ignore[attr-defined]
         **{field: value for field, value in optional.items() if value is not None},
         **({"weak_type": True} if entry.weak_type else {}),
     }
@@ -161,7 +161,7 @@ def decode_entry(record: dict[str, Any]) -> Entry:
     return ArrayMetadata(
         tuple(record["shape"]),
         _dtype(record["dtype"]),
-        _grid(name_of(path), record),
+        _grid(path, record),
         path=path,
         prng=record.get("prng"),
         elements=tuple(record["elements"]) if "elements" in record else None,
@@ -171,10 +171,15 @@ def decode_entry(record: dict[str, Any]) -> Entry:
     )
 
 
-def _grid(name: str, record: dict[str, Any]) -> Grid:
-    shape, chunks = tuple(record["shape"]), record["chunks"]
-    validate({name: ArrayMetadata(shape, None, chunks)})
-    return Grid(shape, tuple(chunks[0][1]) if chunks else shape)
+def _grid(path: LeafPath, record: dict[str, Any]) -> Grid:
+    shape = tuple(record["shape"])
+    if (chunks := record.get("chunks")) is not None:  # Version 1 lists the chunks of the grid.
+        validate({name_of(path): ArrayMetadata(shape, None, chunks)})
+        return Grid(shape, tuple(chunks[0][1]) if chunks else shape)
+    shard = tuple(record["shard"])
+    if not all(0 < m <= n or m == n == 0 for n, m in zip(shape, shard, strict=True)):
+        raise ValueError(f"{name_of(path)!r} has the shape {shape}, and shards of shape {shard}")
+    return Grid(shape, shard)
 
 
 @functools.cache

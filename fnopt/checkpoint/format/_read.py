@@ -67,8 +67,8 @@ class FnoptSource:
             root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
         self._store = _store.Database(folder, root, _store.new_context(folder)).keys
         self._opened = time.time()
-        with contextlib.suppress(DamageError):  # It is raised by the reads that it affects.
-            folder.wait(self._store.read("", staleness_bound=self._opened))
+        # This fetches the top of the index. Damage there is raised by the reads that it affects.
+        self.damaged_root = self._index_damage(self._store.read("", staleness_bound=self._opened))
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits and checks it."""
@@ -102,8 +102,11 @@ class FnoptSource:
 
     def damaged_index(self) -> list[str]:
         """Checks all of the index, of which some parts serve only Orbax."""
+        return self._index_damage(self._store.list())
+
+    def _index_damage(self, future: Any) -> list[str]:
         try:
-            self._folder.wait(self._store.list())
+            self._folder.wait(future)
         except DamageError as error:
             return [f"The index cannot be read: {error}"]
         return []
@@ -126,22 +129,26 @@ class FnoptSource:
         return content
 
 
-@contextlib.contextmanager
-def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
-    """Opens a checkpoint that fnopt or Orbax wrote, for the block.
-
-    What looks like damage within it is reported as what it is, if a writer was the cause.
-    """
-    folder = location.current()
-    manifest = _folder.read(folder, _manifest.FILE)
-    if is_vacant(manifest):
+def open_source(folder: Location, manifest: bytes | None = None) -> FnoptSource | OrbaxSource:
+    """Opens a checkpoint that fnopt or Orbax wrote. Pass its manifest if that has been read."""
+    if is_vacant(manifest := manifest or _folder.read(folder, _manifest.FILE)):
         reason = "There is no checkpoint: a save or a deletion has begun there, and not finished."
         raise FileNotFoundError(errno.ENOENT, reason)
-    opened = manifest or _folder.read(folder, _folder.STEP)
+    if manifest is None and not folder.children():
+        raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
+    return OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+
+
+@contextlib.contextmanager
+def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
+    """Opens a checkpoint for the block.
+
+    If an error in the block came from a writer that replaced or deleted it, the error says so.
+    """
+    folder = location.current()
+    opened = _folder.identity(folder)
     try:
-        if manifest is None and not folder.children():
-            raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
-        yield OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+        yield open_source(folder, opened if _folder.is_manifest(opened) else None)
     except (ConnectionError, TimeoutError):
         raise
     except (OSError, ValueError) as error:

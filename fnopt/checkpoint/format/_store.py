@@ -10,11 +10,10 @@ the manifest, and a reader hands it back to TensorStore once it has passed its c
 """
 
 import contextlib
-import errno
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import google_crc32c
@@ -31,13 +30,8 @@ INDEX = "manifest.ocdbt"
 BATCH_BYTES = 64 * 2**20
 OBJECT_BYTES = 16 * 2**20
 OBJECTS_AT_ONCE = 5
+INLINE_BYTES = 1024  # A value up to this size is kept in the index.
 
-_CONFIG = {"max_inline_value_bytes": 1024, "compression": None}
-_PART_OPTIONS = {
-    "assume_config": True,
-    # Each batch rewrites the nodes that it touches: large ones would take quadratic time.
-    "config": _CONFIG | {"max_decoded_node_bytes": 2**16},
-}
 # A bucket takes objects in parallel, each at a modest speed, and charges for every request.
 _REMOTE_OPTIONS = {
     "target_data_file_size": OBJECT_BYTES,
@@ -178,8 +172,9 @@ def write(
     Returns the root of that process's database.
     """
     # The index lies apart from the values, so that it can be dropped after the merge.
-    options = _PART_OPTIONS | _file_names(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}")
-    database = Database(folder / _part(process), None, new_context(folder), **options)
+    # Its nodes are small, since each batch rewrites those that it touches.
+    options = write_options(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}", 2**16)
+    database = Database(folder / part_name(process), None, new_context(folder), **options)
     store, batch, size, files = database.keys, ts.Transaction(atomic=True), 0, 0
     # A batch ends where a file is full. TensorStore would hold a rest back until the others end.
     file_bytes, at_once = (OBJECT_BYTES, OBJECTS_AT_ONCE) if folder.is_remote else (BATCH_BYTES, 1)
@@ -209,39 +204,20 @@ def write(
     return database.root()
 
 
-def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
-    """Indexes every process's values, drops their own indexes, and returns the new root.
-
-    After that, each byte in the store is under a checksum that a reader checks.
-    """
-    context, batch, wait = new_context(folder), ts.Transaction(atomic=True), folder.wait
-    config = _CONFIG | {"max_decoded_node_bytes": 10**8, "compression": {"id": "zstd"}}
-    names = _file_names(f"d/{folder.stamp}", f"d/{folder.stamp}")
-    merged = Database(folder, None, context, assume_config=True, config=config, **names)
-    parts = {p: Database(folder / _part(p), root, context) for p, root in roots.items()}
-    into = merged.keys.with_transaction(batch)
-    for process, copy in [(p, x.keys.experimental_copy_range_to(into)) for p, x in parts.items()]:
-        try:
-            wait(copy)
-        except DamageError as error:
-            reason = (
-                f"The data of process {process} is not visible to process 0. All processes must "
-                f"save to one path, on a shared disk or in a bucket. The cause: {error}"
-            )
-            raise OSError(errno.EIO, reason) from error
-    wait(batch.commit_async())
-    if not folder.is_remote:  # A bucket drops them by itself, which spares a listing for each.
-        files = wait(ts.KvStore.open(folder.kvstore(), context=context))
-        everything = ts.KvStore.KeyRange()
-        for deletion in [(files + f"{_part(p)}/nodes/").delete_range(everything) for p in parts]:
-            wait(deletion)
-    return merged.root()
+def write_options(
+    values: str, nodes: str, node_bytes: int, compression: Any = None
+) -> dict[str, Any]:
+    """The options of a new database, whose files' names start with `values` and `nodes`."""
+    sizes = {"max_inline_value_bytes": INLINE_BYTES, "max_decoded_node_bytes": node_bytes}
+    return {
+        "assume_config": True,
+        "config": sizes | {"compression": compression},
+        "value_data_prefix": values,
+        "btree_node_data_prefix": nodes,
+        "version_tree_node_data_prefix": nodes,
+    }
 
 
-def _file_names(values: str, index: str) -> dict[str, Any]:
-    nodes = dict.fromkeys(["btree_node_data_prefix", "version_tree_node_data_prefix"], index)
-    return {"value_data_prefix": values, **nodes}
-
-
-def _part(process: int) -> str:
+def part_name(process: int) -> str:
+    """The folder of one process's database."""
     return f"ocdbt.process_{process}"

@@ -12,6 +12,7 @@ from fnopt._common.tiling import Chunk, slices, tiles, whole
 from fnopt._storage import Location
 from fnopt.checkpoint.entries import Entry, arrays_of
 from fnopt.checkpoint.format import _folder, _manifest, _store
+from fnopt.checkpoint.format._index import merge
 from fnopt.checkpoint.format._read import FnoptSource, Read, Source, read
 
 
@@ -70,12 +71,9 @@ class Description:
         self._tree_files = _folder.tree_files(entries)
         _check_sizes({_manifest.FILE: self._records} | self._tree_files)
 
-    def finish(
-        self, folder: Location, roots: dict[int, bytes], run: dict[str, Any]
-    ) -> dict[str, bytes]:
-        """Merges the processes' indexes, and returns the files to publish with their data."""
-        root = _store.merge(folder, roots) if roots else None
-        commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root)
+    def finish(self, folder: Location, root: bytes, run: dict[str, Any]) -> dict[str, bytes]:
+        """Returns the files to publish with the data, whose merged index has this root."""
+        commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root or None)
         files = _folder.orbax_files(self._tree_files, commit)
         checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
         recorded = commit if folder.is_remote else None
@@ -126,4 +124,4 @@ def copy(
     with destination.stage(_folder.CHECKPOINT, overwrite=overwrite) as draft:
         folder = destination.join(draft.token)
         root = Part(0, entries, writes).write(folder, blocks(), looks_for_nan=False)
-        draft.publish(description.finish(folder, {0: root} if root else {}, run))
+        draft.publish(description.finish(folder, root and merge(folder, {0: root}), run))
