@@ -8,6 +8,7 @@ import collections
 import functools
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -23,9 +24,9 @@ torch, transformers, peft, lightning = map(
 
 from fnopt import interop  # noqa: E402
 from fnopt.cli import main  # noqa: E402
-from fnopt.interop.runs._formulas import TRAINER  # noqa: E402
-from fnopt.interop.runs._open import open_run  # noqa: E402
-from fnopt.interop.runs._schedulers import schedules_of  # noqa: E402
+from fnopt.interop.runs import open_runs  # noqa: E402
+from fnopt.interop.runs._record import Source  # noqa: E402
+from fnopt.interop.runs._schedules import TRAINER, rate_schedules  # noqa: E402
 from tests.interop import llama  # noqa: E402
 from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
 
@@ -56,6 +57,10 @@ def train(loss, params, tx, state, batches):
     return params, state, losses
 
 
+def names_in(run):
+    return [group["params"] for optimizer in run._run.optimizers for group in optimizer.groups]
+
+
 def new_llama(layers, seed=0):
     torch.manual_seed(seed)
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24}
@@ -66,7 +71,7 @@ def new_llama(layers, seed=0):
     return transformers.LlamaForCausalLM(config)
 
 
-def with_trainer(model, folder, resume=None, **arguments):
+def with_trainer(model, folder, resume=None, optimizer=None, **arguments):
     """Trains to step 30, and returns the batch and the loss of each step that it took."""
     batches, losses = collections.defaultdict(list), collections.Counter()
 
@@ -82,7 +87,8 @@ def with_trainer(model, folder, resume=None, **arguments):
     quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
     settings = transformers.TrainingArguments(str(folder), **defaults | quiet | arguments)
     data = [{"input_ids": x, "labels": x} for x in TOKENS]
-    Recording(model, settings, train_dataset=data).train(resume and str(resume))
+    trainer = Recording(model, settings, train_dataset=data, optimizers=(optimizer, None))
+    trainer.train(resume and str(resume))
     return list(map(np.concatenate, batches.values())), list(losses.values())
 
 
@@ -170,10 +176,10 @@ def test_every_source_of_the_order_agrees(trained, monkeypatch, capsys):
         model = new_llama(2)
     names = [name for name, _ in model.named_parameters()]
     groups = [[n for n in names if "norm" not in n], [n for n in names if "norm" in n]]
-    assert interop.read_run(folder)._names == groups
+    assert names_in(interop.read_run(folder)) == groups
     monkeypatch.setitem(sys.modules, "transformers", None)
     for source in ({"model": model}, {"names": groups}, {"names": groups[0] + groups[1]}):
-        assert interop.read_run(folder, **source)._names == groups
+        assert names_in(interop.read_run(folder, **source)) == groups
     with pytest.raises(ValueError, match="cannot be built.*Pass model=.*or names="):
         interop.read_run(folder)
     with pytest.raises(ValueError, match="names= may be out of order"):
@@ -243,7 +249,8 @@ def test_trainers_schedules(trained, tmp_path):
         torch.save(scheduler.state_dict() | {"last_epoch": 10}, folder / "scheduler.pt")
         [factor] = scheduler.lr_lambdas
         expected = [3e-3 * factor(t) for t in range(34)]
-        [schedule] = schedules_of(open_run(folder).schedulers[0], [{"lr": expected[10]}], 10)
+        [saved] = open_runs(Source(folder))[0].optimizers
+        [schedule] = rate_schedules(saved.schedulers, [{"lr": expected[10]}], 10)
         rates = jax.vmap(schedule)(np.arange(34))
         np.testing.assert_allclose(rates, expected, rtol=1e-5, atol=1e-9, err_msg=str(schedule))
 
@@ -277,11 +284,103 @@ def test_a_lora_adapter(tmp_path):
     assert_close(with_trainer(adapted(1), tmp_path / "later", tmp_path / "back")[1], reference[20:])
 
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(ValueError, match="is no local folder.*Pass model="):
+    with pytest.raises(ValueError, match="(?s)cannot be built.*Pass model="):
         interop.read_run(tmp_path / "back")
     names = [name for name, x in model.named_parameters() if x.requires_grad]
     for source in ({"model": model}, {"names": names}):
-        assert interop.read_run(tmp_path / "back", **source)._names == run._names
+        assert names_in(interop.read_run(tmp_path / "back", **source)) == names_in(run)
+
+
+def lora(**options):
+    return peft.LoraConfig(
+        "CAUSAL_LM", **{"r": 4, "target_modules": ["q_proj", "o_proj"]} | options
+    )
+
+
+@pytest.fixture
+def base(tmp_path):
+    """Returns a function that loads one saved Llama anew."""
+    new_llama(2).save_pretrained(tmp_path / "base")
+    return functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "base")
+
+
+def trained_names(model):
+    return [name for name, x in model.named_parameters() if x.requires_grad]
+
+
+@pytest.mark.parametrize("trained", ["default", "policy"])
+def test_the_trained_one_of_two_adapters(base, tmp_path, trained):
+    model = peft.get_peft_model(base(), lora(init_lora_weights=False))
+    model.add_adapter("policy", lora(init_lora_weights=False))
+    model.set_adapter(trained)
+    with_trainer(model, tmp_path, max_steps=12)
+    folder, place = tmp_path / "checkpoint-10", "" if trained == "default" else "policy"
+    expected = interop.read(folder / place)
+    for source in ({}, {"model": model}, {"names": trained_names(model)}, {"adapter": trained}):
+        run = interop.read_run(folder, **source)
+        assert_same({name: np.asarray(x) for name, x in run.weights.items()}, expected)
+    params, tx, state = run.resume()
+    run.write(tmp_path / "back", jax.tree.map(jnp.zeros_like, params), tx, state)
+    for adapter in ("", "policy"):
+        weights = interop.read(tmp_path / "back" / adapter).values()
+        assert any(x.any() for x in weights) == (adapter != place)
+
+    shutil.copy(folder / place / "adapter_model.safetensors", folder / ("" if place else "policy"))
+    with pytest.raises(ValueError, match="adapters 'default', 'policy'.*Pass adapter="):
+        interop.read_run(folder)
+
+
+@pytest.mark.parametrize("case", ["resized", "tied"])
+def test_a_module_that_peft_saves_twice(base, tmp_path, case):
+    model = base(tie_word_embeddings=case == "tied")
+    if case == "resized":
+        model.resize_token_embeddings(40)
+    settings = lora(modules_to_save=["embed_tokens"], ensure_weight_tying=case == "tied")
+    with_trainer(peft.get_peft_model(model, settings), tmp_path, max_steps=12)
+    run, name = interop.read_run(tmp_path / "checkpoint-10"), "base_model.model.model.embed_tokens"
+    twin = "base_model.model.lm_head" if case == "tied" else f"{name}.modules_to_save"
+    params, tx, state = run.resume()
+    assert f"{twin}.weight" not in params
+    params, state = tx.step(params, params, state)
+    run.write(tmp_path / "back", params, tx, state)
+    for module in (name, twin):
+        back = interop.read(tmp_path / "back")[f"{module}.weight"]
+        np.testing.assert_array_equal(back, params[f"{name}.weight"])
+
+
+def test_lora_on_tied_embeddings_is_refused(base, tmp_path):
+    settings = lora(target_modules=["embed_tokens"], ensure_weight_tying=True)
+    with_trainer(peft.get_peft_model(base(), settings), tmp_path, max_steps=10)
+    with pytest.raises(ValueError, match="ensure_weight_tying"):
+        interop.read_run(tmp_path / "checkpoint-10")
+
+
+def test_an_adapter_that_transformers_added(base, tmp_path):
+    (model := base()).add_adapter(lora(use_dora=True))
+    with_trainer(model, tmp_path, max_steps=12)
+    run = interop.read_run(tmp_path / "checkpoint-10", model=model)
+    assert names_in(run) == names_in(interop.read_run(tmp_path / "checkpoint-10"))
+    assert run.resume()[2].count == 10
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
+def test_an_order_is_tested_against_the_moments(tmp_path, order, adapted):
+    new_llama(3).save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(model, lora()) if adapted else model
+    names = [
+        re.sub(r"(?<=layers\.)\d", lambda found: str(order[int(found[0])]), name)
+        for name in trained_names(model)
+    ]
+    optimizer = torch.optim.AdamW(map(model.get_parameter, names), 3e-3)
+    with_trainer(model, tmp_path, optimizer=optimizer, max_steps=10)
+    if order == (0, 1, 2):
+        interop.read_run(tmp_path / "checkpoint-10")
+    else:
+        with pytest.raises(ValueError, match="moments show that they are not.*Pass names="):
+            interop.read_run(tmp_path / "checkpoint-10")
+    interop.read_run(tmp_path / "checkpoint-10", names=names)
 
 
 def test_from_pretrained_loads_shards(tmp_path):
@@ -315,6 +414,16 @@ def per_step_and_epoch(net):
     optimizer = torch.optim.Adamax(net.parameters(), 0.03)
     warmup = {"scheduler": lr.LinearLR(optimizer, 0.1, 1, 25), "interval": "step"}
     return [optimizer], [warmup, lr.ExponentialLR(optimizer, 0.7)]
+
+
+def one_cycle(net):
+    optimizer = torch.optim.AdamW(net.parameters())
+    return [optimizer], [{"scheduler": lr.OneCycleLR(optimizer, 0.05, 31), "interval": "step"}]
+
+
+def cyclic(net):
+    optimizer = torch.optim.SGD(net.parameters())
+    return [optimizer], [{"scheduler": lr.CyclicLR(optimizer, 0.01, 0.1, 4), "interval": "step"}]
 
 
 def two_optimizers(net):
@@ -379,12 +488,14 @@ class Resumable:
             yield torch.from_numpy(ROWS[progress.current.completed])
 
 
-def with_lightning(module, folder, batches, resume=None, **arguments):
+def with_lightning(module, folder, batches, resume=None, callbacks=(), **arguments):
     every_10 = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", every_n_train_steps=10, save_top_k=-1
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=[every_10], **quiet, **arguments)
+    trainer = lightning.Trainer(
+        accelerator="cpu", callbacks=[every_10, *callbacks], **quiet, **arguments
+    )
     trainer.fit(module, Resumable(module, batches), ckpt_path=resume, weights_only=False)
     return [np.mean(losses) for losses in module.losses.values()], trainer
 
@@ -393,6 +504,8 @@ def with_lightning(module, folder, batches, resume=None, **arguments):
     ("optimize", "batches", "accumulated", "end"),
     [
         (per_step, 7, 1, {"max_steps": 30}),
+        (one_cycle, 7, 1, {"max_steps": 30}),
+        (cyclic, 7, 1, {"max_steps": 30}),
         (per_epoch, 10, 2, {"max_epochs": 6}),
         (per_epoch, 4, 1, {"max_steps": 30}),
         (per_step_and_epoch, 12, 2, {"max_epochs": 5}),
@@ -403,8 +516,9 @@ def test_lightning(tmp_path, optimize, batches, accumulated, end):
     torch.manual_seed(0)
     reference, unbroken = with_lightning(Regression(optimize), tmp_path, batches, **arguments)
 
-    run = interop.read_run(tmp_path / "step=10.ckpt")
-    with pytest.warns(UserWarning, match=r"not tell whether gradients were clipped [^;]*$"):
+    length = {"steps_per_epoch": batches // accumulated} if accumulated > 1 else {}
+    run = interop.read_run(tmp_path / "step=10.ckpt", **length)
+    with pytest.raises(ValueError, match=r"ckpt: The clipping is not saved[^\n]*$"):
         run.resume()
     params, tx, state = run.resume(max_grad_norm=0.5)
     epoch = ROWS[:batches].reshape(batches // accumulated, -1, 4)
@@ -413,7 +527,7 @@ def test_lightning(tmp_path, optimize, batches, accumulated, end):
     assert_close(losses, reference[10:20])
 
     run.write(back := tmp_path / "back.ckpt", params, tx, state)
-    assert interop.read_run(back).resume(max_grad_norm=0.5)[1] == tx
+    assert interop.read_run(back, **length).resume(max_grad_norm=0.5)[1] == tx
     module = Regression(optimize)
     assert torch.load(back, weights_only=False)["hyper_parameters"] == dict(module.hparams)
     losses, trainer = with_lightning(module, tmp_path / "later", batches, back, **arguments)
@@ -432,3 +546,28 @@ def test_lightning_with_two_optimizers(tmp_path):
     losses, trainer = with_lightning(Manual(two_optimizers), tmp_path / "b", 5, back, max_epochs=6)
     assert_close(losses, reference[20:])
     assert trainer.global_step == 60
+
+
+@pytest.mark.parametrize("step", [10, 20])
+def test_lightning_with_an_accumulation_that_changes(tmp_path, step):
+    changing = lightning.pytorch.callbacks.GradientAccumulationScheduler({0: 2, 2: 1})
+    with_lightning(Regression(per_epoch), tmp_path, 10, callbacks=[changing], max_steps=30)
+    with pytest.raises(ValueError, match="pass steps_per_epoch= to read_run"):
+        interop.read_run(tmp_path / f"step={step}.ckpt").resume(max_grad_norm=None)
+    run = interop.read_run(tmp_path / f"step={step}.ckpt", steps_per_epoch=10)
+    _, tx, state = run.resume(max_grad_norm=None)
+    [ours] = tx.state_dict(state._replace(count=np.int32(30)))["param_groups"]
+    [theirs] = interop.read(tmp_path / "step=30.ckpt", keys="optimizer_states")["optimizer_states"]
+    assert ours["lr"] == pytest.approx(theirs["param_groups"][0]["lr"])
+
+
+def test_lightning_with_a_callback_that_adds_groups(tmp_path):
+    module = Regression(lambda net: torch.optim.AdamW(net[2:].parameters(), 0.01))
+    module.backbone = module.net[0]
+    finetuning = lightning.pytorch.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=3)
+    with_lightning(module, tmp_path, 5, callbacks=[finetuning], max_steps=10)
+    run = interop.read_run(tmp_path / "step=10.ckpt")
+    with pytest.raises(ValueError, match="BackboneFinetuning changes.*Pass lr= or groups="):
+        run.resume(max_grad_norm=None)
+    with pytest.raises(ValueError, match="cannot go back, since the callback BackboneFinetuning"):
+        run.write(tmp_path / "back.ckpt", *run.resume(max_grad_norm=None, lr=0.01))

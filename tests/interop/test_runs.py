@@ -80,7 +80,7 @@ def test_writing_over_the_runs_own_checkpoint(tmp_path):
         run.write(tmp_path / "run", params, tx, state, overwrite=True)
         assert run.step == interop.read(tmp_path / "run" / "scheduler.pt")["last_epoch"] == step
         np.testing.assert_array_equal(run.weights["h.0.bias"], params["h.0.bias"])
-    with pytest.raises(ValueError, match="replaced since"):
+    with pytest.raises(ValueError, match="changed since"):
         other.resume()
 
 
@@ -102,7 +102,7 @@ def test_a_finished_run_has_no_schedule_left(tmp_path):
     folder = trainer_run(tmp_path, optimizer(lr=0.0, initial_lr=1.0))
     (folder / "trainer_state.json").write_text('{"global_step": 10, "max_steps": 10}')
     run = interop.read_run(folder, names=GROUPS)
-    with pytest.warns(UserWarning, match=r"schedule ended at step 10 \(pass lr="):
+    with pytest.raises(ValueError, match="schedule ended at step 10. Pass lr="):
         run.resume()
     assert rates(*run.resume(lr=0.1)[1:], 15) == [0.1]
 
@@ -193,7 +193,7 @@ def test_an_order_that_is_not_certain_is_refused(path, tmp_path):
         interop.read_run(path)
     assert_moments_are_weights(interop.read_run(path, names=by_layer), **NO_CLIPPING)
     for names, cause in [
-        (GROUPS, "would get a state of the shape.*out of order"),
+        (GROUPS, "but its state would be.*out of order"),
         ([by_layer[0][:1], by_layer[0][1:] + by_layer[1]], r"groups of \[1, 3\] names"),
         (["a", "b", "c", "d"], "'a', 'b', 'c', 'd', which the weights lack"),
         (["h.0.weight"], "has 1 names"),
@@ -240,18 +240,67 @@ def test_the_names_in_the_file_come_first_and_may_have_pefts_default(tmp_path):
     assert_moments_are_weights(interop.read_run(folder, names=list(weights)[::-1]))
 
 
-def test_one_warning_names_all_that_the_files_do_not_tell(path):
+def test_one_error_names_all_that_the_files_lack(path):
     saved = optimizer(initial_lr=1.0, max_momentum=0.9)
     del saved["state"][0]
     lightning_run(path, saved, schedulers=[{"lr_lambdas": [None] * 2, "last_epoch": 10}])
     run = interop.read_run(path, names=GROUPS)
-    with pytest.warns(UserWarning, match="do not tell") as caught:
-        _, tx, state = run.resume()
-    [text] = [str(warning.message) for warning in caught]
-    assert all(word in text for word in ("clipped", "LambdaLR", "momentum", "'h.0.weight' never"))
+    overrides = {"max_grad_norm": None, "lr": 0.5, "betas": (0.9, 0.999), "freeze_unused": True}
+    with pytest.raises(
+        ValueError, match="(?s)4 problems" + "".join(f"(?=.*{k}=)" for k in overrides)
+    ):
+        run.resume()
+    for key in overrides:
+        with pytest.raises(ValueError, match=f"^[^\n]*Pass {key}=[^\n]*$"):
+            run.resume(**{k: x for k, x in overrides.items() if k != key})
+    _, tx, state = run.resume(**overrides)
     assert (rates(tx, state, 99), state.exp_avg["h.0.weight"]) == ([0.5], None)
-    groups = [fnopt.Group("*", weight_decay=0.1)]
-    run.resume(lr=0.5, betas=(0.9, 0.999), groups=groups, **NO_CLIPPING)
+    assert not run.resume(**overrides | {"freeze_unused": False})[2].exp_avg["h.0.weight"].any()
+
+
+def test_lr_lambda_scales_each_groups_own_rate(path):
+    saved = optimizer(initial_lr=1.0)
+    saved["param_groups"][1]["initial_lr"] = 4.0
+    lightning_run(path, saved, schedulers=[{"lr_lambdas": [None] * 2, "last_epoch": 10}])
+    _, tx, state = interop.read_run(path).resume(lr_lambda=lambda t: 5 / t, **NO_CLIPPING)
+    assert [group["lr"] for group in tx.state_dict(state)["param_groups"]] == [0.5, 2.0]
+
+
+def test_trainers_schedule_for_a_custom_optimizer_is_confirmed(tmp_path):
+    run = interop.read_run(trainer_run(tmp_path, learning_rate=0.1), names=GROUPS)
+    with pytest.raises(ValueError, match="its own scheduler. Pass lr_lambda='trainer'"):
+        run.resume()
+    assert rates(*run.resume(lr_lambda="trainer")[1:], 15) == [0.25]
+
+
+@pytest.mark.parametrize("field", [{"epoch": "1.0"}, {"max_steps": None}, {"global_step": 1.5}])
+def test_a_trainer_state_with_a_wrong_type(tmp_path, field):
+    file = trainer_run(tmp_path) / "trainer_state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | field))
+    with pytest.raises(ValueError, match=f"'trainer_state.json': Its '{min(field)}' must be"):
+        interop.read_run(tmp_path, names=GROUPS)
+
+
+def test_overwriting_a_checkpoint_keeps_the_users_files(tmp_path):
+    run = interop.read_run(trainer_run(tmp_path / "a"), names=GROUPS)
+    trainer_run(tmp_path / "b")
+    for name in ("notes.txt", "model.safetensors.index.json"):
+        (tmp_path / "b" / name).write_text("old")
+    run.write(tmp_path / "b", *run.resume(), overwrite=True)
+    assert {p.name for p in (tmp_path / "b").iterdir()} - {"notes.txt"} == {
+        p.name for p in (tmp_path / "a").iterdir()
+    }
+    assert (tmp_path / "b" / "notes.txt").read_text() == "old"
+
+
+def test_a_bfloat16_run_keeps_pytorchs_rounding(path):
+    weights = {name: x.astype("bfloat16") for name, x in WEIGHTS.items()}
+    run = interop.read_run(lightning_run(path, optimizer(weights, lr=1e-4), weights))
+    params, tx, state = run.resume(**NO_CLIPPING)
+    params = jax.tree.map(np.ones_like, params)
+    for _ in range(20):
+        params, state = tx.step(params, params, state)
+    assert all((x == 1).all() for x in params.values())
 
 
 def test_a_scheduler_that_steps_by_the_epoch(path, tmp_path):
@@ -266,38 +315,46 @@ def test_a_scheduler_that_steps_by_the_epoch(path, tmp_path):
 
     first_epoch = [halving | {"base_lrs": [0.5, 0.5], "last_epoch": 0}]
     run = interop.read_run(lightning_run(tmp_path / "early", schedulers=first_epoch, each=99))
-    with pytest.warns(UserWarning, match="an epoch's length.*pass lr="):
-        params, tx, state = run.resume(**NO_CLIPPING)
+    with pytest.raises(ValueError, match="pass steps_per_epoch= to read_run"):
+        run.resume(**NO_CLIPPING)
+    params, tx, state = run.resume(lr=0.5, **NO_CLIPPING)
     with pytest.warns(UserWarning, match="no epoch has ended"):
         run.write(tmp_path / "later", params, tx, state._replace(count=np.int32(11)))
+    run = interop.read_run(tmp_path / "early", steps_per_epoch=99)
+    params, tx, state = run.resume(**NO_CLIPPING)
+    assert rates(tx, state, 98, 99) == [0.5, 0.25]
+    run.write(tmp_path / "next", params, tx, state._replace(count=np.int32(100)))
+    assert interop.read(tmp_path / "next")["epoch"] == 1
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"lr_scheduler_type": "cosine", "warmup_steps": 4}, "gives 0.69.* but the rate was 0.5"),
+        (
+            {"lr_scheduler_type": "cosine", "warmup_steps": 4},
+            "gives 0.69.* but the saved value is 0.5",
+        ),
         ({"lr_scheduler_type": "novel"}, "'novel' is not known"),
         ({"lr_scheduler_type": "constant"}, "its LambdaLR is not Trainer's 'constant'"),
-        ({"learning_rate": 0.1}, "whether the run brought its own scheduler"),
         ({"lr_scheduler_kwargs": {"novel": 1}}, "lr_scheduler_kwargs 'novel'"),
     ],
 )
 def test_a_schedule_that_is_not_trainers(tmp_path, arguments, cause):
     run = interop.read_run(trainer_run(tmp_path, **arguments), names=GROUPS)
-    with pytest.warns(UserWarning, match=cause):
+    with pytest.raises(ValueError, match=cause):
         run.resume()
 
 
 def test_a_scheduler_for_other_groups(path):
     one_group = {"gamma": 1.0, "base_lrs": [0.5], "last_epoch": 10}
-    with pytest.warns(UserWarning, match="does not fit group 1"):
+    with pytest.raises(ValueError, match="does not fit group 1"):
         interop.read_run(lightning_run(path, schedulers=[one_group])).resume(**NO_CLIPPING)
 
 
 def test_averaged_weights_are_not_the_live_ones(path):
     average = {name: x + 1 for name, x in WEIGHTS.items()}
     run = interop.read_run(lightning_run(path, weights=average, current_model_state=WEIGHTS))
-    assert "Order: from state_dict, if each group keeps" in repr(run)
+    assert "Order: from state_dict" in repr(run)
     assert_same(loaded(run.weights), WEIGHTS)
     params, tx, state = run.resume(**NO_CLIPPING)
     params, state = tx.step(params, params, state)
@@ -384,16 +441,14 @@ def test_other_layouts_are_refused_by_name(tmp_path):
         with pytest.raises(ValueError, match=f"Cannot read {path}: .*{cause}"):
             interop.read_run(path, names=GROUPS)
 
-    refused(trainer_run(tmp_path / "checkpoint-9", optim="paged_adamw_8bit"), "paged_adamw_8bit")
-    for name, fields in {"8-bit": ("state1", "qmap1"), "'square_avg'": ("square_avg",)}.items():
-        saved = optimizer() | {"state": {0: dict.fromkeys(fields, WEIGHTS["h.0.weight"])}}
-        refused(lightning_run(tmp_path / name, saved), name)
+    trainer_run(tmp_path / "checkpoint-9")
+    saved = optimizer() | {"state": {0: {"square_avg": WEIGHTS["h.0.weight"]}}}
+    refused(lightning_run(tmp_path / "rmsprop", saved), "'square_avg'")
     refused(folder := trainer_run(tmp_path / "checkpoint-10") / "optimizer.pt", "name the folder")
     folder.unlink()
     refused(folder := folder.parent, "save_only_model")
-    for name, cause in {"pytorch_model_fsdp_0": "FSDP", "global_step10": "DeepSpeed"}.items():
-        (folder / name).mkdir()
-        refused(folder, cause)
+    (folder / "rank0-of-8-optimizer.pt").touch()
+    refused(folder, "PyTorch/XLA")
     refused(tmp_path, "Name one, such as 'checkpoint-10'")
     refused("foo://b/run.ckpt", "is a URL")
     shutil.rmtree(tmp_path / "checkpoint-10")
@@ -416,8 +471,9 @@ def test_inspect_shows_a_run_without_its_order(tmp_path, path, capsys):
         "Schedule: linear(base=1.0, warmup=0, total=20)",
         "Clipping: 1.0",
     ]
-    assert main(["inspect", str(trainer_run(tmp_path / "small", optim="adamw_8bit"))]) == 0
-    assert "cannot be resumed: Its optimizer is adamw_8bit" in capsys.readouterr().out
+    (tmp_path / "run" / "optimizer.pt").unlink()
+    assert main(["inspect", str(tmp_path / "run")]) == 0
+    assert "cannot be resumed: It has no optimizer.pt" in capsys.readouterr().out
     assert main(["inspect", str(lightning_run(path))]) == 0
     assert "Lightning run at step 10" in capsys.readouterr().out
 

@@ -7,8 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from fnopt.interop.runs._formulas import Schedule
-from fnopt.interop.runs._schedulers import Clock, Scheduler, UntoldError, schedules_of
+from fnopt.interop.runs._schedules import (
+    Clock,
+    Schedule,
+    Scheduler,
+    UnknownScheduleError,
+    momentum_schedule,
+    rate_schedules,
+)
 
 torch = pytest.importorskip("torch")
 lr = torch.optim.lr_scheduler
@@ -39,10 +45,10 @@ SCHEDULERS = {
 }
 
 
-def history(make):
+def history(make, algorithm=torch.optim.SGD):
     """The scheduler's state and the groups before each step."""
     groups = [{"params": [torch.ones(1)], "lr": rate} for rate in (0.1, 0.02)]
-    scheduler, states = make(optimizer := torch.optim.SGD(groups)), []
+    scheduler, states = make(optimizer := algorithm(groups)), []
     for _ in range(STEPS):
         states.append(copy.deepcopy((scheduler.state_dict(), optimizer.state_dict())))
         optimizer.step()
@@ -60,14 +66,33 @@ def test_the_rates_and_positions_are_pytorchs(name):
     states = history(SCHEDULERS[name])
     state, saved = states[2]
     scheduler = Scheduler(state, Clock(0))
-    schedules = schedules_of([scheduler], saved["param_groups"], 2)
+    schedules = rate_schedules([scheduler], saved["param_groups"], 2)
     assert pickle.loads(pickle.dumps(schedules)) == schedules
     rates = jax.jit(jax.vmap(lambda t: [schedule(t) for schedule in schedules]))(np.arange(STEPS))
     expected = [[group["lr"] for group in saved["param_groups"]] for _, saved in states]
     np.testing.assert_allclose(np.transpose(rates), expected, rtol=5e-6, atol=1e-8)
     for count, (later, saved) in list(enumerate(states))[2:]:
-        moved = scheduler.moved(state, count, saved)
+        moved = scheduler.advanced(state, count, saved["param_groups"])
         assert (positions(moved), moved["_last_lr"]) == (positions(later), later["_last_lr"])
+
+
+@pytest.mark.parametrize("algorithm", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: lr.OneCycleLR(o, 1.0, STEPS + 1, max_momentum=[0.95, 0.9]),
+        lambda o: lr.OneCycleLR(o, 1.0, STEPS + 1, anneal_strategy="linear", three_phase=True),
+        lambda o: lr.CyclicLR(o, 0.1, 1, 3, 4, "triangular2", base_momentum=[0.5, 0.7]),
+    ],
+)
+def test_the_momentum_cycles_as_pytorchs(make, algorithm):
+    states = history(make, algorithm)
+    state, saved = states[2]
+    for i, group in enumerate(saved["param_groups"]):
+        cycle = momentum_schedule([Scheduler(state, Clock(0))], group, 2)
+        groups = (saved["param_groups"][i] for _, saved in states)
+        expected = [g["betas"][0] if "betas" in g else g["momentum"] for g in groups]
+        np.testing.assert_allclose(jax.vmap(cycle)(np.arange(STEPS)), expected, rtol=1e-6)
 
 
 def test_a_slow_decay_keeps_its_digits():
@@ -91,7 +116,7 @@ class Halved(lr.StepLR):
     [
         (lambda o: lr.LambdaLR(o, lambda t: 1), "does not save its function"),
         (Warmed, "'warmup', is none of PyTorch's"),
-        (lambda o: Halved(o, 100), r"StepLR\(.*gives 0.1 at step 2, but the rate was 0.05"),
+        (lambda o: Halved(o, 100), r"StepLR\(.*gives 0.1 at step 2, but the saved value is 0.05"),
         (
             lambda o: lr.ChainedScheduler([lr.LinearLR(o), lr.CosineAnnealingLR(o, 9, 1e-9)]),
             "no closed form together",
@@ -100,5 +125,5 @@ class Halved(lr.StepLR):
 )
 def test_what_has_no_known_formula(make, cause):
     state, saved = history(make)[2]
-    with pytest.raises(UntoldError, match=cause):
-        schedules_of([Scheduler(state, Clock(0))], saved["param_groups"], 2)
+    with pytest.raises(UnknownScheduleError, match=cause):
+        rate_schedules([Scheduler(state, Clock(0))], saved["param_groups"], 2)

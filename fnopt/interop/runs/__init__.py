@@ -1,19 +1,86 @@
-"""The checkpoints of training frameworks: Hugging Face's Trainer and PEFT, and Lightning."""
+"""Resumes the training runs of PyTorch's frameworks.
 
+Each layout of checkpoint has a reader, which parses it into a `SavedRun`. `_order` then finds the
+weight that each entry of the optimizer belongs to, and `Run` resumes the result.
+"""
+
+import errno
 import importlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from fnopt.interop.runs._formulas import Schedule
-from fnopt.interop.runs._open import describe
+from fnopt._common.errors import decoding
+from fnopt._storage import PathLike
+from fnopt.interop.formats import located
+from fnopt.interop.runs import _lightning, _trainer
+from fnopt.interop.runs._record import SavedRun, Source
+from fnopt.interop.runs._schedules import Schedule, UnknownScheduleError, rate_schedules
 
 if TYPE_CHECKING:
     from fnopt.interop.runs._run import Run, read_run
 
 __all__ = ["Run", "Schedule", "describe", "read_run"]
 
+# A reader returns nothing for a path that is not in its layout. It returns several runs if the
+# files do not say which was trained, as with several PEFT adapters. The first to answer counts.
+_READERS: list[Callable[[Source], list[SavedRun]]] = [_trainer.read, _lightning.read]
+
+
+def open_runs(source: Source) -> list[SavedRun]:
+    """Parses a checkpoint without reading its weights or moments."""
+    if not source.path.exists():
+        beside = [repr(other.name) for other in _trainer.checkpoints_in(source.path.parent)]
+        others = f" Its folder has {', '.join(beside[-5:])}." if beside else ""
+        raise FileNotFoundError(errno.ENOENT, f"It does not exist.{others}")
+    if runs := _first_answer(source):
+        return runs
+    if found := _trainer.checkpoints_in(source.path):
+        raise ValueError(f"It holds checkpoints. Name one, such as {found[-1].name!r}.")
+    raise ValueError(
+        "It does not hold a model and its optimizer. For a checkpoint of several files, name "
+        "the folder. For weights alone, use `interop.read`."
+    )
+
+
+def describe(path: PathLike) -> list[str]:
+    """Returns lines about a run's step, optimizer and schedule, or none for any other path."""
+    try:
+        source = Source(located(path))
+        _ = source.tree
+    except (ValueError, OSError):  # What cannot be opened at all is not known to be a run.
+        return []
+    try:
+        with decoding("This run cannot be resumed"):
+            return [line for run in _first_answer(source)[:1] for line in summary(run)]
+    except (ValueError, OSError) as error:
+        return [str(error)]
+
+
+def summary(run: SavedRun) -> Iterator[str]:
+    """Yields the lines that describe a run."""
+    yield f"{run.framework} run at step {run.step:,}"
+    for optimizer in run.optimizers:
+        yield f"Optimizer: {optimizer.rule.title}"
+        for i, group in enumerate(optimizer.groups):
+            values = {key: group[key] for key in optimizer.rule.hyperparameters if group.get(key)}
+            shown = (
+                f"{k}={x:g}" if isinstance(x, float) else f"{k}={x}" for k, x in values.items()
+            )
+            yield f"  Group {i}, of {len(group['params'])}: {', '.join(shown)}"
+        try:
+            schedules = rate_schedules(optimizer.schedulers, optimizer.groups, run.step)
+            yield from dict.fromkeys(f"Schedule: {x}" for x in schedules) or ["Schedule: none"]
+        except UnknownScheduleError as reason:
+            yield f"Schedule: not known, since {reason}"
+    yield f"Clipping: {run.settings.get('max_grad_norm', 'not recorded') or 'none'}"
+
+
+def _first_answer(source: Source) -> list[SavedRun]:
+    return next(filter(None, (read(source) for read in _READERS)), [])
+
 
 def __getattr__(name: str) -> object:
-    # These load the optimizers, which `fnopt inspect` needs only for a path that is a run.
+    # These import the optimizers, which `fnopt inspect` needs only for a path that is a run.
     if name in ("Run", "read_run"):
         return getattr(importlib.import_module(f"{__name__}._run"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

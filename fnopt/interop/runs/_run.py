@@ -1,129 +1,148 @@
-"""Resumes a framework's run here, and writes it back."""
+"""`read_run`, and the `Run` that it returns: resumes a saved run here, and writes it back."""
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from fnopt._common.errors import decoding, naming, warn
-from fnopt._common.lazy import LazyArray
+import fnopt
+from fnopt._common.errors import decoding, naming, raise_all, warn
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
 from fnopt._storage import PathLike, on_disk
-from fnopt.interop.formats import is_array, located, map_leaves, on_first_process
-from fnopt.interop.mapping import ParamMap
-from fnopt.interop.runs._open import open_run, rule_of_all, summary
-from fnopt.interop.runs._order import Names, names_of
-from fnopt.interop.runs._saved import SavedRun, StateDict
-from fnopt.interop.runs._schedulers import Scheduler, UntoldError, schedules_of
-from fnopt.optim import from_state_dict
+from fnopt.interop.formats import is_array, located, on_first_process, publish
+from fnopt.interop.mapping import ParamMap, bare
+from fnopt.interop.runs import open_runs, summary
+from fnopt.interop.runs._order import NamedRun, Names, match
+from fnopt.interop.runs._record import DECOUPLED, SavedOptimizer, Source, StateDict, with_numbers
+from fnopt.interop.runs._schedules import (
+    Schedule,
+    UnknownScheduleError,
+    momentum_schedule,
+    rate_schedules,
+)
 
-_DECOUPLED = "decoupled_weight_decay"
-_CLIPPING = "whether gradients were clipped (pass max_grad_norm=, which may be None)"
+_RUN_OVERRIDES = DECOUPLED, "freeze_unused", "lr_lambda"  # `from_state_dict` takes the others.
 _NEEDS_MAPPING = (
     "The parameters differ from `run.weights`, so pass mapping=interop.ParamMap(run.weights, "
     "params, ...). Without any rules, it says"
 )
 
 
-def read_run(path: PathLike, *, names: Names | None = None, model: Any = None) -> "Run":
+def read_run(
+    path: PathLike,
+    *,
+    names: Names | None = None,
+    model: Any = None,
+    adapter: str | None = None,
+    steps_per_epoch: int | None = None,
+) -> "Run":
     """Opens a checkpoint of Hugging Face's Trainer, with or without PEFT, or of Lightning.
 
-    PyTorch's optimizers number their parameters, and the order is never guessed. It comes
-    from the optimizer's `param_names`, else from `names`, else from `model`. Failing those,
-    Trainer's model is built from its config, if `transformers` is installed, with no
-    download and no remote code. Lightning's weights are in the model's order, which serves
-    where only one assignment fits.
+    PyTorch's optimizers number their parameters. The order comes from the names in the files,
+    else from `names`, else from `model`. Failing those, it comes from the order of the saved
+    weights, or for Trainer from a model that `transformers` builds from the config, with no
+    download and no remote code. An order that comes from a model is tested against the moments.
 
     Args:
         path: A folder such as `checkpoint-500`, or a `.ckpt` file.
-        names: The parameters in the order in which the optimizer got them: one list, or
-            one for each group. PEFT's `.default` may be left out.
+        names: The parameters in the order in which the optimizer got them: one list, one for
+            each group, or a dict by number. PEFT's `.default` may be left out.
         model: The torch module, with `requires_grad` as in the run. It may be on the meta device.
+        adapter: The PEFT adapter that was trained, if there are several and the moments do not
+            show which.
+        steps_per_epoch: The optimizer steps in each epoch from now on, for a scheduler that
+            steps by the epoch.
 
     Raises:
-        ValueError: If the order cannot be told, or the run was saved in a layout that is not
-            supported, such as DeepSpeed's or with an 8-bit optimizer.
+        ValueError: If the order is not certain, the files do not belong together, or fnopt has
+            no counterpart to the optimizer.
     """
-    with decoding(f"Cannot read {path}"):
-        saved = open_run(located(path))
-        for optimizer in saved.optimizers:
-            rule_of_all(optimizer)
+    if steps_per_epoch is not None and not (type(steps_per_epoch) is int and steps_per_epoch > 0):
+        raise ValueError(f"steps_per_epoch must be a positive int, not {steps_per_epoch!r}.")
+
+    def open_named() -> NamedRun:
+        with decoding(f"Cannot read {path}"):
+            runs = open_runs(Source(located(path), steps_per_epoch))
+        with naming(f"Cannot read {path}"):
+            if not (chosen := [run for run in runs if adapter in (None, run.adapter)]):
+                found = listing(run.adapter for run in runs if run.adapter) or "none"
+                raise ValueError(f"It has no adapter {adapter!r}. It has {found}.")
+            return match(chosen, names, model)
+
     with naming(f"Cannot read {path}"):
-        return Run(saved, *names_of(saved, names, model))
+        path = located(path)
+    return Run(path, open_named)
 
 
 class Run:
     """A saved run, which `read_run` returns. Printing it shows its optimizer and schedule."""
 
-    def __init__(self, saved: SavedRun, names: list[list[str]], order: str) -> None:
-        self._names, self._order = names, order
+    def __init__(self, path: Path, open_named: Callable[[], NamedRun]) -> None:
+        self._path, self._open_named = path, open_named
         self._mapping: ParamMap | None = None
-        self._open(saved)
+        self._open()
 
-    def _open(self, saved: SavedRun) -> None:
-        self._saved, self._version, ties = saved, _version(saved.source), saved.ties()
-        self._weights = {name: x for name, x in saved.weights.items() if name not in ties}
-        vars(self).pop("weights", None)
+    def _open(self) -> None:
+        self._run, self._version = self._open_named(), _version(self._path)
 
     @property
     def step(self) -> int:
         """The optimizer steps taken. After `resume`, `state.count` goes on from here."""
-        return self._saved.step
+        return self._run.saved.step
 
-    @functools.cached_property
+    @property
     def weights(self) -> dict[str, Any]:
-        """The model's or the adapter's state dict, mapped, with one name for a tied weight."""
-        self._check_unchanged()
-        return dict(self._weights)
+        """The model's or the adapter's state dict, with one name for a tied weight.
+
+        Each array has a `shape` and a `dtype`, and stays on disk until `np.asarray` reads it.
+        """
+        return {n: x for n, x in self._run.saved.weights.items() if n not in self._run.ties}
 
     def resume(
         self, like: PyTree = None, *, mapping: ParamMap | None = None, **overrides: Any
     ) -> tuple[PyTree, Any, Any]:
         """Returns the `params`, `tx` and `state` with which the run goes on.
 
-        `tx` has the run's groups, schedule and clipping. One warning names whatever the
-        files do not tell, unless an override supplies it.
+        `tx` has the run's groups, schedule and clipping.
 
         Args:
             like: The JAX model's parameters, real or abstract. Each process reads only what
                 its shards of them need. By default, a flat dict in PyTorch's names and layouts.
             mapping: A `ParamMap` from `weights` to `like`, where their names or layouts differ.
-            **overrides: As for `fnopt.from_state_dict`, such as `lr=` or `max_grad_norm=`.
-                Also `decoupled_weight_decay=`, where an older PyTorch did not record it.
+            **overrides: As for `fnopt.from_state_dict`, such as `lr=` or `max_grad_norm=`, and
+                three more. `lr_lambda=` is a function of the count that scales each group's
+                initial rate, as in `LambdaLR`. `freeze_unused=` says whether to freeze the
+                parameters that never had a gradient. `decoupled_weight_decay=` is `True` for
+                AdamW and `False` for Adam.
+
+        Raises:
+            ValueError: If the files lack a setting. One error names all the overrides to pass.
         """
-        self._check_unchanged()
         if isinstance(like, ParamMap):
             raise TypeError("The parameters come first: call `resume(like, mapping=mapping)`.")
         if like is None:
             if mapping is not None:
                 raise TypeError("`mapping` needs `like`, the parameters that it was made for.")
-            arrays = {name: x for name, x in self._weights.items() if is_array(x)}
+            arrays = {name: x for name, x in self.weights.items() if is_array(x)}
             like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-        paired = self._paired(like, mapping)
-        settings = {**self._saved.settings, **overrides}
-        decoupled, optimizers = settings.pop(_DECOUPLED, None), self._optimizers()
-        untold = [] if "max_grad_norm" in settings else [_CLIPPING]
-        for i, saved in enumerate(optimizers):
-            given = _given(settings, i, len(optimizers)) | (overrides.keys() & {_DECOUPLED})
-            untold += _continue_rates(saved, self._saved.schedulers[i], self.step, given)
-            untold += () if "lr" in given else self._saved.doubts_of_rates
-            untold += [] if "groups" in given else _freeze_unstepped(saved)
-            _mark_decay(saved, decoupled, given)
-            rule = rule_of_all(saved)
-            for group in saved["param_groups"]:
-                group |= {"rule": rule.name, "count": self.step}
-        state_dicts = list(map(paired.optimizer_from_torch, optimizers))
-        if untold:
-            warn(f"The files do not tell {'; nor '.join(dict.fromkeys(untold))}.")
-        params = paired.params_from_torch(self._weights, like)
-        one_or_all: Any = state_dicts if len(state_dicts) > 1 else state_dicts[0]
-        tx, state = from_state_dict(one_or_all, params, **settings)
+        saved, optimizers = self._run.saved, self._run.optimizers
+        paired, settings = self._paired(like, mapping), saved.settings | overrides
+        missing = [x.message for x in saved.missing if overrides.keys().isdisjoint(x.overrides)]
+        if "max_grad_norm" not in settings:
+            missing.append("The clipping is not saved. Pass max_grad_norm=, which may be None.")
+        state_dicts = [
+            _continued(optimizer, self.step, _share(overrides, i, len(optimizers)), missing)
+            for i, optimizer in enumerate(optimizers)
+        ]
+        with naming(f"Cannot resume {self._path}"):
+            raise_all(list(dict.fromkeys(missing)))
+        moved: Any = list(map(paired.optimizer_from_torch, state_dicts))
+        params = paired.params_from_torch(self.weights, like)
+        settings = {key: value for key, value in settings.items() if key not in _RUN_OVERRIDES}
+        tx, state = fnopt.from_state_dict(moved if moved[1:] else moved[0], params, **settings)
         self._mapping = mapping
         return params, tx, state
 
@@ -150,22 +169,23 @@ class Run:
             state: Its state.
             mapping: By default, the one that the last `resume` got.
             overwrite: Whether to replace a checkpoint at `path`. If that is the run's own,
-                this object goes on to stand for the new one.
+                this object then refers to the new one.
         """
+        run, writer = self._run, self._run.saved.writer
 
-        def publish(tree: tuple[dict[str, Any], StateDict]) -> None:
-            self._check_unchanged()
+        def convert_and_publish(tree: tuple[dict[str, Any], StateDict]) -> None:
+            if _version(self._path) != self._version:
+                raise ValueError(f"{self._path} has changed since `read_run` opened it.")
             leaves, state_dict = tree
             paired = self._paired(leaves, mapping or self._mapping)
-            new = {**self._weights, **paired.params_to_torch(leaves)}
-            ties = self._saved.ties()
-            weights = {name: new[ties.get(name, name)] for name in self._saved.weights}
-            optimizers = _to_torch(state_dict, self._optimizers(), paired)
-            for i, optimizer in enumerate(optimizers):
-                self._restore_rates(i, optimizer, step)
-            with location.stage(self._saved.kind, overwrite=overwrite) as draft:
-                self._saved.save(draft.path, step, weights, optimizers)
-                draft.publish()
+            new = self.weights | paired.params_to_torch(leaves)
+            weights = {name: new[run.ties.get(name, name)] for name in run.saved.weights}
+            optimizers = _to_torch(run, state_dict, paired, step)
+
+            def fill(draft: Path) -> None:
+                stale.extend(writer.save(draft, step, weights, optimizers))
+
+            publish(location, writer.kind, fill, writer.replaced, overwrite=overwrite)
 
         if not hasattr(tx, "state_dict"):
             raise TypeError(
@@ -173,134 +193,131 @@ class Run:
                 "wraps the one that `resume` gave, pass that one, and its part of the state."
             )
         with naming(f"Cannot write {path}"):
+            if isinstance(writer, str):
+                raise ValueError(f"This {run.saved.framework} run cannot go back, since {writer}.")
             location, state_dict = on_disk(path), tx.state_dict(state, params)
             groups = state_dict["param_groups"]
             if foreign := [name for g in groups if "count" not in g for name in g["params"]]:
                 raise ValueError(f"Optax steps {listing(foreign)}. PyTorch cannot use its state.")
-            step = max(group["count"] for group in groups)
-            if step < self.step:
+            if (step := max(group["count"] for group in groups)) < self.step:
                 raise ValueError(f"The state is at step {step}, before the run's {self.step}.")
-            if on_disk(self._saved.source).path in location.path.parents:
+            if on_disk(self._path).path in location.path.parents:
                 raise ValueError("It lies within the run's own checkpoint.")
-            on_first_process(publish, (flatten(params), state_dict))
-            doubts = self._saved.left_behind(step) if step > self.step else []
-            if location == on_disk(self._saved.source):
-                self._open(open_run(self._saved.source))
-            if doubts:
-                warn(f"{path} is written, but {'; and '.join(doubts)}.")
+            clocks = (scheduler.clock for x in run.optimizers for scheduler in x.schedulers)
+            stale = [f"{clock}, so it stays there" for clock in clocks if isinstance(clock, str)]
+            on_first_process(convert_and_publish, (flatten(params), state_dict))
+        if location == on_disk(self._path):
+            self._open()
+        if stale and step > run.saved.step:
+            warn(f"{path} is written, but {'; and '.join(stale)}.")
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, [*summary(self._saved), f"Order: from {self._order}"]))
-
-    def _restore_rates(self, number: int, optimizer: StateDict, step: int) -> None:
-        """Most schedulers scale the rate that they find, so an override would stay for good."""
-        if schedulers := self._saved.schedulers[number]:
-            with contextlib.suppress(UntoldError):
-                saved = self._saved.optimizers[number]["param_groups"]
-                rates = schedules_of(schedulers, saved, self.step)
-                for group, rate in zip(optimizer["param_groups"], rates, strict=True):
-                    group["lr"] = float(rate(step))
+        lines = *summary(self._run.saved), f"Order: from {self._run.order}"
+        return "\n".join(map(printable, lines))
 
     def _paired(self, like: PyTree, mapping: ParamMap | None) -> ParamMap:
-        """`mapping`, or else the one between equal names."""
+        """Returns `mapping`, or else the map between equal names."""
         if isinstance(mapping, ParamMap):
             return mapping
         if mapping is not None:
             raise TypeError(f"`mapping` must be a ParamMap, but is a {type(mapping).__name__}.")
-        others = [name for name, x in self._weights.items() if not is_array(x)]
-        with naming(_NEEDS_MAPPING):
-            return ParamMap(self._weights, like, ignore=others)
-
-    def _optimizers(self) -> list[StateDict]:
-        """The state dicts with their names, and with each count and rate read."""
-
-        def small(name: str, leaf: Any) -> Any:
-            is_small = isinstance(leaf, LazyArray) and not (leaf.shape and name.startswith("state"))
-            return np.asarray(leaf) if is_small else leaf
-
-        names = iter(self._names)
-        optimizers = [map_leaves(small, saved) for saved in self._saved.optimizers]
-        for saved in optimizers:
-            for group in saved["param_groups"]:
-                group["param_names"] = next(names)
-        return optimizers
-
-    def _check_unchanged(self) -> None:
-        """Tensors are found by their offsets, which hold only for the files that were opened."""
-        if _version(self._saved.source) != self._version:
-            raise ValueError(f"{self._saved.source} has been replaced since `read_run` opened it.")
+        others = [name for name, x in self.weights.items() if not is_array(x)]
+        with naming(_NEEDS_MAPPING):  # The run's ties are known, so other equal weights are apart.
+            return ParamMap(self.weights, like, ignore=list(map(bare, others)), untied="*")
 
 
-def _given(overrides: Mapping[str, Any], member: int, members: int) -> set[str]:
-    """The overrides for one optimizer. With several, each override lists a value for each."""
-    unset = {k for k, x in overrides.items() if isinstance(x, list) and x[member:][:1] == [None]}
-    return overrides.keys() - (unset if members > 1 else set())
+def _share(overrides: Mapping[str, Any], index: int, number: int) -> dict[str, Any]:
+    """Returns the overrides for one optimizer. With several, a list has a value for each."""
+    lists = {key: x for key, x in overrides.items() if isinstance(x, list) and number > 1}
+    share = {key: x[index] for key, x in lists.items() if x[index:] and x[index] is not None}
+    return {key: x for key, x in overrides.items() if key not in lists} | share
 
 
-def _continue_rates(
-    saved: StateDict, schedulers: list[Scheduler], step: int, given: set[str]
-) -> list[str]:
-    """Puts a schedule in each group, and returns what the files do not tell."""
-    groups, untold = saved["param_groups"], []
-    if "lr" in given:
-        return []
+def _continued(
+    optimizer: SavedOptimizer, step: int, given: Mapping[str, Any], missing: list[str]
+) -> StateDict:
+    """Returns the state dict with its schedules, and adds to `missing` what has to be passed."""
+    rule, name = optimizer.rule, optimizer.rule.name
+    groups = list(map(dict.__or__, optimizer.groups, _schedules(optimizer, step, given, missing)))
+
+    if DECOUPLED in given and DECOUPLED in rule.markers:
+        name = "adamw" if given[DECOUPLED] else "adam"
+        groups = [group | {DECOUPLED: given[DECOUPLED]} for group in groups]
+    elif "weight_decay" not in given and any(map(rule.ambiguity, groups)):
+        missing.append(
+            f"The kind of weight decay is not saved. Pass {DECOUPLED}=True if the run used AdamW, "
+            "and False if it used Adam."
+        )
+
+    # No file records `requires_grad`. SGD without momentum has no state to tell by.
+    stateful = [group for group in groups if optimizer.state and group.get("momentum") != 0]
+    unused = {n for group in stateful for n in group["params"] if n not in optimizer.state}
+    if unused and given.keys().isdisjoint(("freeze_unused", "groups")):
+        missing.append(
+            f"{listing(unused, 3)} never had a gradient. Pass freeze_unused=True to leave them as "
+            "they are, or False to train them, which includes their weight decay."
+        )
+    for group in groups:
+        kept = [n for n in group["params"] if n not in unused or not given.get("freeze_unused")]
+        group |= {"params": kept, "rule": name, "count": step}
+        # `from_state_dict` takes a scheduler's marks as a sign of a schedule to check or to miss.
+        group.pop("max_momentum", None)
+        if callable(group["lr"]) or "lr" in given:
+            group.pop("initial_lr", None)
+    return {"state": with_numbers(optimizer.state, "step"), "param_groups": groups}
+
+
+def _schedules(
+    optimizer: SavedOptimizer, step: int, given: Mapping[str, Any], missing: list[str]
+) -> list[StateDict]:
+    """Returns the settings of each group that follow a schedule."""
+    groups, lr_lambda = optimizer.groups, given.get("lr_lambda", "trainer")
+    found: list[StateDict] = [{} for _ in groups]
+    if not (callable(lr_lambda) or lr_lambda == "trainer"):
+        raise TypeError(f"lr_lambda must be a function or 'trainer', but is {lr_lambda!r}.")
     try:
-        if not schedulers and "initial_lr" in groups[0]:
-            raise UntoldError("its scheduler was not saved")
-        rates = schedules_of(schedulers, groups, step) if schedulers else []
-    except UntoldError as reason:
-        rates = []
-        untold.append(f"how the rate goes on, since {reason} (it stays, unless you pass lr=)")
-    if "groups" in given and len(set(rates)) != 1:
-        return []  # `from_state_dict` compares those groups' rates with the saved ones.
-    if "max_momentum" in groups[0] and given.isdisjoint(("betas", "momentum")):
-        untold.append("the cycled momentum (it stays, unless each step gets hyperparams=)")
-    for group, rate in itertools.zip_longest(groups, rates):
-        group["lr"] = rate or group["lr"]
-        for mark in ("initial_lr", "max_momentum"):  # Or `from_state_dict` would warn as well.
-            group.pop(mark, None)
-    return untold
+        if callable(lr_lambda):
+            bases = (group.get("initial_lr", group["lr"]) for group in groups)
+            rates = [Schedule.of("LambdaLR", base=base, lr_lambda=lr_lambda) for base in bases]
+        else:
+            rates = [] if "lr" in given else rate_schedules(optimizer.schedulers, groups, step)
+        # New groups all start from the first saved one, so they must bring rates that differ.
+        if rates and ("groups" not in given or len(set(rates)) == 1):
+            found = [{"lr": rate} for rate in rates]
+    except UnknownScheduleError as reason:
+        if "groups" not in given:
+            missing.append(f"The schedule is not known, since {reason}. Pass lr= or lr_lambda=.")
+    key = "betas" if "betas" in groups[0] else "momentum"
+    for group, settings in zip(groups, found, strict=True):
+        try:
+            if "max_momentum" in group and key not in given:
+                cycle = momentum_schedule(optimizer.schedulers, group, step)
+                settings[key] = (cycle, group[key][1]) if key == "betas" else cycle
+        except UnknownScheduleError as reason:
+            missing.append(f"The momentum's cycle is not known, since {reason}. Pass {key}=.")
+    return found
 
 
-def _freeze_unstepped(saved: StateDict) -> list[str]:
-    """Drops the parameters that never had a gradient. No file records `requires_grad`."""
-    frozen = []
-    for group in saved["param_groups"]:
-        if saved["state"] and group.get("momentum") != 0:  # Without it, SGD has no state at all.
-            name_of = dict(zip(group["params"], group["param_names"], strict=True))
-            frozen += [name for key, name in name_of.items() if not saved["state"].get(key)]
-            group["params"] = [key for key in name_of if saved["state"].get(key)]
-            group["param_names"] = [name_of[key] for key in group["params"]]
-    doubt = f"why {listing(frozen, 3)} never had a gradient (frozen here, unless you pass groups=)"
-    return [doubt] if frozen else []
-
-
-def _mark_decay(saved: StateDict, decoupled: bool | None, given: set[str]) -> None:
-    """An override of the kind of decay beats a group's record, which beats the framework's."""
-    rule = rule_of_all(saved)
-    for group in saved["param_groups"] if _DECOUPLED in rule.markers else ():
-        if decoupled is not None and (_DECOUPLED in given or _DECOUPLED not in group):
-            group[_DECOUPLED] = decoupled
-        elif rule.ambiguity(group) and "weight_decay" not in given:
-            raise ValueError(
-                "This version of PyTorch did not record the kind of weight decay. Pass "
-                f"{_DECOUPLED}=True if the run used AdamW, and False if it used Adam."
-            )
-
-
-def _to_torch(state_dict: StateDict, olds: list[StateDict], mapping: ParamMap) -> list[StateDict]:
-    """Deals our state out to PyTorch's optimizers. What was not trained here keeps its own."""
-    left, optimizers = dict(state_dict["state"]), []
-    for old in olds:
+def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> list[StateDict]:
+    """Divides fnopt's state among the run's optimizers. What was not trained here is kept."""
+    left, state_dicts = dict(ours["state"]), []
+    for i, optimizer in enumerate(run.optimizers):
+        old = optimizer.state_dict()
         groups = mapping.optimizer_from_torch(old | {"state": {}})["param_groups"]
-        own = {name: left.pop(name) for group in groups for name in group["params"] if name in left}
-        new = mapping.optimizer_to_torch(state_dict | {"state": own}, old)
-        optimizers.append(new | {"state": old["state"] | new["state"]})
+        taken = {name: left.pop(name) for g in groups for name in g["params"] if name in left}
+        new = mapping.optimizer_to_torch(ours | {"state": taken}, old)
+        # Most schedulers scale the rate that they find, so an override would stay for good.
+        with contextlib.suppress(UnknownScheduleError):
+            rates = rate_schedules(optimizer.schedulers, optimizer.groups, run.saved.step)
+            for group, rate in zip(new["param_groups"], rates, strict=False):
+                group["lr"] = float(rate(step))
+        state_dicts.append(run.with_saved_keys(i, new | {"state": old["state"] | new["state"]}))
     if left:
         raise ValueError(f"The run's optimizer has no place for the state of {listing(left)}.")
-    return optimizers
+    return state_dicts
 
 
-def _version(path: Path) -> tuple[int, int]:
-    status = (path / "optimizer.pt" if path.is_dir() else path).stat()
-    return status.st_size, status.st_mtime_ns
+def _version(path: Path) -> int:
+    """Returns when a checkpoint's own files last changed."""
+    files = (*path.glob("*.pt"), *path.glob("*.json")) if path.is_dir() else (path,)
+    return max((file.stat().st_mtime_ns for file in files), default=0)
