@@ -53,7 +53,11 @@ def loaders(shapes):
         "dcp": {"dcp.load": dcp_load},
         "safetensors": {"safetensors.torch.load_file": safetensors.torch.load_file},
     }
-    return {format: {"interop.read": interop.read, **peers[format]} for format in FORMATS}
+    ours = {
+        "interop.read": interop.read,
+        "interop.read, mmap": lambda p: interop.read(p, mmap=True),
+    }
+    return {format: ours | peers[format] for format in FORMATS}
 
 
 def digest_of(load, path):

@@ -13,9 +13,10 @@ import torch
 from matplotlib.figure import Figure
 
 import fnopt
-from benchmarks import distilgpt2, gpt2_jax, gpt2_torch
+from benchmarks import distilgpt2
 from benchmarks.distilgpt2 import LR, SIZES
 from fnopt import interop
+from tests.interop import gpt2_jax, gpt2_torch
 
 
 def run_pytorch(batches, saved_at, path):

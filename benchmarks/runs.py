@@ -1,14 +1,16 @@
 """Resumes a large run into a stacked, fused and sharded model, and writes it back.
 
-python -m benchmarks.runs [--only time|bytes] [--scale 0.1] [--repeats 3] [--dir FOLDER]
+python -m benchmarks.runs [--only time|bytes|ranks] [--zero 2|3] [--scale 0.1] [--dir FOLDER]
 
-At scale 1, the state has about 2 GB.
+At scale 1, the state has about 2 GB. It is Trainer's, or with --zero that of 8 DeepSpeed ranks.
+`--only ranks` times a ZeRO run of up to 512 ranks, with at most 256 open files.
 """
 
 import importlib
 import json
 import math
 import re
+import resource
 import statistics
 import tempfile
 import time
@@ -22,6 +24,7 @@ from benchmarks.measuring import in_new_process, peak_mib
 from benchmarks.options import parser_for
 from fnopt import interop
 from tests import processes
+from tests.interop.large_runs import write_zero
 
 DEVICES, LAYERS = 8, 12
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up"), "o": ("o",), "down": ("down",)}
@@ -35,7 +38,10 @@ def tensor_shapes(width):
     return {f"layers.{i}.{name}.weight": s for i in range(LAYERS) for name, s in layer.items()}
 
 
-def save_run(folder, width):
+def save_run(folder, width, zero):
+    if zero:
+        write_zero(folder, tensor_shapes(width), 8, zero)
+        return
     rng = np.random.default_rng(0)
     weights = {name: rng.random(shape, np.float32) for name, shape in tensor_shapes(width).items()}
     state = {
@@ -69,7 +75,7 @@ def param_map(run, like):
 
 def resume(folder, like):
     run = interop.read_run(folder)
-    return run.resume(like, mapping=param_map(run, like), max_grad_norm=None)
+    return run.resume(like, mapping=param_map(run, like), max_grad_norm=None, lr=1e-3)
 
 
 def by_hand(folder, like):
@@ -108,7 +114,7 @@ def one_process(folder, width, name):
         import safetensors.torch  # noqa: F401
     seconds, peak, result = measured(by_hand if name == "by hand" else resume, folder, like)
     found = {name: (seconds, peak - 3 * sum(map(mib, like.values())))}
-    if name == "resume":
+    if name == "resume" and not is_zero(folder):
         run, back = interop.read_run(folder), folder.with_name("back")
         arguments = {"mapping": param_map(run, like), "overwrite": True}
         found["write"] = measured(lambda: run.write(back, *result, **arguments))[:2]
@@ -125,13 +131,17 @@ def mib_read(folder, width):
     return read() - before
 
 
+def is_zero(folder):
+    return (folder / "latest").exists()
+
+
 def mib(array):
     return math.prod(array.shape) * 4 / 2**20
 
 
 def time_and_memory(folder, width, repeats):
     rows = {}
-    for name in ("resume", "by hand") * repeats:
+    for name in ("resume", "by hand")[: 2 - is_zero(folder)] * repeats:
         for action, row in in_new_process(one_process, folder, width, name).items():
             rows.setdefault(action, []).append(row)
     print(f"  Median of {repeats}: seconds, and peak MiB besides the state itself")
@@ -140,16 +150,33 @@ def time_and_memory(folder, width, repeats):
         print(f"    {action:12}{seconds:8.2f}{peak:8.0f}")
 
 
+def time_by_ranks(scratch, zero):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    print(f"Seconds to read and resume a small ZeRO {zero} run, and milliseconds for each rank")
+    for ranks in (8, 64, 128, 256, 512):  # The first only warms up.
+        write_zero(folder := Path(scratch, str(ranks)), tensor_shapes(64), ranks, zero)
+        start = time.perf_counter()
+        interop.read_run(folder).resume(lr=1e-3)
+        seconds = time.perf_counter() - start
+        if ranks > 8:
+            print(f"  {ranks:4} ranks{seconds:8.2f}{1000 * seconds / ranks:8.1f}")
+
+
 def main():
     parser = parser_for(__doc__, repeats=3, disk=True)
-    parser.add_argument("--only", choices=("time", "bytes"))
+    parser.add_argument("--only", choices=("time", "bytes", "ranks"))
+    parser.add_argument("--zero", type=int, choices=(2, 3))
     args = parser.parse_args()
+    if args.only == "ranks":
+        with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
+            time_by_ranks(scratch, args.zero or 3)
+        return
     width = DEVICES * max(1, round(1040 * math.sqrt(args.scale) / DEVICES))
     layer = 4 * width**2 / 2**20
     print(f"{3 * 13 * LAYERS * layer:,.0f} MiB of weights and moments on {DEVICES} CPU devices.")
     print(f"The largest parameter has {6 * LAYERS * layer:,.0f} MiB.")
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
-        in_new_process(save_run, folder := Path(scratch, "run"), width)
+        in_new_process(save_run, folder := Path(scratch, "run"), width, args.zero)
         if args.only != "bytes":
             time_and_memory(folder, width, args.repeats)
         if args.only != "time":

@@ -10,8 +10,8 @@ import optax
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import AdamaxState, AdamState, AdamWState
-from fnopt.optim.rules import compute_dtype, values_of
-from fnopt.optim.step import beside, counter
+from fnopt.optim.encoding import compute_dtype, values_of
+from fnopt.optim.state import counter, on_device_of
 
 
 def from_optax(
@@ -55,7 +55,7 @@ def from_optax(
         def moment(name: str, param: jax.Array) -> jax.Array | None:
             if name not in saved:
                 return None
-            with beside(param):
+            with on_device_of(param):
                 like = jnp.zeros_like(param, compute_dtype(param.dtype))
             return _exact_copy(name, saved[name], like)
 

@@ -27,8 +27,9 @@ from fnopt.cli import main  # noqa: E402
 from fnopt.interop.runs import open_runs  # noqa: E402
 from fnopt.interop.runs._record import Source  # noqa: E402
 from fnopt.interop.runs._schedules import TRAINER, rate_schedules  # noqa: E402
-from tests.interop import llama  # noqa: E402
+from tests.interop import decoder, large_runs, llama  # noqa: E402
 from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
+from tests.interop.large_runs import make  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -45,16 +46,7 @@ def assert_close(losses, reference):
 
 
 def train(loss, params, tx, state, batches):
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params, state, batch):
-        value, grads = jax.value_and_grad(loss)(params, batch)
-        return *tx.step(grads, params, state), value
-
-    losses = []
-    for batch in batches:
-        params, state, value = step(params, state, batch)
-        losses.append(float(value))
-    return params, state, losses
+    return decoder.train(jax.jit(jax.value_and_grad(loss)), params, tx, state, batches)
 
 
 def names_in(run):
@@ -125,42 +117,12 @@ def test_a_llama_goes_to_a_stacked_fused_and_sharded_twin_and_back(tmp_path):
     assert_close(losses, reference[20:])
 
 
-def as_twin(config, weights):
-    """The twin's parameters, as a function of PyTorch's that JAX can differentiate."""
-
-    def stacked(*names):
-        layers = range(config.num_hidden_layers)
-        parts = ([weights[f"model.layers.{i}.{n}.weight"].T for n in names] for i in layers)
-        return jnp.stack([jnp.concatenate(layer, -1) for layer in parts])
-
-    qkv = stacked(*(f"self_attn.{p}_proj" for p in "qkv"))
-    return {
-        "embed_tokens": {"embedding": weights["model.embed_tokens.weight"]},
-        "norm": {"scale": weights["model.norm.weight"]},
-        "layers": {
-            "input_layernorm": {"scale": stacked("input_layernorm")},
-            "post_attention_layernorm": {"scale": stacked("post_attention_layernorm")},
-            "self_attn": {
-                "qkv": {"kernel": qkv.reshape(*qkv.shape[:2], -1, config.head_dim)},
-                "o_proj": {"kernel": stacked("self_attn.o_proj")},
-            },
-            "mlp": {
-                "gate_up": {"kernel": stacked("mlp.gate_proj", "mlp.up_proj")},
-                "down_proj": {"kernel": stacked("mlp.down_proj")},
-            },
-        },
-    }
-
-
 def test_trainer_with_pytorchs_names_and_layouts(trained, tmp_path):
-    (folder, batches, reference), config = trained, new_llama(2).config
+    folder, batches, reference = trained
     run = interop.read_run(folder / "checkpoint-10")
     params, tx, state = run.resume()
     assert (run.step, state.count, "lm_head.weight" in params) == (10, 10, False)
-
-    def loss(params, tokens):
-        return llama.loss(config, as_twin(config, params), tokens)
-
+    loss = functools.partial(decoder.loss, heads=4)
     params, state, losses = train(loss, params, tx, state, batches[10:20])
     assert_close(losses, reference[10:20])
     run.write(tmp_path / "back", params, tx, state)
@@ -270,11 +232,7 @@ def test_a_lora_adapter(tmp_path):
 
     def loss(adapter, tokens):
         own = {name.removeprefix("base_model.model."): x for name, x in adapter.items()}
-        merged = base | own
-        for name in (name for name in own if "lora_A" in name):
-            change = 2 * own[name.replace("lora_A", "lora_B")] @ own[name]
-            merged[name.replace(".lora_A", "")] = base[name.replace(".lora_A", "")] + change
-        return llama.loss(model.config, as_twin(model.config, merged), tokens)
+        return decoder.loss(base | own, tokens, heads=4)
 
     params, tx, state = run.resume()
     assert params.keys() == interop.read(tmp_path / "checkpoint-10").keys()
@@ -284,10 +242,8 @@ def test_a_lora_adapter(tmp_path):
     assert_close(with_trainer(adapted(1), tmp_path / "later", tmp_path / "back")[1], reference[20:])
 
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(ValueError, match="(?s)cannot be built.*Pass model="):
-        interop.read_run(tmp_path / "back")
     names = [name for name, x in model.named_parameters() if x.requires_grad]
-    for source in ({"model": model}, {"names": names}):
+    for source in ({}, {"model": model}, {"names": names}):
         assert names_in(interop.read_run(tmp_path / "back", **source)) == names_in(run)
 
 
@@ -381,6 +337,123 @@ def test_an_order_is_tested_against_the_moments(tmp_path, order, adapted):
         with pytest.raises(ValueError, match="moments show that they are not.*Pass names="):
             interop.read_run(tmp_path / "checkpoint-10")
     interop.read_run(tmp_path / "checkpoint-10", names=names)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_adapter_whose_base_model_is_on_the_hub(base, tmp_path, monkeypatch, dora):
+    """Its modules have equal shapes, so only the moments or the base's config tell them apart."""
+    model = peft.get_peft_model(base(), lora(r=8, target_modules="all-linear", use_dora=dora))
+    with_trainer(model, tmp_path, max_steps=10)
+    folder, cached = tmp_path / "checkpoint-10", tmp_path / "cache" / "models--some--llama"
+    expected = names_in(interop.read_run(folder))
+    config = json.loads((folder / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = "some/llama"
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    run = interop.read_run(folder)
+    assert (names_in(run), repr(run).endswith("the adapter's own files")) == (expected, True)
+
+    saved = torch.load(folder / "optimizer.pt")
+    for entry in saved["state"].values():
+        entry["exp_avg"].zero_()
+    torch.save(saved, folder / "optimizer.pt")
+    with pytest.raises(ValueError, match="(?s)cannot be built.*Pass model="):
+        interop.read_run(folder)
+    shutil.copytree(tmp_path / "base", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    assert names_in(interop.read_run(folder)) == expected
+
+
+def new_mixtral(seed=0):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_local_experts": 3}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    same = {"tie_word_embeddings": True, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **same))
+
+
+def test_a_mixture_of_experts_there_and_back(tmp_path):
+    batches, reference = with_trainer(new_mixtral(), tmp_path)
+    run = interop.read_run(tmp_path / "checkpoint-10")
+    params, tx, state = run.resume()
+    loss = functools.partial(decoder.loss, heads=4)
+    params, state, losses = train(loss, params, tx, state, batches[10:20])
+    assert_close(losses, reference[10:20])
+    run.write(tmp_path / "back", params, tx, state)
+    for name in ("model.safetensors", "optimizer.pt"):
+        ours, theirs = (interop.read(tmp_path / p / name) for p in ("back", "checkpoint-20"))
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=1e-4),
+            *(x.get("state", x) for x in (ours, theirs)),
+        )
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["ViTForImageClassification", "GPTNeoXForCausalLM", "Qwen3MoeForCausalLM", "GPT2LMHeadModel"],
+)
+def test_a_model_that_transformers_converts(tmp_path, kind):
+    """Each first moment is set to its parameter, so it must come out as the file's weight."""
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 32}
+    sizes |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "image_size": 4, "patch_size": 2}
+    sizes |= {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
+    cls = getattr(transformers, kind)
+    model = cls(cls.config_class(**sizes))
+    settings = transformers.TrainingArguments(str(tmp_path), report_to="none", use_cpu=True)
+    optimizer = (trainer := transformers.Trainer(model, settings)).create_optimizer()
+    for param in model.parameters():
+        torch.nn.init.normal_(param)
+        moments = dict.fromkeys(("exp_avg", "exp_avg_sq"), param.detach().clone())
+        optimizer.state[param] = moments | {"step": torch.tensor(1.0)}
+    trainer.save_model()
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    (tmp_path / "trainer_state.json").write_text('{"global_step": 1, "max_steps": 9}')
+    name_of = {param: name for name, param in model.named_parameters()}
+    names = [name_of[param] for group in optimizer.param_groups for param in group["params"]]
+    for source in ({}, {"model": model}, {"names": names}):
+        params, _, state = interop.read_run(tmp_path, **source).resume()
+        assert params.keys() == interop.read(tmp_path).keys()
+        jax.tree.map(np.testing.assert_array_equal, state.exp_avg, params)
+
+
+def test_a_conversion_that_reorders_rows_is_refused(trained):
+    from transformers import core_model_loading as loading
+
+    interleaved = loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.Interleave(0)])
+    (model := new_llama(2))._weight_conversions = [interleaved]
+    with pytest.raises(ValueError, match="converts '.*q_proj.weight' in a way"):
+        interop.read_run(trained[0] / "checkpoint-10", model=model)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("zero1", {"frozen": True, "width": 6}),
+        ("zero3-lora", {"lora": True}),
+        ("fsdp-sharded", {"frozen": True}),
+        ("fsdp-lora", {"lora": True}),
+        ("torchao-8bit", {"large": True}),
+        ("bnb-8bit", {"large": True}),
+    ],
+)
+def test_a_large_run_goes_back_to_an_ordinary_trainer(tmp_path, monkeypatch, name, options):
+    path, expected = large_runs.unpack(name, tmp_path)
+    run = interop.read_run(path)
+    run.write(tmp_path / "back", *run.resume(**large_runs.FSDP if "fsdp" in name else {}))
+    monkeypatch.chdir(tmp_path)
+    *_, losses = make.with_trainer(make.llama(**options), None, resume="back")
+    tolerance = 1e-3 if "bit" in name else 1e-5  # Its moments are no longer quantized.
+    np.testing.assert_allclose(losses, expected["losses"][10:], rtol=0, atol=tolerance)
+
+
+def test_a_sharded_lightning_run_goes_back_as_one_file(tmp_path, monkeypatch):
+    path, expected = large_runs.unpack("lightning-sharded", tmp_path)
+    run = interop.read_run(path)
+    run.write(tmp_path / "back.ckpt", *run.resume(max_grad_norm=None))
+    monkeypatch.chdir(tmp_path)
+    *_, losses = make.lightning(resume="back.ckpt")
+    np.testing.assert_allclose(losses, expected["losses"][10:], rtol=0, atol=1e-5)
 
 
 def test_from_pretrained_loads_shards(tmp_path):

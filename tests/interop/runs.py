@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-from benchmarks import gpt2_torch
+from tests.interop import gpt2_torch
 
 # An odd vocabulary makes two shards uneven.
 SIZES = {"vocabulary": 61, "context": 16, "width": 32, "heads": 4, "layers": 2}

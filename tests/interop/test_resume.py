@@ -13,9 +13,12 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import fnopt  # noqa: E402
-from benchmarks import gpt2_jax, gpt2_torch  # noqa: E402
 from fnopt import interop  # noqa: E402
-from tests.interop import runs  # noqa: E402
+from tests.interop import (  # noqa: E402
+    gpt2_jax,
+    gpt2_torch,
+    runs,
+)
 from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
 
 MODEL = gpt2_jax.GPT2(**runs.SIZES)

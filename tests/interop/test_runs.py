@@ -195,7 +195,7 @@ def test_an_order_that_is_not_certain_is_refused(path, tmp_path):
     for names, cause in [
         (GROUPS, "but its state would be.*out of order"),
         ([by_layer[0][:1], by_layer[0][1:] + by_layer[1]], r"groups of \[1, 3\] names"),
-        (["a", "b", "c", "d"], "'a', 'b', 'c', 'd', which the weights lack"),
+        (["a", "b", "c", "d"], "'a', which the weights lack"),
         (["h.0.weight"], "has 1 names"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -237,7 +237,7 @@ def test_the_names_in_the_file_come_first_and_may_have_pefts_default(tmp_path):
     names = ["q.lora_A.default.weight", "head.modules_to_save.default.weight"]
     saved["param_groups"][0]["param_names"] = [*names, "q.lora_magnitude_vector.default.weight"]
     folder = trainer_run(tmp_path, saved, weights)
-    assert_moments_are_weights(interop.read_run(folder, names=list(weights)[::-1]))
+    assert_moments_are_weights(interop.read_run(folder, names=list(weights)[::-1]), lr=0.5)
 
 
 def test_one_error_names_all_that_the_files_lack(path):
@@ -301,6 +301,29 @@ def test_a_bfloat16_run_keeps_pytorchs_rounding(path):
     for _ in range(20):
         params, state = tx.step(params, params, state)
     assert all((x == 1).all() for x in params.values())
+
+
+def test_alphabetical_names_need_their_numbers(path):
+    weights = tensors({f"h.{i}.w": (i + 1,) for i in (10, 2)})
+    lightning_run(path, optimizer(weights, [list(weights)]), weights)
+    with pytest.raises(ValueError, match="alphabetical"):
+        interop.read_run(path, names=list(weights))
+    run = interop.read_run(path, names=dict(enumerate(weights)))
+    assert_moments_are_weights(run, **NO_CLIPPING)
+
+
+def test_new_groups_never_get_another_groups_schedule(path):
+    saved = optimizer(initial_lr=512.0)
+    saved["param_groups"][1] |= {"lr": 1.0, "initial_lr": 1024.0}
+    halving = {"gamma": 0.5, "base_lrs": [512.0, 1024.0], "last_epoch": 10}
+    run = interop.read_run(lightning_run(path, saved, schedulers=[halving]))
+    with pytest.raises(ValueError, match="lr"):
+        run.resume(groups=[fnopt.Group("*.bias")], **NO_CLIPPING)
+    groups = [
+        fnopt.Group("*.weight", lr=lambda t: 512 * 0.5**t),
+        fnopt.Group("*.bias", lr=lambda t: 1024 * 0.5**t),
+    ]
+    assert rates(*run.resume(groups=groups, **NO_CLIPPING)[1:], 11) == [0.25]
 
 
 def test_a_scheduler_that_steps_by_the_epoch(path, tmp_path):

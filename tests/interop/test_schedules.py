@@ -12,6 +12,7 @@ from fnopt.interop.runs._schedules import (
     Schedule,
     Scheduler,
     UnknownScheduleError,
+    advanced,
     momentum_schedule,
     rate_schedules,
 )
@@ -72,7 +73,7 @@ def test_the_rates_and_positions_are_pytorchs(name):
     expected = [[group["lr"] for group in saved["param_groups"]] for _, saved in states]
     np.testing.assert_allclose(np.transpose(rates), expected, rtol=5e-6, atol=1e-8)
     for count, (later, saved) in list(enumerate(states))[2:]:
-        moved = scheduler.advanced(state, count, saved["param_groups"])
+        moved = advanced(state, scheduler.steps_until(count), saved["param_groups"])
         assert (positions(moved), moved["_last_lr"]) == (positions(later), later["_last_lr"])
 
 

@@ -1,12 +1,12 @@
 """Reads and writes PyTorch's file formats. Nothing here knows about models or training runs."""
 
-from fnopt.interop.formats._dcp import flatten_optimizer, is_flattened, nest_optimizer
-from fnopt.interop.formats._files import located
+from fnopt.interop.formats._dcp import flatten_optimizer, is_dcp, is_flattened, nest_optimizer
+from fnopt.interop.formats._files import located, reshaped, row_major
 from fnopt.interop.formats._pickle import Placeholder
 from fnopt.interop.formats._read import entry_points, open_tree, read, read_json
 from fnopt.interop.formats._torch import revise
 from fnopt.interop.formats._trees import is_array, map_leaves, plain, select
-from fnopt.interop.formats._write import FILE, FORMATS, on_first_process, publish, write
+from fnopt.interop.formats._write import FILE, FORMATS, folder_kind, on_first_process, write
 
 __all__ = [
     "FILE",
@@ -14,7 +14,9 @@ __all__ = [
     "Placeholder",
     "entry_points",
     "flatten_optimizer",
+    "folder_kind",
     "is_array",
+    "is_dcp",
     "is_flattened",
     "located",
     "map_leaves",
@@ -22,10 +24,11 @@ __all__ = [
     "on_first_process",
     "open_tree",
     "plain",
-    "publish",
     "read",
     "read_json",
+    "reshaped",
     "revise",
+    "row_major",
     "select",
     "write",
 ]

@@ -6,6 +6,7 @@ is stored. Each of those is a whole `torch.save` file within one of the `.distcp
 
 import collections
 import functools
+import itertools
 import math
 import operator
 import pickle
@@ -18,7 +19,8 @@ import numpy as np
 from fnopt._common.coverage import coverage_faults
 from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
-from fnopt._common.paths import MAX_DEPTH, Step, nest
+from fnopt._common.names import listing
+from fnopt._common.paths import MAX_DEPTH, Level, nest
 from fnopt._common.tiling import Chunk, intersect, slices
 from fnopt.interop.formats import _files, _pickle, _torch
 from fnopt.interop.formats._files import Span, checked_sizes, open_inside
@@ -31,20 +33,41 @@ _DATA = "__0_0.distcp"
 _MAX_GAPS = 1000
 
 
+def is_dcp(folder: Path) -> bool:
+    """Whether a folder has DCP's metadata: one file, or one for each rank."""
+    return (folder / METADATA).is_file() or any(folder.glob(f"__*{METADATA}"))
+
+
 def load(folder: Path) -> Any:
     """Returns the state dict that was saved, with its tensors still on disk."""
-    with decoding(METADATA):
-        # Its classes stay placeholders, whose `state` has their fields.
-        metadata = build(_torch.parse(open_inside(folder, METADATA)), SAFE_MAKERS).state
-    spans = _spans(folder, metadata["storage_data"])
+    # With `use_collectives=False`, each rank lists its own chunks and its own copy of the rest.
+    ranks = 0 if (folder / METADATA).exists() else len(list(folder.glob(f"__*{METADATA}")))
+    entries: dict[str, list[Any]] = {}
+    paths: dict[str, Any] = {}
+    spans: dict[tuple[str, Any], Span] = {}
+    steps = set()
+    for file in [f"__{rank}{METADATA}" for rank in range(ranks)] or [METADATA]:
+        with decoding(file):
+            # Its classes stay placeholders, whose `state` has their fields.
+            metadata = build(_torch.parse(open_inside(folder, file)), SAFE_MAKERS).state
+        found = _spans(folder, metadata["storage_data"])
+        counts = (span for (name, _), span in found.items() if ranks and name.endswith(".step"))
+        steps |= {np.asarray(_torch.load(span)).item() for span in itertools.islice(counts, 1)}
+        spans |= {key: span for key, span in found.items() if key not in spans}
+        paths |= metadata.get("planner_data") or {}
+        for name, entry in metadata["state_dict_metadata"].items():
+            entries.setdefault(name, []).append(entry)
+    if len(steps) > 1:
+        raise ValueError(f"Its ranks' files are from different steps: {listing(steps)}.")
     values = {}
-    for name, entry in metadata["state_dict_metadata"].items():
-        with decoding(repr(name)):
-            if entry.name.endswith(".BytesStorageMetadata"):
+    for name, listed in entries.items():
+        with decoding(f"{name!r}, in the files of {ranks} ranks" if ranks else repr(name)):
+            if listed[0].name.endswith(".BytesStorageMetadata"):
                 values[name] = _torch.load(spans[name, None])
             else:
-                values[name] = _tensor(name, entry.state, spans)
-    return _restore(values, metadata.get("planner_data") or {})
+                chunks = [chunk for entry in listed for chunk in entry.state["chunks"]]
+                values[name] = _tensor(name, listed[0].state | {"chunks": chunks}, spans)
+    return _restore(values, paths)
 
 
 def _spans(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Span]:
@@ -73,7 +96,7 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     boxes = [
         Chunk(checked_sizes(state["offsets"]), checked_sizes(state["sizes"])) for state in states
     ]
-    chunks = [(box, spans[name, box.offsets]) for box in boxes if all(box.sizes)]
+    chunks = [(box, spans[name, box.offsets]) for box in dict.fromkeys(boxes) if all(box.sizes)]
     if faults := coverage_faults(shape, [box for box, _ in chunks]):
         raise ValueError(f"It {faults[0]}.")
     overheads = [span.size - math.prod(box.sizes) * dtype.itemsize for box, span in chunks]
@@ -99,12 +122,12 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
 def _restore(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:
     """Nests `values` by their paths, in the order in which the state dict had them."""
 
-    def steps(path: tuple[Any, ...]) -> tuple[Step, ...]:
+    def steps(path: tuple[Any, ...]) -> tuple[Level, ...]:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"It is nested past the limit of {MAX_DEPTH} levels.")
         if not all(isinstance(key, str) or 0 <= key < len(values) + _MAX_GAPS for key in path):
             raise ValueError("It is damaged: a position in a list is out of range.")
-        return tuple(Step("dict" if isinstance(key, str) else "list", key) for key in path)
+        return tuple(Level("dict" if isinstance(key, str) else "list", key) for key in path)
 
     names = (name for name in paths | values if name in values)
     return _as_optimizers(nest((steps(paths.get(n, (n,))), values[n]) for n in names))

@@ -19,7 +19,7 @@ import numpy as np
 
 from fnopt._common.errors import decoding, warn
 from fnopt._common.lazy import LazyArray
-from fnopt._common.tiling import Chunk, Shape
+from fnopt._common.tiling import Chunk, Shape, slices, whole
 from fnopt._common.transfers import to_host
 from fnopt._storage import PathLike, on_disk
 
@@ -201,11 +201,32 @@ def strided(
     shape, (offset, *strides) = checked_shape(shape, dtype), checked_sizes((offset, *strides))
     if not math.prod(shape):
         return LazyArray(shape, dtype, View(storage.part(0, 0), dtype, 0, (0,) * len(shape)))
-    steps = tuple(dtype.itemsize * s * (n > 1) for n, s in zip(shape, strides, strict=True))
+    steps = _in_bytes(shape, strides, dtype)
     span = storage.part(offset * dtype.itemsize, _extent(shape, steps, dtype))
     if math.prod(shape) * dtype.itemsize - span.size > MAX_EXPANSION_BYTES:
         raise ValueError(f"A tensor expands {span.size:,} bytes to {shape}, past the 1 GiB limit.")
     return LazyArray(shape, dtype, View(storage, dtype, offset * dtype.itemsize, steps, pending))
+
+
+def reshaped(array: LazyArray, start: int, shape: Shape) -> LazyArray:
+    """Returns the elements from `start` on, in row-major order, as an array of `shape`."""
+    if start + math.prod(shape) > math.prod(array.shape):
+        raise ValueError("It is damaged: a buffer is shorter than the tensors that it holds.")
+    view, dtype, size = array.fill, array.dtype, math.prod(shape)
+    if isinstance(view, View) and view.strides == _in_bytes(
+        array.shape, row_major(array.shape), dtype
+    ):
+        offset = view.offset // dtype.itemsize + start
+        return strided(view.storage, dtype, offset, shape, row_major(shape), view.pending)
+
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        if array.ndim == 1:
+            values = array.read(Chunk((start,), (size,)))
+        else:
+            values = np.asarray(array).ravel()[start : start + size]
+        out[...] = values.reshape(shape)[slices(chunk, whole(shape))]
+
+    return LazyArray(shape, dtype, fill)
 
 
 def checked_shape(shape: Shape, dtype: np.dtype) -> Shape:
@@ -235,6 +256,11 @@ def raw_bytes(array: Any) -> memoryview:
     """The elements of any array in row-major order and this machine's byte order."""
     values = np.ascontiguousarray(to_host(array), array.dtype.newbyteorder("="))
     return values.reshape(-1).view(np.uint8).data
+
+
+def _in_bytes(shape: Shape, strides: Sequence[int], dtype: np.dtype) -> Shape:
+    """Converts strides to bytes. That of an axis of size 1 means nothing, and becomes 0."""
+    return tuple(dtype.itemsize * s * (n > 1) for n, s in zip(shape, strides, strict=True))
 
 
 def _extent(shape: Shape, strides: Shape, dtype: np.dtype) -> int:

@@ -23,6 +23,7 @@ _THREADED_BYTES = 2**20  # A smaller storage is read faster than a thread can be
 # The files from which a folder is read, in order of preference.
 _ENTRY_POINTS = (
     _dcp.METADATA,
+    f"__*{_dcp.METADATA}",
     "*.safetensors.index.json",
     "*.safetensors",
     "*.index.json",
@@ -103,7 +104,7 @@ def open_tree(path: PathLike) -> Any:
                 "The folder has no .metadata, which DCP writes last, and no safetensors file. "
                 "For torch.save, name the file."
             )
-        if found[0].name == _dcp.METADATA:
+        if _dcp.is_dcp(location):
             return _dcp.load(location)
         if len(found) > 1:
             raise ValueError(f"The folder has {listing(p.name for p in found)}. Name one file.")
@@ -132,7 +133,7 @@ def _open_any(file: Span) -> Any:
 
 def _open_data(file: Span) -> Any:
     head = file.head(32)
-    if file.path.suffix == ".distcp" or file.path.name == _dcp.METADATA:
+    if file.path.suffix == ".distcp" or file.path.name.endswith(_dcp.METADATA):
         raise ValueError("It is one part of a DCP checkpoint. Name its folder.")
     if head.startswith(_torch.MAGIC):
         return _torch.load(file)

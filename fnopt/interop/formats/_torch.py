@@ -83,7 +83,7 @@ def _records(file: Span) -> Callable[[str], Span]:
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"Its record {name!r} is compressed, which torch.save never does.")
         header = file.part(info.header_offset, _LOCAL_HEADER.size)
-        skipped = header.size + sum(_LOCAL_HEADER.unpack(header.read()))
+        skipped = header.size + sum(_LOCAL_HEADER.unpack(header.head(header.size)))
         record = file.part(info.header_offset + skipped, info.file_size)
         # PyTorch stores 0 when it is told to compute no checksums.
         checksum = Checksum(name, record.start, record.size, info.CRC) if info.CRC else None
@@ -120,7 +120,7 @@ def parse(pickled: Span) -> Any:
     """Parses a pickle that is within the limit of size."""
     if pickled.size > MAX_PICKLE_BYTES:
         raise ValueError(f"Its pickle has {pickled.size:,} bytes, past the limit of 256 MiB.")
-    return _pickle.parse(io.BytesIO(pickled.read()))
+    return _pickle.parse(io.BytesIO(pickled.read().data))
 
 
 def save(tree: Any, path: Path) -> None:

@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,7 +17,7 @@ from fnopt._common.errors import naming
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
 from fnopt._common.transfers import summed_over_processes, to_host
-from fnopt._storage import DiskLocation, Kind, PathLike, on_disk
+from fnopt._storage import Kind, PathLike, on_disk
 from fnopt.interop.formats import _dcp, _safetensors, _torch
 from fnopt.interop.formats._files import DTYPES
 from fnopt.interop.formats._read import open_tree
@@ -31,11 +30,21 @@ FORMATS: dict[str, Callable[[Any, Path], None]] = {
     "safetensors": _safetensors.save,
 }
 FILE = Kind("file", False, lambda taken: taken.path.is_file())
-_DCP = Kind("DCP folder", True, lambda taken: (taken.path / _dcp.METADATA).is_file())
-_MODEL = Kind("folder of one model", True, lambda taken: _is_model(taken.path))
 _WEIGHTS = "{}.safetensors", "{}-*-of-*.safetensors", "{}.safetensors.index.json"
 _MESSAGE_BYTES = 4096
 _ERROR_CHARACTERS = 300  # JSON needs at most 12 bytes for a character.
+
+
+def folder_kind(noun: str, is_one: Callable[[Path], bool], written: Sequence[str]) -> Kind:
+    """Returns a kind of folder, of which an overwrite replaces the files that match `written`."""
+
+    def written_files(_: object, files: set[str]) -> set[str]:
+        return {name for name in files if any(fnmatchcase(name, x) for x in written)}
+
+    return Kind(noun, True, lambda taken: is_one(taken.path), written_files=written_files)
+
+
+_DCP = folder_kind("DCP folder", _dcp.is_dcp, ("*.distcp", "*.metadata"))
 
 
 def write(
@@ -83,56 +92,29 @@ def write(
         map_leaves(_check_leaf, tree)
         _check_order(tree)
 
-        def publish_tree(tree: Any) -> None:
-            folder, save = location.current().path, FORMATS[format]
-            kind, replaced = (_DCP, ["*.distcp", "*.metadata"]) if format == "dcp" else (FILE, [])
-            may_replace = overwrite
-            is_folder = max_shard_size is not None or folder.is_dir() or str(path).endswith("/")
-            if format == "safetensors" and is_folder:
-                # PEFT loads an adapter only from a single file.
-                is_adapter = (folder / "adapter_config.json").is_file()
-                stem, most = ("adapter_model", math.inf) if is_adapter else ("model", max_bytes)
-                save = functools.partial(_safetensors.save_shards, max_bytes=most, stem=stem)
-                kind, replaced = _MODEL, [pattern.format(stem) for pattern in _WEIGHTS]
-                may_replace |= not any(any(folder.glob(pattern)) for pattern in replaced)
+        is_folder = max_shard_size is not None or str(path).endswith("/")
+        kind, save = _DCP if format == "dcp" else FILE, FORMATS[format]
+        folder = location.current().path
+        if format == "safetensors" and (is_folder or folder.is_dir()):
+            # PEFT loads an adapter only from a single file.
+            is_adapter = (folder / "adapter_config.json").is_file()
+            stem, most = ("adapter_model", math.inf) if is_adapter else ("model", max_bytes)
+            save = functools.partial(_safetensors.save_shards, max_bytes=most, stem=stem)
+            weights = [pattern.format(stem) for pattern in _WEIGHTS]
+            kind = folder_kind("folder of one model", _is_model, weights)
+            overwrite |= not any(any(folder.glob(pattern)) for pattern in weights)
 
-            def fill(draft: Path) -> None:
-                save(tree, draft)
+        def publish(tree: Any) -> None:
+            with location.stage(kind, overwrite=overwrite) as draft:
+                save(tree, draft.path)
                 with naming("It could not be read again"):
-                    open_tree(draft)
-
-            publish(location, kind, fill, replaced, overwrite=may_replace)
+                    open_tree(draft.path)
+                draft.publish()
 
         if _is_spread(tree):
-            on_first_process(publish_tree, tree)
+            on_first_process(publish, tree)
         else:
-            publish_tree(tree)
-
-
-def publish(
-    location: DiskLocation,
-    kind: Kind,
-    fill: Callable[[Path], None],
-    replaced: Sequence[str],
-    *,
-    overwrite: bool,
-) -> None:
-    """Lets `fill` write a draft, and then moves it to `location` in one step.
-
-    Of a folder that is already there, the entries that match `replaced` are dropped. The rest
-    are the user's, and are carried over unless the draft has one of the same name.
-    """
-    with location.stage(kind, overwrite=overwrite) as draft:
-        fill(draft.path)
-        for old in location.path.iterdir() if location.path.is_dir() else ():
-            new = draft.path / old.name
-            if new.exists() or any(fnmatchcase(old.name, pattern) for pattern in replaced):
-                continue
-            if old.is_dir() and not old.is_symlink():
-                shutil.copytree(old, new, symlinks=True)
-            else:
-                shutil.copy2(old, new, follow_symlinks=False)
-        draft.publish()
+            publish(tree)
 
 
 def _is_model(folder: Path) -> bool:

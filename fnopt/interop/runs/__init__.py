@@ -6,13 +6,13 @@ weight that each entry of the optimizer belongs to, and `Run` resumes the result
 
 import errno
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fnopt._common.errors import decoding
 from fnopt._storage import PathLike
 from fnopt.interop.formats import located
-from fnopt.interop.runs import _lightning, _trainer
+from fnopt.interop.runs import _deepspeed, _fsdp, _lightning, _loop, _trainer
 from fnopt.interop.runs._record import SavedRun, Source
 from fnopt.interop.runs._schedules import Schedule, UnknownScheduleError, rate_schedules
 
@@ -23,7 +23,7 @@ __all__ = ["Run", "Schedule", "describe", "read_run"]
 
 # A reader returns nothing for a path that is not in its layout. It returns several runs if the
 # files do not say which was trained, as with several PEFT adapters. The first to answer counts.
-_READERS: list[Callable[[Source], list[SavedRun]]] = [_trainer.read, _lightning.read]
+_READERS = [_trainer.read, _lightning.read, _deepspeed.read, _fsdp.read, _loop.read]
 
 
 def open_runs(source: Source) -> list[SavedRun]:

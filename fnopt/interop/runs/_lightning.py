@@ -4,20 +4,10 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from fnopt.interop.formats import FILE, revise
-from fnopt.interop.runs._record import (
-    Missing,
-    SavedRun,
-    Source,
-    StateDict,
-    Writer,
-    parse_optimizer,
-    updated_optimizer,
-    with_numbers,
-)
-from fnopt.interop.runs._schedules import Clock, Scheduler, position
+from fnopt.interop.formats import FILE, open_tree, revise
+from fnopt.interop.runs import _record
+from fnopt.interop.runs._record import Missing, SavedOptimizer, SavedRun, Source, StateDict, Writer
+from fnopt.interop.runs._schedules import Clock, Scheduler, advanced, position
 
 # With `WeightAveraging`, "state_dict" has the average, and this key has the trained weights.
 _LIVE_WEIGHTS = "current_model_state"
@@ -48,27 +38,33 @@ class _Progress(NamedTuple):
 
 
 def read(source: Source) -> list[SavedRun]:
-    """Parses a `.ckpt` file."""
+    """Parses a `.ckpt` file, or the DCP folder of that name which a sharded strategy writes."""
     file, saved = source.path, source.tree
+    if saved and (file / "meta.pt").is_file():
+        shards = {
+            "state_dict": saved.get("state_dict", saved.get("model")),
+            "optimizer_states": [x for key, x in saved.items() if key.startswith("optimizer_")],
+        }
+        saved = open_tree(file := file / "meta.pt") | shards
     if "pytorch-lightning_version" not in saved:
         return []
     if not (states := saved.get("optimizer_states")):
         raise ValueError("It has only weights, as with `save_weights_only`. Use `interop.read`.")
     # `global_step` counts the steps of all optimizers together.
     step, uneven = divmod(saved["global_step"], len(states))
-    if uneven or (len(states) > 1 and not all(_took_every_step(x, step, saved) for x in states)):
-        raise ValueError("Its optimizers do not step together, and here they would.")
-
     progress = _progress(saved.get("loops", {}).get("fit_loop", {}), step, source.steps_per_epoch)
     schedulers = [
         Scheduler(state, _clock(position(state), step, progress, source.steps_per_epoch))
-        for state in with_numbers(saved["lr_schedulers"])
+        for state in _record.with_numbers(saved["lr_schedulers"])
     ]
     owned = list(zip(_owners(len(schedulers), states), schedulers, strict=True))
     optimizers = [
-        parse_optimizer(state, [scheduler for owner, scheduler in owned if owner == i])
+        _record.parse_optimizer(state, [scheduler for owner, scheduler in owned if owner == i])
         for i, state in enumerate(states)
     ]
+    if uneven or (states[1:] and not all(_took_every_step(x, step, saved) for x in optimizers)):
+        raise ValueError("Its optimizers do not step together, and here they would.")
+
     writer: Writer | str = "it is from before Lightning 2, whose counters are not known"
     if progress:
         writer = Writer(FILE, functools.partial(_save, file, step, progress, owned))
@@ -84,11 +80,10 @@ def read(source: Source) -> list[SavedRun]:
     return [SavedRun("Lightning", step, weights, optimizers, writer, missing=missing)]
 
 
-def _took_every_step(optimizer: StateDict, step: int, saved: StateDict) -> bool:
+def _took_every_step(optimizer: SavedOptimizer, step: int, saved: StateDict) -> bool:
     """Whether an optimizer's own count is `step`, less any steps that a loss scaler skipped."""
-    counts = (np.asarray(entry["step"]) for entry in optimizer["state"].values() if "step" in entry)
-    taken = max(counts, default=step)
-    return bool(taken == step or (taken < step and "MixedPrecision" in saved))
+    taken = max(optimizer.steps(), default=step)
+    return taken == step or (taken < step and "MixedPrecision" in saved)
 
 
 def _progress(loop: StateDict, step: int, given_length: int | None) -> _Progress | None:
@@ -150,14 +145,14 @@ def _save(
 
     def edit(old: StateDict) -> StateDict:
         states = [
-            scheduler.advanced(state, step, optimizers[owner]["param_groups"])
+            advanced(state, scheduler.steps_until(step), optimizers[owner]["param_groups"])
             for (owner, scheduler), state in zip(schedulers, old["lr_schedulers"], strict=True)
         ]
         key = _LIVE_WEIGHTS if _LIVE_WEIGHTS in old else "state_dict"
         new = old | {
             "global_step": step * len(optimizers),
-            key: old[key] | weights,
-            "optimizer_states": list(map(updated_optimizer, old["optimizer_states"], optimizers)),
+            key: weights,
+            "optimizer_states": list(map(_record.numbered, optimizers)),
             "lr_schedulers": states,
         }
         if step == saved_step:

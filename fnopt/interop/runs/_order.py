@@ -4,15 +4,10 @@ PyTorch's optimizers usually number their parameters. Where no names are recorde
 order is taken from the model, and then tested against the saved values.
 """
 
-import contextlib
-import dataclasses
-import importlib
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -21,9 +16,11 @@ import numpy as np
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape
-from fnopt.interop.formats import is_array, read_json
+from fnopt.interop.formats import is_array
 from fnopt.interop.mapping import bare
+from fnopt.interop.runs import _record, _transformers
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, StateDict
+from fnopt.interop.runs._transformers import Part
 from fnopt.optim.state_dict import names_by_key
 
 Names: TypeAlias = Sequence[str] | Sequence[Sequence[str]] | Mapping[int, str]
@@ -50,19 +47,22 @@ class NamedRun(NamedTuple):
     optimizers: list[SavedOptimizer]  # Those of `saved`, keyed by the weights' names.
     ties: dict[str, str]  # For each further name of a tied weight, the name that is trained.
     order: str  # Where the order came from.
+    parts: list[dict[Any, list[Part]]]  # For each key of each saved optimizer, its weights.
 
     def with_saved_keys(self, index: int, named: StateDict) -> StateDict:
         """Returns a state dict of `optimizers[index]` with the keys of the saved optimizer."""
-        saved = self.saved.optimizers[index]
-        keys, names = (
-            _flat(g["params"] for g in x.groups) for x in (saved, self.optimizers[index])
-        )
-        pairs = zip(keys, names, strict=True)
-        groups = zip(named["param_groups"], saved.groups, strict=True)
-        return {
-            "state": {key: named["state"][name] for key, name in pairs if name in named["state"]},
-            "param_groups": [new | {"params": old["params"]} for new, old in groups],
-        }
+        state = {}
+        for key, parts in self.parts[index].items():
+            if all(entries := [named["state"].get(part.name) for part in parts]):
+                slots = (slot for slot, x in entries[0].items() if np.ndim(x))
+                state[key] = entries[0] | {
+                    slot: _transformers.joined(parts, [x[slot] for x in entries]) for slot in slots
+                }
+        groups = zip(self.saved.optimizers[index].groups, named["param_groups"], strict=True)
+        merged = [
+            old | {k: new[k] for k in old if k in new and k != "params"} for old, new in groups
+        ]
+        return {"state": state, "param_groups": merged}
 
 
 def match(runs: list[SavedRun], names: Names | None, model: Any) -> NamedRun:
@@ -94,25 +94,38 @@ def _match(run: SavedRun, names: Names | None, model: Any) -> NamedRun:
         for optimizer in run.optimizers
         for group in optimizer.groups
     ]
-    recorded = [group.get("param_names", group["params"]) for group in groups]
-    if all(isinstance(name, str) for name in _flat(recorded)):
+    recorded: list[Any] = [group.get("param_names", group["params"]) for group in groups]
+    is_named, no_model = all(isinstance(name, str) for name in _flat(recorded)), ""
+    order = "state_dict" if model is None else "model="
+    given = None if names is None else _by_group(names, shapes)
+    # Names need no model, unless transformers converts them between the model and its file.
+    listed, in_file = recorded if is_named else given, {_plain_name(n, run) for n in run.weights}
+    is_settled = listed and all(_plain_name(name, run) in in_file for name in _flat(listed))
+    if model is None and run.config_folder and not is_settled:
+        try:
+            model = _transformers.build(run.config_folder, run.adapter)
+            order = "the model of config.json"
+        except Exception as error:  # Whatever a model's code raises, the remedy is the same.
+            no_model = f"{type(error).__name__}: {error!s:.300}"
+    if is_named:
         try:
             return _named(run, recorded, model, "the names in the file", "")
         except ValueError:  # They may be the names within a submodule.
             if names is None and model is None:
                 raise
-    if names is not None:
-        return _named(run, _by_group(names, shapes), model, "names=", "names= may be out of order.")
-    order = "state_dict" if model is None else "model="
-    if model is None and run.config_folder:
-        try:
-            model, order = _build(run.config_folder, run.adapter), "the model of config.json"
-        except Exception as error:  # Whatever a model's code raises, the remedy is the same.
-            raise ValueError(
-                "The optimizer only numbers its parameters, and the model cannot be built from "
-                f"its config ({type(error).__name__}: {error!s:.300}). {_REMEDY}"
-            ) from error
-    named = _named(run, _in_model_order(run, model, shapes), model, order, _REMEDY)
+    if given:
+        return _named(run, given, model, "names=", "names= may be out of order.")
+    if not no_model:
+        named = _named(run, _in_model_order(run, model, shapes), model, order, _REMEDY)
+    elif run.adapter and (found := _in_adapter_order(run)):
+        named = _named(
+            run, _by_group(dict(enumerate(found)), shapes), None, "the adapter's own files", _REMEDY
+        )
+    else:
+        raise ValueError(
+            "The optimizer only numbers its parameters, and the model cannot be built from its "
+            f"config ({no_model}). {_REMEDY}"
+        )
     if sum(map(_evidence_against, _evidence_tables(named))) > _CONCLUSIVE:
         raise ValueError(
             "The optimizer only numbers its parameters, and its moments show that they are not "
@@ -144,7 +157,7 @@ def _by_group(names: Names, shapes: Shapes) -> list[list[str]]:
 def _in_model_order(run: SavedRun, model: Any, shapes: Shapes) -> list[list[str]]:
     """Returns Trainer's own groups if they fit, or else the only groups that keep the order."""
     if model is None:
-        ties = _shared_arrays(run.weights)
+        ties = _record.shared_arrays(run.weights)
         order = {
             name: x.shape
             for name, x in run.weights.items()
@@ -154,11 +167,9 @@ def _in_model_order(run: SavedRun, model: Any, shapes: Shapes) -> list[list[str]
     else:
         params = dict(model.named_parameters())
         # An adapter's file has the true shapes of a vocabulary that was resized.
-        saved = {_plain_name(n, run.adapter): x for n, x in run.weights.items() if run.adapter}
-        order = {
-            n: tuple(saved.get(_plain_name(n, run.adapter), x).shape) for n, x in params.items()
-        }
-        grouped = _trainer_groups(model) if run.config_folder else []
+        saved = {_plain_name(n, run): x for n, x in run.weights.items() if run.adapter}
+        order = {n: tuple(saved.get(_plain_name(n, run), x).shape) for n, x in params.items()}
+        grouped = _transformers.trainer_groups(model) if run.config_folder else []
         if list(map(len, grouped)) == list(map(len, shapes)):
             pairs = zip(_flat(grouped), _flat(shapes), strict=True)
             if all(shape in (None, order[name]) for name, shape in pairs):
@@ -171,6 +182,45 @@ def _in_model_order(run: SavedRun, model: Any, shapes: Shapes) -> list[list[str]
             f"The optimizer only numbers its parameters, and they fit the model's {how}. {_REMEDY}"
         )
     return found[0]
+
+
+def _in_adapter_order(run: SavedRun) -> list[str] | None:
+    """Returns the optimizer's names without the base model, if the adapter's files settle them.
+
+    The tensors of one module follow each other, and the layers are taken to be in order. Modules
+    of one shape but different names, such as `q_proj` and `o_proj`, are told apart by the moments.
+    """
+    [optimizer], ties = run.optimizers, _record.shared_arrays(run.weights)
+    modules: dict[str, list[str]] = {}
+    for name in sorted(run.weights.keys() - ties.keys(), key=_natural):
+        modules.setdefault(name.partition(".lora_")[0], []).append(name)
+    by_shapes: dict[tuple[Shape, ...], list[list[str]]] = {}
+    for names in modules.values():
+        by_shapes.setdefault(tuple(run.weights[name].shape for name in names), []).append(names)
+    entries = [optimizer.state.get(key, {}) for key in _flat(g["params"] for g in optimizer.groups)]
+    shapes, order = list(map(_state_shape, entries)), [""] * len(entries)
+    for wanted in sorted(by_shapes, key=len, reverse=True):
+        candidates, size = by_shapes[wanted], len(wanted)
+        starts = [i for i in range(len(order)) if tuple(shapes[i : i + size]) == wanted]
+        if len(starts) not in (0, len(candidates)):
+            return None
+        if starts and len({re.sub(r"\d+", "", names[0]) for names in candidates}) > 1:
+            if size < 2:
+                return None
+            moments = [[x[optimizer.rule.slots[0]] for x in entries[i : i + 2]] for i in starts]
+            table = _evidence([names[:2] for names in candidates], run.weights, moments)
+            second, best = np.sort(table)[:, -2:].T
+            unclear = np.sum(best - second < _luck(table))  # One may follow from the others.
+            if unclear > 1 or len(set(table.argmax(-1))) < len(table):
+                return None
+            starts = [starts[j] for j in table.argmax(-1)]
+        for names, i in zip(candidates, starts, strict=False):
+            order[i : i + size], shapes[i : i + size] = names, [None] * size
+    return order if all(order) else None
+
+
+def _natural(name: str) -> list[str | int]:
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _assignments(order: Mapping[str, Shape], shapes: Shapes) -> list[list[list[str]]]:
@@ -204,46 +254,50 @@ def _assignments(order: Mapping[str, Shape], shapes: Shapes) -> list[list[list[s
 
 def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint: str) -> NamedRun:
     """Keys the optimizers by the weights' names, given the model's names for each group."""
-    ties = _shared_arrays(run.weights)
-    in_file = {_plain_name(name, run.adapter): ties.get(name, name) for name in run.weights}
+    ties = _record.shared_arrays(run.weights)
+    in_file = {_plain_name(name, run): ties.get(name, name) for name in run.weights}
     if model is not None:  # A safetensors file has a tied weight under any one of its names.
         params = model.named_parameters(remove_duplicate=False)
-        ids = {_plain_name(name, run.adapter): id(param) for name, param in params}
+        ids = {_plain_name(name, run): id(param) for name, param in params}
         by_id = {ids[name]: saved for name, saved in in_file.items() if name in ids}
         in_file = {name: by_id[i] for name, i in ids.items() if i in by_id} | in_file
-    found = {name: in_file.get(_plain_name(name, run.adapter), "") for name in _flat(groups)}
-    if unknown := [name for name, saved in found.items() if not saved]:
+    converted = _transformers.parts_in_file(model) if run.config_folder and not run.adapter else {}
+
+    def parts_of(name: str) -> list[Part]:
+        if converted.get(name) == []:
+            raise ValueError(f"transformers converts {name!r} in a way that fnopt cannot follow.")
+        if (parts := converted.get(name)) and all(part.name in run.weights for part in parts):
+            return parts
+        if saved := in_file.get(_plain_name(name, run)):
+            return [Part.whole(saved, np.shape(run.weights[saved]))]
         raise ValueError(
-            f"The optimizer has {listing(unknown, 5)}, which the weights lack. They are "
+            f"The optimizer has {name!r}, which the weights lack. They are "
             f"{listing(run.weights, 5)}. Pass names= as the weights are named."
         )
-    optimizers, remaining = [], iter(groups)
+
+    optimizers, all_parts, remaining = [], [], iter(groups)
     for optimizer in run.optimizers:
-        state, named_groups = {}, []
+        state: StateDict = {}
+        named_groups, parts = [], {}
         for group, names in zip(optimizer.groups, remaining, strict=False):
             for key, name in zip(group["params"], names, strict=True):
-                entry, shape = optimizer.state.get(key, {}), np.shape(run.weights[found[name]])
-                if (other := _state_shape(entry)) not in (None, shape):
+                entry, parts[key] = optimizer.state.get(key, {}), parts_of(name)
+                if (other := _state_shape(entry)) not in (None, shape := parts[key][0].param_shape):
                     raise ValueError(f"{name!r} is {shape}, but its state would be {other}. {hint}")
-                state |= {found[name]: entry} if entry else {}
+                state |= {part.name: part.of_entry(entry) for part in parts[key] if entry}
             settings = {key: value for key, value in group.items() if key != "param_names"}
-            named_groups.append(settings | {"params": [found[name] for name in names]})
-        optimizers.append(dataclasses.replace(optimizer, groups=named_groups, state=state))
-    return NamedRun(run, optimizers, ties | _copied_embeddings(run, optimizers, ties), order)
+            listed = [part.name for key in group["params"] for part in parts[key]]
+            named_groups.append(settings | {"params": listed})
+        optimizers.append(optimizer._replace(groups=named_groups, state=state))
+        all_parts.append(parts)
+    ties |= _copied_embeddings(run, optimizers, ties)
+    return NamedRun(run, optimizers, ties, order, all_parts)
 
 
-def _plain_name(name: str, adapter: str | None) -> str:
-    """Removes what wrappers add to a name, and what PEFT adds to it in the model or the file."""
-    tag = re.escape(adapter or "default")
-    added = rf"^base_model\.model\.|(?<=_vector)\.{tag}\.weight$|(\.modules_to_save)?\.{tag}\b"
-    return re.sub(added, "", bare(name))
-
-
-def _shared_arrays(weights: StateDict) -> dict[str, str]:
-    """Maps each further name of an array that is stored once to its first name."""
-    first: dict[LazyArray, str] = {}
-    arrays = {name: x for name, x in weights.items() if isinstance(x, LazyArray) and x.nbytes}
-    return {name: first[x] for name, x in arrays.items() if first.setdefault(x, name) != name}
+def _plain_name(name: str, run: SavedRun) -> str:
+    """Removes what PyTorch's wrappers and PEFT add to a name, in the model or in the file."""
+    name = _record.without_adapter(bare(name), run.adapter or "default")
+    return name.removeprefix("base_model.model.")
 
 
 def _copied_embeddings(
@@ -258,7 +312,8 @@ def _copied_embeddings(
     tables = {n: x for n, x in run.weights.items() if np.ndim(x) == 2 and _EMBEDDINGS.search(n)}
     for copy in sorted(tables.keys() - listed - known.keys()):
         for name in (n for n in tables if n in moments and tables[n].shape == tables[copy].shape):
-            rows, copied, moment = (_rows(x) for x in (tables[name], tables[copy], moments[name]))
+            arrays = tables[name], tables[copy], moments[name]
+            rows, copied, moment = (_last_rows(x, _CHANNELS) for x in arrays)
             if moment.any() and np.array_equal(rows, copied):
                 ties[copy] = name
     return ties
@@ -269,12 +324,17 @@ def _first_moments(optimizers: list[SavedOptimizer]) -> dict[str, LazyArray]:
     return {name: entry[slot] for slot, name, entry in entries if is_array(entry.get(slot))}
 
 
-def _rows(matrix: LazyArray, number: int = _CHANNELS, *, transposed: bool = False) -> np.ndarray:
-    """Reads the first rows of a matrix, or those of its transpose."""
+def _last_rows(matrix: LazyArray, number: int, *, transposed: bool = False) -> np.ndarray:
+    """Reads the last rows of a matrix, or those of its transpose."""
     rows, columns = matrix.shape
     sizes = (rows, min(number, columns)) if transposed else (min(number, rows), columns)
-    block = matrix.read(Chunk((0, 0), sizes)).astype(np.float32)
+    block = matrix.read(Chunk((rows - sizes[0], columns - sizes[1]), sizes)).astype(np.float32)
     return block.T if transposed else block
+
+
+def _is_conv1d(name: str, shape: Shape) -> bool:
+    """GPT-2 stores these matrices as (inputs, outputs)."""
+    return name.endswith(("c_fc.weight", "c_attn.weight")) and shape[0] < shape[1]
 
 
 def _evidence_tables(run: NamedRun) -> Iterator[np.ndarray]:
@@ -285,10 +345,11 @@ def _evidence_tables(run: NamedRun) -> Iterator[np.ndarray]:
     for _, names in itertools.groupby(matrices, lambda name: re.findall(r"\.\d+\.", name)):
         layer = list(names)
         while len(layer) > 1:
-            second = layer.pop()
-            shapes, is_lora = (weights[layer[-1]].shape, weights[second].shape), "lora_" in second
-            if shapes[0][0] == shapes[1][1] and (is_lora or shapes[0][1] == shapes[1][0]):
-                by_shape.setdefault((shapes, is_lora), []).append((layer.pop(), second))
+            second, first = layer.pop(), layer[-1]
+            a, b, is_lora = weights[first].shape, weights[second].shape, "lora_" in first
+            # LoRA's pair meets at its rank. Any other must lead back to the size that it began at.
+            if a[0] == b[1] if is_lora or _is_conv1d(first, a) else a[1] == b[0]:
+                by_shape.setdefault((a, b, is_lora), []).append((layer.pop(), second))
     for pairs in by_shape.values():
         # Both ends are kept, since a reversed order exchanges them.
         del pairs[_MOST_PAIRS // 2 : -_MOST_PAIRS // 2]
@@ -296,7 +357,7 @@ def _evidence_tables(run: NamedRun) -> Iterator[np.ndarray]:
 
 
 def _evidence(
-    pairs: Sequence[tuple[str, str]], weights: StateDict, moments: Sequence[Sequence[LazyArray]]
+    pairs: Sequence[Sequence[str]], weights: StateDict, moments: Sequence[Sequence[LazyArray]]
 ) -> np.ndarray:
     """Returns, at `[i, j]`, the evidence that `moments[j]` belong to the matrices `pairs[i]`.
 
@@ -306,13 +367,15 @@ def _evidence(
     moments, the two sums are unrelated. LoRA's matrices have nothing between them, so for them
     this holds for any row of the weights with any row of the moments.
     """
-    first = pairs[0][0]
-    is_lora = "lora_" in first
-    is_conv1d = "c_fc" in first and not is_lora and np.less(*weights[first].shape)  # As in GPT-2.
+    first, second = pairs[0]
+    is_lora, is_conv1d = "lora_" in first, _is_conv1d(first, weights[first].shape)
+    inner = weights[first].shape[is_conv1d], weights[second].shape[not is_conv1d]
+    number = min(_LORA_CHANNELS if is_lora else _CHANNELS, *inner)
 
     def channels(a: LazyArray, b: LazyArray) -> tuple[np.ndarray, np.ndarray]:
-        number = _LORA_CHANNELS if is_lora else _CHANNELS
-        return _rows(a, number, transposed=is_conv1d), _rows(b, number, transposed=not is_conv1d)
+        # A fused matrix ends with the part that feeds the next one: the values, or `up_proj`.
+        rows = _last_rows(a, number, transposed=is_conv1d)
+        return rows, _last_rows(b, number, transposed=not is_conv1d)
 
     moments_a, moments_b = map(np.stack, zip(*itertools.starmap(channels, moments), strict=True))
     table = []
@@ -341,69 +404,13 @@ def _agreement(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _evidence_against(table: np.ndarray) -> float:
     """Sums up how much better some weights fit other moments than the ones that they were given."""
     given, best = np.diagonal(table), table.max(-1)
-    luck = 2 * math.log(len(table)) + 1  # The best of many tries gets this much by chance.
-    return float(np.maximum(best - given - luck, 0)[best > 4 * given].sum())
+    return float(np.maximum(best - given - _luck(table), 0)[best > 4 * given].sum())
+
+
+def _luck(table: np.ndarray) -> float:
+    """Returns the evidence that chance seldom gives to the best of all the pairs in a table."""
+    return math.log(table.size) + 1
 
 
 def _flat(groups: Iterable[Iterable[Any]]) -> list[Any]:
     return [item for group in groups for item in group]
-
-
-# Trainer gives no weight decay to these names, nor to what is in an `nn.LayerNorm`.
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
-_PEFT_TASKS = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
-
-
-def _build(folder: Path, adapter: str | None) -> Any:
-    """Builds a checkpoint's model on the meta device, with no download and no remote code."""
-    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
-    fields = read_json(folder / "adapter_config.json") if adapter else {}
-    with warnings.catch_warnings(action="ignore"), _offline(), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(
-            fields["base_model_name_or_path"] if adapter else folder,
-            local_files_only=True,
-            trust_remote_code=False,
-            attn_implementation="eager",
-        )
-        name = (fields.get("auto_mapping") or {}).get("base_model_class")
-        name = name or _PEFT_TASKS.get(fields.get("task_type", "")) or config.architectures[0]
-        if issubclass(cls := getattr(transformers, name), transformers.PreTrainedModel):
-            model = cls(config)
-        else:
-            model = cls.from_config(config, trust_remote_code=False)
-        if not adapter:
-            return model
-        peft = importlib.import_module("peft")
-        settings = peft.PeftConfig.from_pretrained(str(folder), local_files_only=True)
-        # The other ways to initialize an adapter read the base model's values.
-        settings.inference_mode, settings.init_lora_weights = False, True
-        return peft.get_peft_model(model, settings, adapter)
-
-
-@contextlib.contextmanager
-def _offline() -> Iterator[None]:
-    """Some models fetch a part from the hub while they are built, whatever they are told."""
-    constants: Any = importlib.import_module("huggingface_hub.constants")
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
-
-
-def _trainer_groups(model: Any) -> list[list[str]]:
-    """Returns the names in Trainer's two param groups: with weight decay, and without."""
-    layer_norm = importlib.import_module("torch").nn.LayerNorm
-    norms = tuple(f"{n}." for n, module in model.named_modules() if isinstance(module, layer_norm))
-    groups: list[list[str]] = [[], []]
-    for name, param in model.named_parameters():
-        if param.requires_grad:
-            groups[bool(_NO_DECAY.search(name.lower())) or name.startswith(norms)].append(name)
-    return groups

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -11,11 +12,12 @@ import numpy as np
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._storage import Kind
-from fnopt.interop.formats import map_leaves, open_tree
+from fnopt.interop.formats import is_dcp, map_leaves, open_tree
+from fnopt.interop.runs import _quantized
 from fnopt.interop.runs._schedules import Scheduler
 
 if TYPE_CHECKING:
-    from fnopt.optim.state_dict import Rule
+    from fnopt.optim.rules import Rule
 
 StateDict: TypeAlias = dict[str, Any]
 
@@ -31,8 +33,8 @@ class Source:
 
     @functools.cached_property
     def tree(self) -> StateDict:
-        """The dict that the path holds if it is one file, parsed once for all readers."""
-        tree = open_tree(self.path) if self.path.is_file() else None
+        """The dict in a file or a DCP folder. It is parsed once for all the readers."""
+        tree = open_tree(self.path) if self.path.is_file() or is_dcp(self.path) else None
         return tree if isinstance(tree, dict) else {}
 
 
@@ -43,8 +45,7 @@ class Missing(NamedTuple):
     overrides: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedOptimizer:
+class SavedOptimizer(NamedTuple):
     """One PyTorch optimizer. The keys of `state` are those that its groups list as "params"."""
 
     rule: "Rule"
@@ -52,8 +53,9 @@ class SavedOptimizer:
     state: dict[Any, StateDict]
     schedulers: Sequence[Scheduler] = ()
 
-    def state_dict(self) -> StateDict:
-        return {"state": self.state, "param_groups": self.groups}
+    def steps(self) -> set[int]:
+        """Reads the distinct step counts of the parameters. SGD and Muon save none."""
+        return {int(np.asarray(x["step"]).item()) for x in self.state.values() if "step" in x}
 
 
 class Writer(NamedTuple):
@@ -63,11 +65,9 @@ class Writer(NamedTuple):
     # Takes a path, the step, the weights and each optimizer's state dict. It returns a
     # description of each thing that it could not bring up to that step.
     save: Callable[[Path, int, StateDict, list[StateDict]], list[str]]
-    replaced: Sequence[str] = ()  # The files of an older checkpoint that must not stay.
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedRun:
+class SavedRun(NamedTuple):
     """A training run as a reader found it."""
 
     framework: str
@@ -75,9 +75,10 @@ class SavedRun:
     weights: StateDict  # A tied weight is one array, which may have several names.
     optimizers: list[SavedOptimizer]
     writer: Writer | str  # A string says why the run cannot be written back.
-    settings: StateDict = dataclasses.field(default_factory=dict)  # Such as `max_grad_norm`.
+    settings: Mapping[str, Any] = {}  # Such as `max_grad_norm`.
     missing: Sequence[Missing] = ()
-    # Where Trainer's model is configured. Without it, `weights` is in the model's order.
+    # The folder that `save_pretrained` wrote the weights to, with the model's config. Without
+    # one, `weights` has the model's own tensors in the model's order.
     config_folder: Path | None = None
     adapter: str | None = None  # The name of the PEFT adapter that `weights` are of.
 
@@ -89,11 +90,14 @@ def parse_optimizer(
 
     `decoupled` is the kind of weight decay for an Adam whose groups do not record it.
     """
-    from fnopt.optim.state_dict import RULES, rule_of  # This is slow, and only a run needs it.
+    # These are slow to import, and only a run needs them.
+    from fnopt.optim.rules import RULES
+    from fnopt.optim.state_dict import rule_of
 
+    saved = _quantized.decoded(saved)
     groups, state = with_numbers(saved["param_groups"]), saved["state"]
     if decoupled is not None and "amsgrad" in groups[0]:
-        groups = [{DECOUPLED: decoupled} | group for group in groups]
+        groups = [group | {DECOUPLED: group.get(DECOUPLED, decoupled)} for group in groups]
     fields = {field for entry in state.values() for field in entry}
     # Without weight decay, Adam's groups fit AdamW too. Only their marker tells the two apart.
     marked = (
@@ -103,9 +107,12 @@ def parse_optimizer(
         and all(rule.markers.items() <= g.items() and not rule.mismatch(g) for g in groups)
     )
     if (rule := next(marked, rule_of(groups[0]))) is None or not fields <= {"step", *rule.slots}:
+        is_lion = "betas" in groups[0] and fields - {"step"} == {"exp_avg"}
+        is_lamb = not {"max_coeff", "grad_averaging", "trust_clip"}.isdisjoint(groups[0])
         raise ValueError(
-            f"Its optimizer is none of {', '.join(rule.title for rule in RULES.values())}: its "
-            f"state has {listing(fields) or 'nothing'}, and its groups have {listing(groups[0])}."
+            f"Its optimizer is {'like Lion, and ' * is_lion}{'like LAMB, and ' * is_lamb}none of "
+            f"{', '.join(rule.title for rule in RULES.values())}: its state has "
+            f"{listing(fields) or 'nothing'}, and its groups have {listing(groups[0])}."
         )
     return SavedOptimizer(rule, groups, state, schedulers)
 
@@ -120,10 +127,22 @@ def with_numbers(tree: Any, suffix: str = "") -> Any:
     return map_leaves(number, tree)
 
 
-def updated_optimizer(old: StateDict, new: StateDict) -> StateDict:
-    """An edit for `revise`: returns `old` with the state and the numeric settings of `new`."""
-    groups = [
-        was | {k: x for k, x in now.items() if k in was and isinstance(x, int | float | tuple)}
-        for was, now in zip(old["param_groups"], new["param_groups"], strict=True)
-    ]
-    return old | {"state": new["state"], "param_groups": groups}
+def numbered(saved: StateDict) -> StateDict:
+    """Returns a state dict that numbers its parameters, as an unsharded optimizer's does."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    number = {key: i for i, key in enumerate(keys)}
+    groups = [g | {"params": [number[key] for key in g["params"]]} for g in saved["param_groups"]]
+    return {"state": {number[key]: x for key, x in saved["state"].items()}, "param_groups": groups}
+
+
+def shared_arrays(weights: StateDict) -> dict[str, str]:
+    """Maps each further name of an array that is stored once to its first name."""
+    first: dict[LazyArray, str] = {}
+    arrays = {name: x for name, x in weights.items() if isinstance(x, LazyArray) and x.nbytes}
+    return {name: first[x] for name, x in arrays.items() if first.setdefault(x, name) != name}
+
+
+def without_adapter(name: str, adapter: str) -> str:
+    """Returns the name that a parameter of a PEFT model has in the adapter's file."""
+    tag = re.escape(adapter)
+    return re.sub(rf"(?<=_vector)\.{tag}\.weight$|(\.modules_to_save)?\.{tag}\b", "", name)

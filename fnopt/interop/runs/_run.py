@@ -12,7 +12,7 @@ from fnopt._common.errors import decoding, naming, raise_all, warn
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
 from fnopt._storage import PathLike, on_disk
-from fnopt.interop.formats import is_array, located, on_first_process, publish
+from fnopt.interop.formats import is_array, located, on_first_process
 from fnopt.interop.mapping import ParamMap, bare
 from fnopt.interop.runs import open_runs, summary
 from fnopt.interop.runs._order import NamedRun, Names, match
@@ -39,7 +39,7 @@ def read_run(
     adapter: str | None = None,
     steps_per_epoch: int | None = None,
 ) -> "Run":
-    """Opens a checkpoint of Hugging Face's Trainer, with or without PEFT, or of Lightning.
+    """Opens a checkpoint of Trainer, PEFT, Lightning, DeepSpeed, FSDP or a loop of one's own.
 
     PyTorch's optimizers number their parameters. The order comes from the names in the files,
     else from `names`, else from `model`. Failing those, it comes from the order of the saved
@@ -47,7 +47,7 @@ def read_run(
     download and no remote code. An order that comes from a model is tested against the moments.
 
     Args:
-        path: A folder such as `checkpoint-500`, or a `.ckpt` file.
+        path: A folder such as `checkpoint-500`, or a file such as `last.ckpt`.
         names: The parameters in the order in which the optimizer got them: one list, one for
             each group, or a dict by number. PEFT's `.default` may be left out.
         model: The torch module, with `requires_grad` as in the run. It may be on the meta device.
@@ -129,7 +129,7 @@ class Run:
             arrays = {name: x for name, x in self.weights.items() if is_array(x)}
             like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
         saved, optimizers = self._run.saved, self._run.optimizers
-        paired, settings = self._paired(like, mapping), saved.settings | overrides
+        paired, settings = self._paired(like, mapping), {**saved.settings, **overrides}
         missing = [x.message for x in saved.missing if overrides.keys().isdisjoint(x.overrides)]
         if "max_grad_norm" not in settings:
             missing.append("The clipping is not saved. Pass max_grad_norm=, which may be None.")
@@ -159,8 +159,9 @@ class Run:
         """Writes a checkpoint that the run's framework resumes at `state.count`.
 
         It has the new weights, optimizer state, scheduler position and counters. All else is
-        copied from the run's own files, which must still be there. It appears whole or not
-        at all. In a job of several processes all must call this, and the first writes.
+        copied from the run's own files, which must still be there. A run that was sharded or
+        quantized comes back unsharded, with float moments. It appears whole or not at all.
+        In a job of several processes all must call this, and the first writes.
 
         Args:
             path: The folder to write for Trainer, or the file for Lightning.
@@ -171,7 +172,9 @@ class Run:
             overwrite: Whether to replace a checkpoint at `path`. If that is the run's own,
                 this object then refers to the new one.
         """
-        run, writer = self._run, self._run.saved.writer
+        run = self._run
+        if isinstance(writer := run.saved.writer, str):
+            raise ValueError(f"This {run.saved.framework} run cannot go back, since {writer}.")
 
         def convert_and_publish(tree: tuple[dict[str, Any], StateDict]) -> None:
             if _version(self._path) != self._version:
@@ -181,11 +184,9 @@ class Run:
             new = self.weights | paired.params_to_torch(leaves)
             weights = {name: new[run.ties.get(name, name)] for name in run.saved.weights}
             optimizers = _to_torch(run, state_dict, paired, step)
-
-            def fill(draft: Path) -> None:
-                stale.extend(writer.save(draft, step, weights, optimizers))
-
-            publish(location, writer.kind, fill, writer.replaced, overwrite=overwrite)
+            with location.stage(writer.kind, overwrite=overwrite) as draft:
+                stale.extend(writer.save(draft.path, step, weights, optimizers))
+                draft.publish()
 
         if not hasattr(tx, "state_dict"):
             raise TypeError(
@@ -193,8 +194,6 @@ class Run:
                 "wraps the one that `resume` gave, pass that one, and its part of the state."
             )
         with naming(f"Cannot write {path}"):
-            if isinstance(writer, str):
-                raise ValueError(f"This {run.saved.framework} run cannot go back, since {writer}.")
             location, state_dict = on_disk(path), tx.state_dict(state, params)
             groups = state_dict["param_groups"]
             if foreign := [name for g in groups if "count" not in g for name in g["params"]]:
@@ -302,7 +301,7 @@ def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> l
     """Divides fnopt's state among the run's optimizers. What was not trained here is kept."""
     left, state_dicts = dict(ours["state"]), []
     for i, optimizer in enumerate(run.optimizers):
-        old = optimizer.state_dict()
+        old = {"state": optimizer.state, "param_groups": optimizer.groups}
         groups = mapping.optimizer_from_torch(old | {"state": {}})["param_groups"]
         taken = {name: left.pop(name) for g in groups for name in g["params"] if name in left}
         new = mapping.optimizer_to_torch(ours | {"state": taken}, old)

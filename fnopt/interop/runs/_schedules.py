@@ -222,7 +222,50 @@ TRAINER: dict[str, Formula] = {
     "warmup_stable_decay": _warmup_stable_decay,
 }
 
+
+def _deepspeed_warmup(t: Array, steps: int, kind: str) -> Array:
+    steps = max(steps, 2)
+    return jnp.minimum(t / steps if kind == "linear" else jnp.log1p(t) / math.log(steps), 1)
+
+
+def _warmup_decay(
+    t: Array,
+    total_num_steps: int | None = None,
+    warmup_min_lr: float = 0,
+    warmup_max_lr: float = 1e-3,
+    warmup_num_steps: int = 1000,
+    warmup_type: str = "log",
+) -> Array:
+    share, warmup = _deepspeed_warmup(t, warmup_num_steps, warmup_type), max(warmup_num_steps, 2)
+    if total_num_steps is not None:
+        share *= jnp.clip((total_num_steps - t) / max(total_num_steps - warmup, 1), 0, 1)
+    return _between(warmup_min_lr, warmup_max_lr, share)
+
+
+def _warmup_cosine(
+    t: Array,
+    base: float,
+    total_num_steps: int,
+    warmup_min_ratio: float = 0,
+    warmup_num_steps: int = 1000,
+    cos_min_ratio: float = 1e-4,
+    warmup_type: str = "log",
+) -> Array:
+    warmup = max(warmup_num_steps, 2)
+    rising = _between(warmup_min_ratio, 1, _deepspeed_warmup(t, warmup, warmup_type))
+    falling = _half_cosine(jnp.minimum(_progress(t + 1, warmup, total_num_steps), 1))
+    return base * jnp.where(t < warmup, rising, _between(cos_min_ratio, 1, falling))
+
+
+# The arguments of these are the "params" of the scheduler in DeepSpeed's config.
+DEEPSPEED: dict[str, Formula] = {
+    "WarmupLR": _warmup_decay,
+    "WarmupDecayLR": _warmup_decay,
+    "WarmupCosineLR": _warmup_cosine,
+}
+
 _FORMULAS: dict[str, Formula] = {
+    **DEEPSPEED,
     **_PYTORCH,
     **TRAINER,
     "OneCycleLR": _one_cycle,
@@ -261,12 +304,11 @@ class Scheduler(NamedTuple):
             return schedule
         return Schedule.of("clocked", schedule=schedule, **self.clock._asdict())
 
-    def advanced(self, state: State, count: int, groups: Sequence[State]) -> State:
-        """Returns `state` as it would be after `count` steps, with the rates of `groups`."""
+    def steps_until(self, count: int) -> int:
+        """Returns how often it steps before the optimizer's `count`, or 0 if that is not known."""
         if isinstance(self.clock, str):
-            return state
-        steps = (count + self.clock.shift) // self.clock.period - position(state)
-        return _advanced(state, steps, [group["lr"] for group in groups])
+            return 0
+        return (count + self.clock.shift) // self.clock.period - position(self.state)
 
 
 def rate_schedules(
@@ -373,7 +415,8 @@ def _combined(base: float, parts: Sequence[Schedule]) -> Schedule:
     return Schedule.of("ChainedScheduler", base=base, parts=tuple(parts))
 
 
-def _advanced(state: State, steps: int, rates: list[float]) -> State:
+def advanced(state: State, steps: int, groups: Sequence[State]) -> State:
+    """Returns a scheduler's state after further `steps`, which left the optimizer with `groups`."""
     if not steps:
         return state
     new = {
@@ -381,19 +424,19 @@ def _advanced(state: State, steps: int, rates: list[float]) -> State:
         **{key: state[key] + steps for key in ("last_epoch", "_step_count") if key in state},
     }
     if "_last_lr" in state:
-        new["_last_lr"] = rates
+        new["_last_lr"] = [group["lr"] for group in groups]
     if "_milestones" in state:
         # Each part counts from its own milestone, and stops before the next.
         now, starts = new["last_epoch"], [0, *state["_milestones"]]
         spans = zip(state["_schedulers"], starts, [*starts[1:], now + 1], strict=True)
         new["_schedulers"] = [
-            _advanced(part, min(now, end - 1) - start - position(part), rates)
+            advanced(part, min(now, end - 1) - start - position(part), groups)
             if now >= start
             else part
             for part, start, end in spans
         ]
     elif "_schedulers" in state:
-        new["_schedulers"] = [_advanced(part, steps, rates) for part in state["_schedulers"]]
+        new["_schedulers"] = [advanced(part, steps, groups) for part in state["_schedulers"]]
     elif {"T_0", "T_mult", "T_cur"} <= state.keys():
         now, first, growth = new["last_epoch"], state["T_0"], state["T_mult"]
         starts = _restart_positions(first, growth) if growth > 1 else [now - now % first]

@@ -1,37 +1,23 @@
 """Reads and writes a checkpoint of Hugging Face's Trainer, with a whole model or PEFT adapters."""
 
-import dataclasses
 import functools
+import glob
 import json
 import math
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fnopt._common.errors import decoding
 from fnopt._common.names import listing
-from fnopt._storage import Kind
-from fnopt.interop.formats import FORMATS, Placeholder, open_tree, read_json, revise
-from fnopt.interop.runs._record import (
-    Missing,
-    SavedOptimizer,
-    SavedRun,
-    Source,
-    StateDict,
-    Writer,
-    parse_optimizer,
-    updated_optimizer,
-    with_numbers,
-)
-from fnopt.interop.runs._schedules import (
-    TRAINER,
-    Clock,
-    Schedule,
-    Scheduler,
-    UnknownScheduleError,
-    argument_names,
-    position,
-)
+from fnopt.interop import formats
+from fnopt.interop.formats import FORMATS, Placeholder, open_tree, read_json
+from fnopt.interop.runs import _deepspeed, _fsdp, _record, _schedules
+from fnopt.interop.runs._record import Missing, SavedRun, Source, StateDict, Writer
+from fnopt.interop.runs._schedules import TRAINER, Clock, Schedule, Scheduler, UnknownScheduleError
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _OPTIMIZER, _SCHEDULER, _ADAPTER_CONFIG = "optimizer.pt", "scheduler.pt", "adapter_config.json"
@@ -45,7 +31,7 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _TRAINING_STATE = "*model*.safetensors*", "*model*.bin*", "optimizer*", "scheduler.*"
-_KIND = Kind("Trainer checkpoint", True, lambda taken: _is_checkpoint(taken.path))
+_SHARDED_STATE = "latest", "global_step*", "zero_to_*", "*_fsdp*", *_TRAINING_STATE
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -67,27 +53,69 @@ def read(source: Source) -> list[SavedRun]:
     progress, arguments = _progress(folder / _STATE), _arguments(folder / _ARGUMENTS)
     if any(folder.glob("rank*-optimizer.pt")):
         raise ValueError("It was saved with PyTorch/XLA's FSDP. Consolidate it with XLA's tools.")
-    if not (folder / _OPTIMIZER).exists():
+    if (folder / _OPTIMIZER).exists():
+        runs = _unsharded(folder, progress["global_step"], arguments)
+    elif not (runs := _deepspeed.read(source) or _fsdp.read(source)):
         raise ValueError(f"It has no {_OPTIMIZER}, as with `save_only_model`. Use `interop.read`.")
-    is_adamw = "adamw" in arguments.get("optim", "") or None
-    optimizer = parse_optimizer(open_tree(folder / _OPTIMIZER), decoupled=is_adamw)
-    optimizer, missing = _with_scheduler(optimizer, folder, progress, arguments)
-    settings = {}
-    if "max_grad_norm" in arguments:
-        settings["max_grad_norm"] = max(arguments["max_grad_norm"] or 0, 0) or None
+    return [_completed(run, folder, progress, arguments) for run in runs]
 
-    runs, step = [], progress["global_step"]
-    for file in _weight_files(folder):
-        weights, adapter = open_tree(file), None
-        if file.name.startswith("adapter"):
-            weights = _adapter_weights(weights, file.parent)
-            adapter = "default" if file.parent == folder else file.parent.name
-        save = functools.partial(_save, folder, file, optimizer)
-        run = SavedRun("Trainer", step, weights, [optimizer], Writer(_KIND, save, _TRAINING_STATE))
-        framework = "Trainer with PEFT" if adapter else "Trainer"
-        known = {"settings": settings, "missing": missing, "config_folder": file.parent}
-        runs.append(dataclasses.replace(run, framework=framework, adapter=adapter, **known))
+
+def _unsharded(folder: Path, step: int, arguments: StateDict) -> list[SavedRun]:
+    saved, optim = open_tree(folder / _OPTIMIZER), arguments.get("optim", "")
+    # torchao's Adam and AdamW look alike, and `optim` says nothing of a custom optimizer.
+    is_torchao = formats.is_array(saved["param_groups"][0]["lr"]) and "bit" not in optim
+    decoupled = ("adamw" in optim and not is_torchao) or None
+    optimizer = _record.parse_optimizer(saved, decoupled=decoupled)
+    # PEFT saves the adapter "default" in the folder itself, and each other one in a subfolder.
+    places = [folder, *sorted(path.parent for path in folder.glob(f"*/{_ADAPTER_CONFIG}"))]
+    runs = []
+    for file in filter(None, map(_weights_file, places)):
+        adapter = "default" if file.parent == folder else file.parent.name
+        run = SavedRun("", step, open_tree(file), [optimizer], "", config_folder=file.parent)
+        if not file.name.startswith("adapter"):
+            return [run]
+        runs.append(run._replace(adapter=adapter))
+    if not runs:
+        raise ValueError(f"It has no weights: none of {listing(_WEIGHTS)}.")
     return runs
+
+
+def _weights_file(folder: Path) -> Path | None:
+    return next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
+
+
+def _completed(run: SavedRun, folder: Path, progress: StateDict, arguments: StateDict) -> SavedRun:
+    """Adds what Trainer's own files record to a run's weights and optimizer."""
+    step, is_deepspeed = progress["global_step"], run.framework == "DeepSpeed"
+    may_skip_steps = arguments.get("fp16") or (folder / "scaler.pt").exists()
+    if run.step > step or (0 < run.step < step and not may_skip_steps):
+        raise ValueError(f"Its optimizer is from step {run.step}, but {_STATE} is from {step}.")
+    has_lora = any(".lora_" in name for name in run.weights)
+    if run.adapter or (run.framework and (has_lora or (folder / _ADAPTER_CONFIG).exists())):
+        run = _as_adapter(run, run.config_folder or folder)
+    if "max_grad_norm" in arguments and not is_deepspeed:  # That clips by its own config.
+        run = run._replace(
+            settings={"max_grad_norm": max(arguments["max_grad_norm"] or 0, 0) or None}
+        )
+
+    # Trainer's own optimizer has two groups. DeepSpeed drops an adapter's second, which is empty.
+    [optimizer] = run.optimizers
+    is_custom = len(optimizer.groups) != 2 - bool(run.adapter and is_deepspeed)
+    writer: Writer | str = _writer(folder, run)
+    if is_deepspeed and (optimizer.schedulers or is_custom):
+        writer = "Trainer cannot load the optimizer or the scheduler of DeepSpeed's config"
+    if (folder / _SCHEDULER).exists():
+        state = _record.with_numbers(open_tree(folder / _SCHEDULER))
+        formula = functools.partial(_schedule, state, arguments, progress["max_steps"])
+        # The scheduler is behind by the steps that a loss scaler skipped.
+        clock = Clock(_schedules.position(state) - step)
+        scheduler = Scheduler(state, clock, formula if "lr_lambdas" in state else None)
+        doubts = _doubts(state, arguments, progress, is_custom=is_custom and not is_deepspeed)
+        optimizers = [optimizer._replace(schedulers=[scheduler])]
+        run = run._replace(optimizers=optimizers, missing=[*run.missing, *doubts])
+    tools = " and ".join(filter(None, (run.framework, run.adapter and "PEFT")))
+    framework = f"Trainer with {tools}" if tools else "Trainer"
+    return run._replace(framework=framework, step=step, writer=writer)
 
 
 def _progress(path: Path) -> StateDict:
@@ -95,7 +123,7 @@ def _progress(path: Path) -> StateDict:
     kinds = {"global_step": int, "max_steps": int, "epoch": int | float | None}
     with decoding(repr(path.name)):
         for key, kind in kinds.items():
-            if not isinstance(progress.get(key), kind):  # type: ignore[arg-type]
+            if not isinstance(progress.get(key), kind):
                 raise ValueError(f"Its {key!r} must be a number, but is {progress.get(key)!r:.50}.")
     return progress
 
@@ -107,61 +135,39 @@ def _arguments(path: Path) -> StateDict:
     return {k: x.args[0] if isinstance(x, Placeholder) and x.args else x for k, x in fields}
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """PEFT saves the adapter "default" in the folder itself, and each other in a subfolder."""
-    adapters = sorted(path.parent for path in folder.glob(f"*/{_ADAPTER_CONFIG}"))
-    found = [
-        next((place / name for name in _WEIGHTS if (place / name).exists()), None)
-        for place in (folder, *adapters)
-    ]
-    if not any(found):
-        raise ValueError(f"It has no weights: none of {listing(_WEIGHTS)}.")
-    return found[:1] if found[0] and "adapter" not in found[0].name else list(filter(None, found))  # type: ignore[return-value]
-
-
-def _adapter_weights(weights: StateDict, folder: Path) -> StateDict:
-    is_tied = (config := folder / _ADAPTER_CONFIG).exists() and read_json(config).get(
-        "ensure_weight_tying"
-    )
-    if is_tied and any("lora_embedding" in name for name in weights):
+def _as_adapter(run: SavedRun, folder: Path) -> SavedRun:
+    """Gives an adapter's weights the names that they have in PEFT's file."""
+    config = read_json(folder / _ADAPTER_CONFIG) if (folder / _ADAPTER_CONFIG).exists() else {}
+    if config.get("ensure_weight_tying") and any("lora_embedding" in n for n in run.weights):
         raise ValueError(
             "With `ensure_weight_tying`, the LoRA matrices of its embedding and its head share "
             "their memory but have separate moments. No optimizer here can step them that way."
         )
+    # DeepSpeed saves the names that they have in the model.
+    weights = {_record.without_adapter(name, "default"): x for name, x in run.weights.items()}
     # After the vocabulary is resized, a module in `modules_to_save` is in the file twice.
     first = {name: name.replace(".modules_to_save.", ".") for name in weights}
     names = sorted(weights, key=lambda name: first[name] != name)
-    return {name: weights.get(first[name], weights[name]) for name in names}
+    weights = {name: weights.get(first[name], weights[name]) for name in names}
+    return run._replace(weights=weights, adapter=run.adapter or "default")
 
 
-def _with_scheduler(
-    optimizer: SavedOptimizer, folder: Path, progress: StateDict, arguments: StateDict
-) -> tuple[SavedOptimizer, list[Missing]]:
-    """Adds Trainer's scheduler, and returns the reasons to doubt that its formula holds."""
-    if not (folder / _SCHEDULER).exists():
-        return optimizer, []
-    state = with_numbers(open_tree(folder / _SCHEDULER))
-    step, total = progress["global_step"], progress["max_steps"]
-    formula = functools.partial(_schedule, state, arguments, total)
-    # The scheduler is behind by the steps that a loss scaler skipped.
-    clock = Clock(position(state) - step)
-    scheduler = Scheduler(state, clock, formula if "lr_lambdas" in state else None)
-    missing = []
-    if scheduler.formula and (name := arguments.get("lr_scheduler_type")) in TRAINER:
-        # Trainer's own optimizer has two groups, with the same rate.
-        same = [
-            math.isclose(x, arguments["learning_rate"], rel_tol=1e-6) for x in state["base_lrs"]
-        ]
-        if same != [True, True]:
-            text = (
-                "The run had its own optimizer, and may have had its own scheduler. Pass "
-                f"lr_lambda='trainer' if it used Trainer's {name!r}, and otherwise its function."
-            )
-            missing.append(Missing(text, ("lr", "lr_lambda")))
-        if "total" in argument_names(TRAINER[name]) and step >= total:
-            text = f"The schedule ended at step {total:,}. Pass lr=, or read an earlier checkpoint."
-            missing.append(Missing(text, ("lr", "lr_lambda")))
-    return dataclasses.replace(optimizer, schedulers=[scheduler]), missing
+def _doubts(
+    state: StateDict, arguments: StateDict, progress: StateDict, *, is_custom: bool
+) -> Iterator[Missing]:
+    """Yields the reasons why Trainer's formula may not hold, though it gives the saved rate."""
+    if "lr_lambdas" not in state or (name := arguments.get("lr_scheduler_type")) not in TRAINER:
+        return
+    if is_custom or not np.allclose(state["base_lrs"], arguments["learning_rate"], atol=0):
+        text = (
+            "The run had its own optimizer, and may have had its own scheduler. Pass "
+            f"lr_lambda='trainer' if it used Trainer's {name!r}, and otherwise its function."
+        )
+        yield Missing(text, ("lr", "lr_lambda"))
+    total = progress["max_steps"]
+    if "total" in _schedules.argument_names(TRAINER[name]) and progress["global_step"] >= total:
+        text = f"The schedule ended at step {total:,}. Pass lr=, or read an earlier checkpoint."
+        yield Missing(text, ("lr", "lr_lambda"))
 
 
 def _schedule(state: StateDict, arguments: StateDict, total: int, group: int) -> Schedule:
@@ -181,42 +187,51 @@ def _schedule(state: StateDict, arguments: StateDict, total: int, group: int) ->
         options["min_lr"] = options.pop("lr_end", 1e-7)
     if "min_lr" in options:
         options["min_lr_rate"] = options.pop("min_lr") / arguments["learning_rate"]
-    taken = argument_names(TRAINER[name])
+    taken = _schedules.argument_names(TRAINER[name])
     if unknown := options.keys() - taken:
         raise UnknownScheduleError(f"the lr_scheduler_kwargs {listing(unknown)} are not known")
     known = {"base": state["base_lrs"][group], "warmup": warmup, "total": total} | options
     return Schedule.of(name, **{key: known[key] for key in taken if key in known})
 
 
-def _save(
-    source: Path,
-    weights_file: Path,
-    saved: SavedOptimizer,
-    path: Path,
-    step: int,
-    weights: StateDict,
-    optimizers: list[StateDict],
-) -> list[str]:
-    [optimizer], file_of = optimizers, dict.fromkeys(weights, str(weights_file.relative_to(source)))
-    if weights_file.suffix == ".json":
-        file_of = read_json(weights_file)["weight_map"]
-    shards = dict.fromkeys(file_of.values())
-    # Only the content is copied, since the old files may be read-only, or links into a cache.
-    for old in sorted(filter(Path.is_file, source.rglob("*"))):
-        (new := path / old.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        if str(old.relative_to(source)) not in (*shards, _OPTIMIZER, _SCHEDULER, _STATE):
-            shutil.copyfile(old, new)
-    for shard in shards:
-        save = FORMATS["safetensors" if shard.endswith(".safetensors") else "torch"]
-        save({name: weights[name] for name in weights if file_of[name] == shard}, path / shard)
-    revise(source / _OPTIMIZER, path / _OPTIMIZER, lambda old: updated_optimizer(old, optimizer))
-    for scheduler in saved.schedulers:
-        advance = functools.partial(
-            scheduler.advanced, count=step, groups=optimizer["param_groups"]
+def _writer(source: Path, run: SavedRun) -> Writer:
+    """Returns the writer of an ordinary checkpoint, even for a sharded or a quantized run."""
+    default = source / ("adapter_model.safetensors" if run.adapter else "model.safetensors")
+    file = (run.config_folder and _weights_file(run.config_folder)) or default
+    file_of = dict.fromkeys(run.weights, str(file.relative_to(source)))
+    file_of = read_json(file)["weight_map"] if file.suffix == ".json" else file_of
+    names = [old.relative_to(source) for old in source.rglob("*") if old.is_file()]
+    # Only a sharded job could load its own files, so an ordinary checkpoint must not have them.
+    dropped = () if run.config_folder else _SHARDED_STATE
+    kept = [str(name) for name in names if not any(map(Path(name.parts[0]).match, dropped))]
+
+    def save(path: Path, step: int, weights: StateDict, optimizers: list[StateDict]) -> list[str]:
+        shards, progress = dict.fromkeys(file_of.values()), _progress(source / _STATE)
+        for name in kept:
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            # Only the content is copied, since an old file may be read-only, or a link.
+            if name not in (*shards, _OPTIMIZER, _SCHEDULER, _STATE):
+                shutil.copyfile(source / name, path / name)
+        for shard in shards:
+            write = FORMATS["safetensors" if shard.endswith(".safetensors") else "torch"]
+            write({name: weights[name] for name in weights if file_of[name] == shard}, path / shard)
+        groups = (optimizer := _record.numbered(optimizers[0]))["param_groups"]
+        if has_lost_group := run.framework == "DeepSpeed" and len(groups) == 1:
+            groups.append(groups[0] | {"params": [], "weight_decay": 0.0})
+        FORMATS["torch"](optimizer, path / _OPTIMIZER)
+
+        def advanced(state: StateDict) -> Any:
+            lists = {k: 2 * x for k, x in state.items() if isinstance(x, list) and has_lost_group}
+            return _schedules.advanced(state | lists, step - progress["global_step"], groups)
+
+        if (source / _SCHEDULER).exists():
+            formats.revise(source / _SCHEDULER, path / _SCHEDULER, advanced)
+        epoch = (progress.get("epoch") or 0) * step / max(progress["global_step"], 1)
+        text = json.dumps(
+            progress | {"global_step": step, "epoch": epoch}, indent=2, sort_keys=True
         )
-        revise(source / _SCHEDULER, path / _SCHEDULER, advance)
-    progress = _progress(source / _STATE)
-    epoch = (progress.get("epoch") or 0) * step / max(progress["global_step"], 1)
-    text = json.dumps(progress | {"global_step": step, "epoch": epoch}, indent=2, sort_keys=True)
-    (path / _STATE).write_text(text + "\n")
-    return []
+        (path / _STATE).write_text(text + "\n")
+        return []
+
+    written = *_TRAINING_STATE, *map(glob.escape, kept)
+    return Writer(formats.folder_kind("Trainer checkpoint", _is_checkpoint, written), save)

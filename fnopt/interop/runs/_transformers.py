@@ -1,0 +1,173 @@
+"""What only `transformers` knows of a model: its parameters' order, and their form in a file.
+
+These functions import torch, and are called only for a run whose optimizer has no usable names.
+"""
+
+import contextlib
+import importlib
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnopt._common.lazy import LazyArray
+from fnopt._common.tiling import Chunk, Shape, slices, whole
+from fnopt.interop.formats import read_json
+
+# Trainer gives no weight decay to these names, nor to what is in an `nn.LayerNorm`.
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+_PEFT_TASKS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def build(folder: Path, adapter: str | None) -> Any:
+    """Builds a checkpoint's model on the meta device, with no download and no remote code.
+
+    An adapter's base model must be in a local folder, or have its config in the hub's cache.
+    """
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    fields = read_json(folder / "adapter_config.json") if adapter else {}
+    with warnings.catch_warnings(action="ignore"), _offline(), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(
+            fields["base_model_name_or_path"] if adapter else folder,
+            revision=fields.get("revision"),
+            local_files_only=True,
+            trust_remote_code=False,
+            attn_implementation="eager",
+        )
+        name = (fields.get("auto_mapping") or {}).get("base_model_class")
+        name = name or _PEFT_TASKS.get(fields.get("task_type", "")) or config.architectures[0]
+        if issubclass(cls := getattr(transformers, name), transformers.PreTrainedModel):
+            model = cls(config)
+        else:
+            model = cls.from_config(config, trust_remote_code=False)
+        if not adapter:
+            return model
+        peft = importlib.import_module("peft")
+        settings = peft.PeftConfig.from_pretrained(str(folder), local_files_only=True)
+        # The other ways to initialize an adapter read the base model's values.
+        settings.inference_mode, settings.init_lora_weights = False, True
+        return peft.get_peft_model(model, settings, adapter)
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """Some models fetch a part from the hub while they are built, whatever they are told."""
+    constants: Any = importlib.import_module("huggingface_hub.constants")
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def trainer_groups(model: Any) -> list[list[str]]:
+    """Returns the names in Trainer's two param groups: with weight decay, and without."""
+    layer_norm = importlib.import_module("torch").nn.LayerNorm
+    norms = tuple(f"{n}." for n, module in model.named_modules() if isinstance(module, layer_norm))
+    groups: list[list[str]] = [[], []]
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            groups[bool(_NO_DECAY.search(name.lower())) or name.startswith(norms)].append(name)
+    return groups
+
+
+class Part(NamedTuple):
+    """A tensor of a model's file, as a box within a parameter, such as one expert of a stack."""
+
+    name: str
+    param_shape: Shape
+    box: Chunk
+    axes: tuple[int, ...]  # The parameter's axis for each of the tensor's. The box is 1 on others.
+
+    @classmethod
+    def whole(cls, name: str, shape: Shape) -> "Part":
+        return cls(name, shape, whole(shape), tuple(range(len(shape))))
+
+    def of_entry(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """Returns this part of each moment in a parameter's state, with the same count."""
+        return {field: self._of(x) if np.ndim(x) else x for field, x in entry.items()}
+
+    def _of(self, param: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            offsets = list(self.box.offsets)
+            for axis, start in zip(self.axes, chunk.offsets, strict=True):
+                offsets[axis] += start
+            view = self._as_box(out)
+            param.fill(Chunk(tuple(offsets), view.shape), view)
+
+        return LazyArray(tuple(self.box.sizes[axis] for axis in self.axes), param.dtype, fill)
+
+    def _as_box(self, values: np.ndarray) -> np.ndarray:
+        dropped = tuple(axis for axis in range(len(self.param_shape)) if axis not in self.axes)
+        return np.expand_dims(values.transpose(np.argsort(self.axes).tolist()), dropped)
+
+
+def joined(parts: Sequence[Part], tensors: Sequence[Any]) -> LazyArray:
+    """Returns the parameter that has `tensors` as its `parts`."""
+    shape, dtype = parts[0].param_shape, tensors[0].dtype
+
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        values = np.empty(shape, dtype)
+        for part, tensor in zip(parts, tensors, strict=True):
+            values[slices(part.box, whole(shape))] = part._as_box(np.asarray(tensor))
+        out[...] = values[slices(chunk, whole(shape))]
+
+    return LazyArray(shape, dtype, fill)
+
+
+def parts_in_file(model: Any) -> dict[str, list[Part]]:
+    """Returns the tensors that `save_pretrained` makes of each parameter.
+
+    It runs transformers' own conversion on the meta device, and keeps it from copying. Each result
+    is then a view of a parameter, whose offset and strides say which part it is. A parameter that
+    is converted in another way, such as by interleaving its rows, gets no parts.
+    """
+    if not hasattr(model, "save_pretrained"):
+        return {}
+    torch = importlib.import_module("torch")
+    try:
+        revert = importlib.import_module("transformers.core_model_loading").revert_weight_conversion
+    except ImportError:  # Before transformers 5, a file has the model's own tensors.
+        return {}
+
+    class NoCopies(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+        def __torch_function__(self, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
+            is_copy = function in (torch.Tensor.contiguous, torch.Tensor.clone)
+            return args[0] if is_copy else function(*args, **kwargs or {})
+
+    params = {name: torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
+    name_of = {id(x): name for name, x in params.items()}
+    found: dict[str, list[Part]] = {name: [] for name in params}
+    with NoCopies():
+        tensors = revert(model, params)
+    for saved_name, tensor in tensors.items():
+        if name := name_of.get(id(tensor if tensor._base is None else tensor._base)):
+            shape = tuple(params[name].shape)
+            found[name] += _part(saved_name, tensor, shape, params[name].stride())
+    covered = {name: sum(math.prod(x.box.sizes) for x in parts) for name, parts in found.items()}
+    return {name: found[name] if covered[name] == x.numel() else [] for name, x in params.items()}
+
+
+def _part(name: str, view: Any, shape: Shape, strides: Shape) -> list[Part]:
+    """Returns the part that a view is of a contiguous parameter, if it is a box."""
+    offsets = tuple(map(int, np.unravel_index(view.storage_offset(), shape)))
+    axes: list[int] = []
+    sizes = [1] * len(shape)
+    for size, stride in zip(view.shape, view.stride(), strict=True):
+        fitting = [i for i in range(len(shape)) if strides[i] == stride and i not in axes]
+        if (axis := next((i for i in fitting if offsets[i] + size <= shape[i]), None)) is None:
+            return []
+        axes.append(axis)
+        sizes[axis] = size
+    return [Part(name, shape, Chunk(offsets, tuple(sizes)), tuple(axes))]
