@@ -1,4 +1,4 @@
-"""Adam's two moments in a byte each. kernel/formats.h has the same code.
+"""Adam's two moments in a byte each. kernel/eight_bit.h has the same code.
 
 It is a storage format: checkpoints hold these bytes, so their meaning can never change.
 

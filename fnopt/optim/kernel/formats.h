@@ -1,4 +1,4 @@
-// The 16-bit floats and the 8-bit moments, converted with integer operations that compilers can vectorize.
+// The 16-bit floats, converted with integer operations that compilers can vectorize.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 #include <type_traits>
 
 // A loop is compiled once for each instruction set, with all that it calls inside it.
-#define FNOPT_INLINE inline __attribute__((always_inline))
+#define FNOPT_LAMBDA __attribute__((always_inline))
+#define FNOPT_INLINE inline FNOPT_LAMBDA
 
 namespace fnopt {
 
@@ -59,16 +60,16 @@ FNOPT_INLINE float RoundToFloat16(float x, uint32_t noise) {
   return x != x ? x : std::copysign(BitCast<float>(bits) - shift, x);
 }
 
-// Drops 16 bits after adding `carry`, which decides the direction of the rounding.
-FNOPT_INLINE BFloat16 ToBFloat16(float x, uint32_t carry) {
-  return static_cast<BFloat16>((x != x ? 0x7fc00000 : BitCast<uint32_t>(x) + carry) >> 16);
-}
-
 // Rounds to nearest even or, if kStochastic, by 16 bits of `noise`.
-template <class To, bool kStochastic, class From>
+//
+// The carry could turn a NaN into a number, but only one with a payload in its low 16 bits. Neither
+// the processor nor a BFloat16 makes such a NaN, so kFromBFloat16 spares the check.
+template <class To, bool kStochastic, bool kFromBFloat16 = false, class From>
 FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
   if constexpr (std::is_same_v<To, BFloat16>) {
-    return ToBFloat16(x, kStochastic ? noise : 0x7fff + ((BitCast<uint32_t>(x) >> 16) & 1));
+    const uint32_t bits = BitCast<uint32_t>(x);
+    const uint32_t carry = kStochastic ? noise : 0x7fff + ((bits >> 16) & 1);
+    return static_cast<BFloat16>((!kFromBFloat16 && x != x ? 0x7fc00000 : bits + carry) >> 16);
   } else if constexpr (std::is_same_v<To, Float16>) {
     return ToFloat16(kStochastic ? RoundToFloat16(x, noise) : x);
   } else {
@@ -76,56 +77,16 @@ FNOPT_INLINE To Narrow(From x, [[maybe_unused]] uint32_t noise) {
   }
 }
 
-// The code of _eight_bit.py, which explains it.
-namespace eight_bit {
-
-constexpr int32_t kOctave = 1 << 23, kOrigin = 61 * kOctave, kOffsetBits = 123 * kOctave;
-constexpr int32_t kFineFrom = 12, kFineOctaves = 54, kOctaves = 93, kNotFinite = -128;
-constexpr int32_t kInfinity = 0x7f800000, kMagnitude = 0x7fffffff;
-constexpr float kOffset = 1.0f / 16, kLargestGradient = 11585;
-
-// By value, since GCC turns std::clamp's references into branches.
-FNOPT_INLINE int32_t Clamp(int32_t x, int32_t low, int32_t high) {
-  x = x < low ? low : x;
-  return x > high ? high : x;
+// For integers. By value, since GCC turns the references of std::min and std::max into branches.
+template <class T>
+FNOPT_INLINE T Min(T a, T b) {
+  return a < b ? a : b;
 }
 
-FNOPT_INLINE float ClampGradient(float g) {
-  const float size = std::abs(g);
-  return (size > kLargestGradient) & (size < INFINITY) ? std::copysign(kLargestGradient, g) : g;
+template <class T>
+FNOPT_INLINE T Max(T a, T b) {
+  return a > b ? a : b;
 }
-
-FNOPT_INLINE int32_t BitsOf(int32_t v_code) {
-  return kOrigin + ((4 * v_code - 3 * Clamp(v_code - kFineFrom, 0, 4 * kFineOctaves)) << 21);
-}
-
-FNOPT_INLINE int32_t Unit(int32_t v_bits) { return ((v_bits >> 1) + (127 << 22)) & kInfinity; }
-
-FNOPT_INLINE void Decode(int32_t m_code, int32_t v_code, float& m, float& v) {
-  const int32_t v_bits = BitsOf(v_code);
-  const float size = (BitCast<float>((std::abs(m_code) << 19) + kOffsetBits) - kOffset) *
-                     BitCast<float>(Unit(v_bits));
-  m = m_code == kNotFinite ? NAN : m_code < 0 ? -size : size;
-  v = m_code == kNotFinite ? NAN : v_code == 0 ? 0 : BitCast<float>(v_bits);
-}
-
-FNOPT_INLINE void Encode(float m, float v, int32_t noise, int32_t& m_code, int32_t& v_code) {
-  const int32_t m_bits = BitCast<int32_t>(m) & kMagnitude, v_bits = BitCast<int32_t>(v) & kMagnitude;
-  const int32_t octaves = Clamp(v_bits - kOrigin, kOctave, kOctaves * kOctave);
-  const int32_t fine = Clamp(octaves - kFineFrom * kOctave, 0, kFineOctaves * kOctave);
-  v_code = v == 0 ? 0 : (octaves + 3 * fine + (noise << 7) + 64) >> 23;
-
-  const float size = std::abs(m) * BitCast<float>(254 * kOctave - Unit(BitsOf(v_code))) + kOffset;
-  m_code = (BitCast<int32_t>(size) - kOffsetBits + ((noise & 255) << 11) + 1024) >> 19;
-  m_code = m_code > 127 ? 127 : m_code;
-  m_code = m < 0 ? -m_code : m_code;
-
-  const bool finite = (m_bits > v_bits ? m_bits : v_bits) < kInfinity;
-  m_code = finite ? m_code : kNotFinite;
-  v_code = finite ? v_code : 255;
-}
-
-}  // namespace eight_bit
 
 // Reads one number, or two of 16 bits as one little-endian word. A shift and a mask widen a vector
 // of such words, where a vector of 16-bit numbers needs shuffles, which are slow in AVX2.

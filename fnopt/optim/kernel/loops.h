@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "eight_bit.h"
 #include "formats.h"
 #include "rules.h"
 
@@ -18,6 +19,13 @@ struct Leaf {
   uint32_t noise_key;
 };
 
+// Calls `visit` with each of 0 to kCount - 1. It is unrolled, so the loop around it vectorizes.
+template <size_t kCount, class Visit>
+FNOPT_INLINE void Each(Visit visit) {
+  visit(0);
+  if constexpr (kCount == 2) visit(1);
+}
+
 // P, G and M are the types in which the parameter, gradient and moments are stored.
 template <class Rule, class P, class G, class M, bool kStochastic, bool kMovesParam>
 struct Step {
@@ -25,71 +33,117 @@ struct Step {
   using Coefficients = typename Rule::Coefficients;
   static_assert(sizeof(Coefficients) <= sizeof(Leaf::coefficients));
   static constexpr size_t kMoments = Rule::kMoments;
+  static constexpr bool kAllBFloat16 = std::is_same_v<G, BFloat16> && sizeof(M) < 4;
+  // Stochastic rounding takes several short loops over this many elements, which stay in cache.
+  static constexpr size_t kTile = 512;
 
   static FNOPT_INLINE void Run(const Leaf& leaf, size_t begin, size_t end) {
-    if constexpr (std::is_same_v<G, BFloat16> && std::is_same_v<M, BFloat16>) {
-      const bool odd = (end - begin) % 2;
-      RunBy<2>(leaf, begin, end - odd);
-      if (odd) RunBy<1>(leaf, end - 1, end);
-    } else {
-      RunBy<1>(leaf, begin, end);
-    }
-  }
-
-  template <size_t kCount>
-  static FNOPT_INLINE void RunBy(const Leaf& leaf, size_t begin, size_t end) {
     Coefficients c;  // A copy, so that no store can alias it.
     std::memcpy(&c, leaf.coefficients, sizeof c);
-    Loop<kCount>(static_cast<P*>(leaf.param), static_cast<const G*>(leaf.grad),
-                 static_cast<M*>(leaf.moments[0]), static_cast<M*>(leaf.moments[1]),
-                 static_cast<M*>(leaf.moments[2]), leaf.grad_factor, c, leaf.noise_key, begin, end);
+    constexpr size_t kCount = kAllBFloat16 ? 2 : 1;
+    const size_t even_end = end - (end - begin) % kCount;
+    const size_t most = kStochastic ? kTile : end - begin;
+    for (size_t at = begin; at < even_end; at += most) {
+      Tile<kCount>(leaf, c, at, std::min(most, even_end - at));
+    }
+    if (even_end < end) Tile<1>(leaf, c, even_end, 1);
   }
 
   // Takes kCount elements at a time.
   template <size_t kCount>
-  static FNOPT_INLINE void Loop(P* __restrict param, const G* __restrict grad,
-                                M* __restrict first, M* __restrict second, M* __restrict third,
-                                T factor, const Coefficients& c, uint32_t key, size_t begin,
-                                size_t end) {
-    uint32_t position = key + static_cast<uint32_t>(begin);
-    for (size_t i = begin; i < end; i += kCount, position += kCount) {
-      auto p = Load<kCount>(param + i);
-      const auto g = Load<kCount>(grad + i);
-      std::array<M, kCount> x{}, y{}, z{};
-      if constexpr (kMoments > 0) x = Load<kCount>(first + i);
-      if constexpr (kMoments > 1) y = Load<kCount>(second + i);
-      if constexpr (kMoments > 2) z = Load<kCount>(third + i);
-
-      Update(p[0], Widen(g[0]) * factor, x[0], y[0], z[0], c, Mix(position));
-      if constexpr (kCount == 2) {
-        Update(p[1], Widen(g[1]) * factor, x[1], y[1], z[1], c, Mix(position + 1));
+  static FNOPT_INLINE void Tile(const Leaf& leaf, const Coefficients& c, size_t at, size_t size) {
+    const auto moment = [&](size_t k) FNOPT_LAMBDA {
+      return k < kMoments ? static_cast<M*>(leaf.moments[k]) + at : nullptr;
+    };
+    P* const param = static_cast<P*>(leaf.param) + at;
+    const G* const grad = static_cast<const G*>(leaf.grad) + at;
+    alignas(64) uint32_t noise[kCount][kTile / kCount];
+    if constexpr (kStochastic) {
+      uint32_t position = leaf.noise_key + at;
+      for (size_t i = 0; i < size / kCount; ++i, position += kCount) {
+        Each<kCount>([&](size_t k) FNOPT_LAMBDA { noise[k][i] = Mix(position + k); });
       }
-
-      if constexpr (kMoments > 0) Store(x, first + i);
-      if constexpr (kMoments > 1) Store(y, second + i);
-      if constexpr (kMoments > 2) Store(z, third + i);
-      if constexpr (kMovesParam) Store(p, param + i);
+    }
+    const T factor = leaf.grad_factor;
+    if constexpr (std::is_same_v<M, Code>) {
+      WithCodes<kCount>(param, grad, moment(0), moment(1), factor, c, noise, size);
+    } else {
+      WithFloats<kCount>(param, grad, moment(0), moment(1), moment(2), factor, c, noise, size);
     }
   }
 
-  static FNOPT_INLINE void Update(P& param, T grad, M& x, M& y, M& z, const Coefficients& c,
-                                  uint32_t noise) {
-    T moved;
-    if constexpr (std::is_same_v<M, Code>) {
-      T moments[kMostMoments] = {};
-      int32_t m_code = static_cast<int8_t>(x), v_code = static_cast<uint8_t>(y);
-      eight_bit::Decode(m_code, v_code, moments[0], moments[1]);
-      moved = Rule::Apply(c, Widen(param), eight_bit::ClampGradient(grad), moments);
-      eight_bit::Encode(moments[0], moments[1], noise & 0xffff, m_code, v_code);
-      x = static_cast<Code>(m_code), y = static_cast<Code>(v_code);
-    } else {
-      T moments[] = {Widen(x), Widen(y), Widen(z)};
-      moved = Rule::Apply(c, Widen(param), grad, moments);
-      if constexpr (kMoments > 0) x = Narrow<M, kStochastic>(moments[0], noise & 0xffff);
-      if constexpr (kMoments > 1) y = Narrow<M, kStochastic>(moments[1], noise & 0xffff);
-      if constexpr (kMoments > 2) z = Narrow<M, kStochastic>(moments[2], noise & 0xffff);
+  template <size_t kCount>
+  static FNOPT_INLINE void WithFloats(P* __restrict param, const G* __restrict grad,
+                                      M* __restrict first, M* __restrict second,
+                                      M* __restrict third, T factor, const Coefficients& c,
+                                      const uint32_t (&noise)[kCount][kTile / kCount],
+                                      size_t size) {
+    for (size_t i = 0, at = 0; i < size / kCount; ++i, at += kCount) {
+      auto p = Load<kCount>(param + at);
+      const auto g = Load<kCount>(grad + at);
+      std::array<M, kCount> x{}, y{}, z{};
+      if constexpr (kMoments > 0) x = Load<kCount>(first + at);
+      if constexpr (kMoments > 1) y = Load<kCount>(second + at);
+      if constexpr (kMoments > 2) z = Load<kCount>(third + at);
+      Each<kCount>([&](size_t k) FNOPT_LAMBDA {
+        const uint32_t bits = kStochastic ? noise[k][i] : 0;
+        T moments[] = {Widen(x[k]), Widen(y[k]), Widen(z[k])};
+        const T moved = Rule::Apply(c, Widen(p[k]), Widen(g[k]) * factor, moments);
+        x[k] = Narrow<M, kStochastic, kAllBFloat16>(moments[0], bits & 0xffff);
+        y[k] = Narrow<M, kStochastic, kAllBFloat16>(moments[1], bits & 0xffff);
+        z[k] = Narrow<M, kStochastic, kAllBFloat16>(moments[2], bits & 0xffff);
+        p[k] = Narrow<P, kStochastic, kAllBFloat16>(moved, bits >> 16);
+      });
+      if constexpr (kMoments > 0) Store(x, first + at);
+      if constexpr (kMoments > 1) Store(y, second + at);
+      if constexpr (kMoments > 2) Store(z, third + at);
+      if constexpr (kMovesParam) Store(p, param + at);
     }
-    if constexpr (kMovesParam) param = Narrow<P, kStochastic>(moved, noise >> 16);
+  }
+
+  template <size_t kCount>
+  static FNOPT_INLINE void WithCodes(P* __restrict param, const G* __restrict grad,
+                                     Code* __restrict m_codes, Code* __restrict v_codes, T factor,
+                                     const Coefficients& c,
+                                     const uint32_t (&noise)[kCount][kTile / kCount], size_t size) {
+    using namespace eight_bit;
+    alignas(64) BFloat16 sizes[kTile], units[kTile], vs[kTile];
+    alignas(64) uint16_t firsts[kTile], seconds[kTile];
+    alignas(64) float new_m[kCount][kTile / kCount], new_v[kCount][kTile / kCount];
+    for (size_t i = 0; i < size; ++i) {
+      Decode(static_cast<int8_t>(m_codes[i]), static_cast<uint8_t>(v_codes[i]), sizes[i], units[i],
+             vs[i]);
+    }
+    for (size_t i = 0, at = 0; i < size / kCount; ++i, at += kCount) {
+      auto p = Load<kCount>(param + at);
+      const auto g = Load<kCount>(grad + at);
+      const auto s = Load<kCount>(sizes + at), u = Load<kCount>(units + at);
+      const auto v = Load<kCount>(vs + at);
+      Each<kCount>([&](size_t k) FNOPT_LAMBDA {
+        T moments[kMostMoments] = {(Widen(s[k]) - kOffset) * Widen(u[k]), Widen(v[k])};
+        const T moved = Rule::Apply(c, Widen(p[k]), ClampGradient(Widen(g[k]) * factor), moments);
+        p[k] = Narrow<P, true, kAllBFloat16>(moved, noise[k][i] >> 16);
+        new_m[k][i] = moments[0], new_v[k][i] = moments[1];
+      });
+      Store(p, param + at);
+    }
+    for (size_t i = 0; i < size / kCount; ++i) {
+      std::array<uint16_t, kCount> halves;
+      Each<kCount>([&](size_t k) FNOPT_LAMBDA {
+        halves[k] = EncodeSecond(new_v[k][i], noise[k][i] & 0xffff) >> 16;
+      });
+      Store(halves, seconds + kCount * i);
+    }
+    for (size_t i = 0; i < size; ++i) units[i] = InverseUnit(seconds[i]);
+    for (size_t i = 0; i < size / kCount; ++i) {
+      const auto u = Load<kCount>(units + kCount * i);
+      std::array<uint16_t, kCount> halves;
+      Each<kCount>([&](size_t k) FNOPT_LAMBDA {
+        halves[k] = EncodeFirst(new_m[k][i], Widen(u[k]), noise[k][i]) >> 16;
+      });
+      Store(halves, firsts + kCount * i);
+    }
+    for (size_t i = 0; i < size; ++i) Finish(firsts[i], seconds[i], m_codes[i], v_codes[i]);
   }
 };
 

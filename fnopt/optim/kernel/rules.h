@@ -26,6 +26,13 @@ FNOPT_INLINE T Finite(T p) {
   return std::clamp(p, -std::numeric_limits<T>::max(), std::numeric_limits<T>::max());
 }
 
+// Raises a second moment to the smallest normal number. Compared as bits, a NaN passes.
+template <class T>
+FNOPT_INLINE T AtLeastNormal(T v) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return BitCast<T>(Max(BitCast<Bits>(v), BitCast<Bits>(std::numeric_limits<T>::min())));
+}
+
 struct AdamCoefficients {
   double has_momentum, one_minus_beta1, beta2, one_minus_beta2, eps;
   double weight_decay, shrinkage, step_size, rsqrt_correction2;
@@ -48,8 +55,7 @@ struct AdamW {
     m = FirstMoment(c, m, g);
     v = T(c.beta2) * v + T(c.one_minus_beta2) * g * g;
     peak = kAMSGrad ? Maximum(peak, v) : v;
-    constexpr T kTiny = std::numeric_limits<T>::min();
-    const T denominator = std::sqrt(peak < kTiny ? kTiny : peak) * T(c.rsqrt_correction2) + T(c.eps);
+    const T denominator = std::sqrt(AtLeastNormal(peak)) * T(c.rsqrt_correction2) + T(c.eps);
     return p * T(1 - c.shrinkage) - T(c.step_size) * m / denominator;
   }
 };
