@@ -9,6 +9,8 @@ from fnopt._common.names import PyTree, flatten
 
 Carry = TypeVar("Carry")
 
+SCOPE = "scan_layers"  # `step_in_backward` finds the scan in a traced loss by this name.
+
 
 def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTree) -> Carry:
     """Runs `carry = f(carry, layer)` for each layer, and returns the last `carry`.
@@ -43,6 +45,6 @@ def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTre
     def body(carry: Carry, rows: dict[int, jax.Array]) -> tuple[Carry, None]:
         return f(carry, structure.unflatten(rows.get(i, x) for i, x in enumerate(leaves))), None
 
-    with jax.named_scope("scan_layers"):
+    with jax.named_scope(SCOPE):
         # The loop already keeps XLA from merging the two computations of a layer.
         return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), carry, stacks)[0]
