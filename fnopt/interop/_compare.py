@@ -42,7 +42,7 @@ class Comparison:
     _table: Table
 
     def __repr__(self) -> str:
-        return self._table.text()
+        return self._table.text().rstrip()
 
     def _repr_html_(self) -> str:
         return self._table.html()

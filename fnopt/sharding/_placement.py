@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence, Set
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Placement(NamedTuple):
     gathered: NamedSharding
     reason: str | None  # Why the parameter is not split over its unit's axes.
 
-    def gather(self, x: Array, dtype: DTypeLike | None) -> Array:
+    def gather(self, x: Any, dtype: DTypeLike | None) -> Array:
         """Gathers the parameter, or one layer of it, and sends its gradient back in shards."""
         stored_dtype, sliced = x.dtype, len(self.shape) - x.ndim
 
@@ -151,10 +151,11 @@ def place(
     state = whole if unit.strategy == "replicate" else split
     if unit.strategy in ("replicate", "optimizer_state"):
         split, gathered, reason = whole, whole, f"strategy {unit.strategy!r}"
-    return Placement(shape, *(_sharding(mesh, x) for x in (split, state, gathered)), reason)
+    stored = _sharding(mesh, split), _sharding(mesh, state)
+    return Placement(shape, *stored, _sharding(mesh, gathered), reason)
 
 
-def _constrained(x: Array, mesh: Mesh, entries: list[Axes]) -> Array:
+def _constrained(x: Array, mesh: Any, entries: list[Axes]) -> Array:
     """Reshards over the Explicit axes, and asks XLA for the sharding over the Auto axes."""
     if mesh.explicit_axes:
         explicit = [tuple(a for a in entry if a in mesh.explicit_axes) for entry in entries]

@@ -101,35 +101,22 @@ def report(compiled: jax.stages.Compiled) -> Report:
             "report needs jax.jit(step).lower(*args).compile(), "
             f"but it got a {type(compiled).__name__}."
         )
-    program, shards = _Program(compiled.as_text() or ""), _parameter_shards(compiled)
-    collectives = []
-    for sent, count in program.transfers(program.entry).items():
-        is_weight = any(_is_made_of(sent.shape, shard, sent.devices) for shard in shards)
-        facts = sent.kind, sent.dtype, sent.shape, count, round(count * sent.bytes), sent.line
-        collectives.append(Collective(*facts, is_weight))
-    collectives.sort(key=lambda c: -c.sent_bytes)
+    program = _Program(compiled.as_text() or "", _parameter_shards(compiled))
+    counts = program.collectives(program.entry).items()
+    totals = [c._replace(count=count, sent_bytes=count * c.sent_bytes) for c, count in counts]
+    totals.sort(key=lambda c: -c.sent_bytes)
     scratch = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-    total = sum(c.sent_bytes for c in collectives)
-    return Report(total, scratch, tuple(collectives), program.unknown_loops)
-
-
-class _Transfer(NamedTuple):
-    kind: str
-    dtype: str
-    shape: Shape
-    devices: int
-    bytes: float
-    line: str
+    return Report(sum(c.sent_bytes for c in totals), scratch, tuple(totals), program.unknown_loops)
 
 
 class _Program:
     """The text of a compiled HLO module."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, parameter_shards: set[Shape]) -> None:
         computations = _COMPUTATION.findall(text)
         self.entry = next(name for is_entry, name, _ in computations if is_entry)
-        self.unknown_loops = 0
-        self._bodies = {name: body for _, name, body in computations}
+        self.unknown_loops, self._shards = 0, parameter_shards
+        self._bodies = {name: _INSTRUCTION.findall(body) for _, name, body in computations}
         self._devices = math.prod(map(int, re.findall(r"num_partitions=(\d+)", text)[:1]))
         files = text.partition("\nFileNames\n")[2].partition("\n\n")[0]
         self._files = dict(re.findall(r'(\d+) "(.*)"', files))
@@ -138,30 +125,27 @@ class _Program:
         frames = re.findall(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text, re.M)
         self._frames = {int(key): (location, int(parent)) for key, location, parent in frames}
 
-    def transfers(self, computation: str) -> Counter[_Transfer]:
-        """Counts the transfers in one run of a computation, and in all that it calls."""
-        found: Counter[_Transfer] = Counter()
-        types = {}
-        for name, result, opcode, operands, attributes in _INSTRUCTION.findall(
-            self._bodies[computation]
-        ):
+    def collectives(self, computation: str) -> Counter[Collective]:
+        """Counts the collectives in one run of a computation, and in all that it calls."""
+        found, types = Counter[Collective](), {}
+        for name, result, opcode, operands, attributes in self._bodies[computation]:
             types[name], kind = result, opcode.removesuffix("-start")
             called = re.findall(r"%[\w.-]+", re.sub(r'"[^"]*"', "", attributes))
-            callees = [self.transfers(callee) for callee in called if callee in self._bodies]
+            callees = [self.collectives(callee) for callee in called if callee in self._bodies]
             if kind in _RING_COST:
                 arrays = [types[operand] for operand in re.findall(r"%[\w.-]+", operands)]
                 arrays = arrays[:1] if kind == "ragged-all-to-all" else arrays
                 found.update(self._sent(kind, " ".join(arrays), attributes))
             elif opcode == "conditional":
-                found += max(callees, key=lambda c: sum(t.bytes * n for t, n in c.items()))
+                found += max(callees, key=lambda c: sum(x.sent_bytes * c[x] for x in c))
             elif not opcode.endswith(("-done", "-update")):
-                inner = sum(callees, Counter[_Transfer]())
+                inner = sum(callees, Counter[Collective]())
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
                 self.unknown_loops += opcode == "while" and not trips and bool(inner)
-                found.update({t: n * int(trips[1]) if trips else n for t, n in inner.items()})
+                found.update({c: n * int(trips[1]) if trips else n for c, n in inner.items()})
         return found
 
-    def _sent(self, kind: str, types: str, attributes: str) -> Iterator[_Transfer]:
+    def _sent(self, kind: str, types: str, attributes: str) -> Iterator[Collective]:
         devices, line = self._group_size(attributes), self._line(attributes)
         for dtype, sizes in _ARRAY.findall(types):
             shape = [int(size) for size in sizes.split(",") if size]
@@ -169,7 +153,8 @@ class _Program:
             sent = math.prod(shape) * bits / 8 * _RING_COST[kind](devices)
             if kind == "all-gather":
                 shape[int(re.findall(r"dimensions=\{(\d+)", attributes)[0])] *= devices
-            yield _Transfer(kind, dtype, tuple(shape), devices, sent, line)
+            is_weight = any(_is_made_of(tuple(shape), shard, devices) for shard in self._shards)
+            yield Collective(kind, dtype, tuple(shape), 1, round(sent), line, is_weight)
 
     def _group_size(self, attributes: str) -> int:
         """XLA writes the groups of devices as lists, as a reshaped range, or as mesh axes."""

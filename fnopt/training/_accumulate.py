@@ -68,7 +68,7 @@ def accumulate(
 
             def backward() -> None:
                 # Each layer adds to the sum in place, so no second whole gradient ever exists.
-                pullback.with_refs(sums)(share.astype(value.dtype))  # type: ignore[attr-defined]
+                pullback.with_refs(sums)(share.astype(value.dtype))
 
             backward() if weight is None else jax.lax.cond(share != 0, backward, lambda: None)
             return None, (value, aux)

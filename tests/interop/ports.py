@@ -11,8 +11,7 @@ import optax
 import torch
 import transformers
 
-from fnopt import interop
-from fnopt.training import scan_layers
+from fnopt import interop, scan_layers
 
 LAYERS, WIDTH, HIDDEN, HEAD, EXPERTS, VOCABULARY, PADDED = 3, 32, 40, 8, 4, 29, 36
 FAULTY_LAYER = 1

@@ -1,6 +1,7 @@
 """A step that gathers its weights follows one device, and sends no activations."""
 
 from functools import partial
+from pathlib import Path
 
 import equinox as eqx
 import flax.linen as nn
@@ -11,8 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import fnopt
-from fnopt import checkpoint, sharding
-from fnopt.training import accumulate, scan_layers
+from fnopt import accumulate, checkpoint, scan_layers, sharding
 from tests.helpers import assert_close, assert_same_bits, make_mesh
 from tests.sharding import transformer
 from tests.sharding.helpers import assert_same_shardings, both_axis_types, shaped
@@ -65,6 +65,17 @@ def test_an_accumulated_transformer_follows_one_device(strategy, axis_types, siz
     assert_same_shardings(found[1], params)
 
 
+def test_the_manuals_step_sends_no_activations(capsys):
+    page = (Path(__file__).parents[2] / "docs/sharding.md").read_text("utf-8")
+    code = page.partition("```python")[2].partition("params, state, value = ")[0]
+    exec(code, {})
+    assert "weights" in (output := capsys.readouterr().out)
+    assert "ACTIVATIONS" not in output
+    exec(code.replace("plan.gather", "only_cast"), {"only_cast": transformer.only_cast})
+    assert "ACTIVATIONS" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_a_whole_step_sends_no_activations_and_would_without_gather():
     sizes, devices = transformer.Sizes(3, 96, 160, 4, 2, 200), jax.devices()[:4]
     gathered, left_to_xla = (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 import fnopt
-from fnopt.training import accumulate, scan_layers
+from fnopt import accumulate, scan_layers
 
 
 class Sizes(NamedTuple):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from fnopt import sharding
-from fnopt.training import accumulate
+from fnopt import accumulate, sharding
 from tests.helpers import assert_close, make_mesh
 
 RNG = np.random.default_rng(0)

@@ -211,14 +211,15 @@ class Link(NamedTuple):
 
 def pickled(link: Link) -> tuple:
     """Returns a link as plain data."""
-    return *link[:3], [(type(step).__name__, *astuple(step)) for step in link.operations]
+    steps: Any = link.operations
+    return *link[:3], [(type(step).__name__, *astuple(step)) for step in steps]
 
 
 def unpickled(param: str, *fields: Any) -> Link:
     """Reverses `pickled`, and reads the links that version 0.1.0 stored."""
     if isinstance(fields[2], list):
-        return Link(param, *fields[:2], tuple(globals()[kind](*x) for kind, *x in fields[2]))
-    axes, torch_shape, jax_shape, split, fuse, stack = (*fields, None, None, ())[:6]
+        return Link(param, fields[0], fields[1], tuple(globals()[n](*x) for n, *x in fields[2]))
+    axes, torch_shape, jax_shape, split, fuse, stack = (fields + ((),) * 3)[:6]
     link = Link(param, torch_shape, jax_shape, (Transpose(axes),))
     offsets, sizes, shape = [0] * len(axes), list(link.shape()), list(link.shape())
     if split:
