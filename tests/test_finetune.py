@@ -1,0 +1,86 @@
+"""Runs examples/finetune.py on the real DistilGPT2, which must be in Hugging Face's cache."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::(peft|transformers|torch)")]
+SCRIPT = Path(__file__).parents[1] / "examples" / "finetune.py"
+TEXT = "The quick zorble flimmed over the lazy grunk.\n\nA zorble flims."
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    for package in ("grain", "peft", "flax.nnx"):
+        pytest.importorskip(package, exc_type=ImportError)
+    from huggingface_hub import try_to_load_from_cache
+
+    if not (weights := try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")):
+        pytest.skip("distilbert/distilgpt2 has not been downloaded.")
+    return Path(weights).parent
+
+
+def finetune(pretrained, folder, *options, kill_when=None):
+    """Returns the output. With `kill_when`, the run is killed once that path exists."""
+    (text := folder.with_name("text.txt")).write_text(TEXT)
+    small = ["--rows", "1", "--length", "16", "--model", pretrained, "--dir", folder]
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, text, *small, *options],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "HF_HUB_OFFLINE": "1"},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        output = ""
+        for line in process.stdout:
+            output += line
+            if kill_when and kill_when.exists():
+                process.kill()
+    assert process.returncode == (-9 if kill_when else 0), output
+    return output
+
+
+def losses(output):
+    return {int(step): float(x) for step, x in re.findall(r"step +(\d+)  loss (\S+)", output)}
+
+
+def loss_of(model, pretrained):
+    import transformers
+
+    sentence = "<|endoftext|>" + TEXT.partition("\n")[0]
+    tokens = transformers.AutoTokenizer.from_pretrained(pretrained)(sentence, return_tensors="pt")
+    return model(tokens.input_ids, labels=tokens.input_ids).loss.item()
+
+
+def test_lora_survives_a_kill_and_peft_loads_it(pretrained, tmp_path):
+    import peft
+    import transformers
+
+    folder, options = tmp_path / "run", ["--lora", "4", "--save-every", "2", "--lr", "5e-3"]
+    first = finetune(
+        pretrained, folder, *options, "--steps", "99", kill_when=folder / "checkpoints/2"
+    )
+    assert "The models agree" in first
+    last = max(losses(first))
+    second = finetune(pretrained, folder, *options, "--steps", str(max(last, 8)))
+    assert "Resuming from step" in second
+    assert all(losses(first).get(step, loss) == loss for step, loss in losses(second).items())
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained)
+    before = loss_of(model, pretrained)
+    assert loss_of(peft.PeftModel.from_pretrained(model, folder / "model"), pretrained) < before - 1
+
+
+def test_full_tuning_exports_a_folder_for_from_pretrained(pretrained, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    finetune(pretrained, tmp_path / "run", "--steps", "3", "--lr", "1e-3")
+    tuned, info = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "run/model", output_loading_info=True
+    )
+    assert not any(info.values())
+    before = loss_of(AutoModelForCausalLM.from_pretrained(pretrained), pretrained)
+    assert loss_of(tuned, tmp_path / "run/model") < before - 1
