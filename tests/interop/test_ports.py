@@ -52,7 +52,7 @@ def test_a_right_port_has_the_same_logits_and_raises_no_alarm(kind, saved):
     assert (result.first, result.error < 1e-5) == (None, True)
 
 
-@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_trainer_run_goes_on_with_the_same_losses(kind, tmp_path):
     batches, losses = [], []
 
