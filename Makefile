@@ -1,6 +1,7 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
+BENCHMARK ?= accelerators
 
 # Installs leave bytecode to the first import, which then has to be free to keep it.
 unexport PYTHONDONTWRITEBYTECODE
@@ -53,7 +54,7 @@ accelerators: .venv-accelerators/compilers
 	PATH="$$(echo $(CURDIR)/.venv-accelerators/lib/*/site-packages/nvidia/cu13/bin):$$PATH" \
 		JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
 		TPU_WORKER_HOSTNAMES=localhost \
-		unshare -n .venv-accelerators/bin/python -m benchmarks.accelerators $(ARGS)
+		unshare -n .venv-accelerators/bin/python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 benchmark: .venv/dev
 	.venv/bin/python -m benchmarks.step $(ARGS)

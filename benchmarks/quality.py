@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 
 import fnopt
 from fnopt._common.tables import Table
-from fnopt.cli._demo import _model, _text
+from fnopt.cli import _demo
 from fnopt.tree import flatten, unflatten
 
 WEIGHT_DECAY, MAX_GRAD_NORM = 0.1, 1.0
@@ -40,12 +40,12 @@ class Task(NamedTuple):
 
 
 def demo():
-    train, held_out = _text.split(_text.read(None))
+    train, held_out = _demo.split_text(_demo.read_text(None))
     return Task(
-        lambda seed: _model.init(jax.random.key(seed)),
-        partial(_text.windows, train, _model.BATCH),
-        _model.loss,
-        [_text.windows(held_out, 512, 0)],
+        lambda seed: _demo.init(jax.random.key(seed)),
+        partial(_demo.windows, train, _demo.BATCH),
+        _demo.loss,
+        [_demo.windows(held_out, 512, 0)],
         lr=3e-3,
         steps=1000,
         seeds=3,
@@ -53,7 +53,8 @@ def demo():
 
 
 def distilgpt2():
-    from benchmarks import distilgpt2, gpt2_jax
+    from benchmarks import distilgpt2
+    from tests.interop import gpt2_jax
 
     model, weights = gpt2_jax.GPT2(**distilgpt2.SIZES), distilgpt2.weights()
     like, tokens = gpt2_jax.abstract_params(model), distilgpt2.tokens()
@@ -74,7 +75,7 @@ def with_fnopt(dtype, params, schedule, **options):
     """Returns the parameters, and a function from gradients to the next ones."""
     settings = {"weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM, **options}
     params = optax.tree.cast(params, dtype)
-    optimizer = fnopt.NamedOptimizer(params, lr=schedule, groups=[_model.NO_DECAY], **settings)
+    optimizer = fnopt.NamedOptimizer(params, lr=schedule, groups=[_demo.NO_DECAY], **settings)
 
     def step(grads, _count):
         optimizer.step(grads)
@@ -107,14 +108,13 @@ def with_torchao(params, schedule):
     return params, step
 
 
-stochastic = partial(with_fnopt, rounding="stochastic")
 # By the dtypes of the weights and of the moments.
 MODES = {
     "float32": partial(with_fnopt, "float32"),
-    "bfloat16-nearest": partial(with_fnopt, "bfloat16", state_dtype="bfloat16"),
-    "bfloat16": partial(stochastic, "bfloat16", state_dtype="bfloat16"),
-    "float32+int8": partial(stochastic, "float32", state_dtype="int8"),
-    "bfloat16+int8": partial(stochastic, "bfloat16", state_dtype="int8"),
+    "bfloat16-nearest": partial(with_fnopt, "bfloat16", state_dtype="bfloat16", rounding="nearest"),
+    "bfloat16": partial(with_fnopt, "bfloat16", state_dtype="bfloat16"),
+    "float32+int8": partial(with_fnopt, "float32", state_dtype="int8"),
+    "bfloat16+int8": partial(with_fnopt, "bfloat16", state_dtype="int8"),
 } | ({"torchao": with_torchao} if importlib.util.find_spec("torchao") else {})
 
 

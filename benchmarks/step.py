@@ -22,7 +22,7 @@ from benchmarks.contenders import (
     train_state,
     transform,
 )
-from benchmarks.measuring import speedup, take_turns
+from benchmarks.measuring import in_new_process, peak_mib, speedup, take_turns
 from benchmarks.options import parse_sections, parser_for
 from fnopt._common.tables import Table
 
@@ -95,7 +95,7 @@ def bfloat16(model, rounds):
     wide, narrow = random_tree(model), random_tree(model, "bfloat16")
     size, ours = sum(x.size for x in narrow.values()), {}
     for dtype in ("bfloat16", "int8"):
-        tx = fnopt.adamw(state_dtype=dtype, rounding="stochastic")
+        tx = fnopt.adamw(state_dtype=dtype)
         held = sum(x.nbytes for x in jax.tree.leaves((narrow, narrow, tx.init(narrow))))
         ours[f"{dtype} moments ({held / size:.1f})"] = transform(through_step, tx, narrow)
     peers = {
@@ -149,12 +149,29 @@ def compiling(model, _):
     print(Table("Tracing and compiling a donated step", header, rows).text(), end="\n\n")
 
 
+def peak_of_compile(leaves, is_step):
+    params = {f"w{i}": jax.ShapeDtypeStruct((32, 32), "float32") for i in range(leaves)}
+    tx = fnopt.adamw()
+    function = tx.step if is_step else lambda _, params, state: (params, state)
+    jitted = jax.jit(function, donate_argnums=(1, 2), keep_unused=True)
+    return peak_mib(jitted.lower(params, params, jax.eval_shape(tx.init, params)).compile)[0]
+
+
+def compile_memory(*_):
+    """The floor is a function that only returns the step's arguments."""
+    rows = [
+        (leaves, *(f"{in_new_process(peak_of_compile, leaves, x):.0f}" for x in (True, False)))
+        for leaves in (1000, 2000, 4000)
+    ]
+    print(Table("MiB to compile", ("leaves", "tx.step", "floor"), rows).text(), end="\n\n")
+
+
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="turns behind each median")
     parser.add_argument("--model", choices=MODELS, default="distilgpt2")
     sections, args = parse_sections(
-        parser, adamw, adam, sgd, adamax, bfloat16, clipping, small, compiling
+        parser, adamw, adam, sgd, adamax, bfloat16, clipping, small, compiling, compile_memory
     )
     model = MODELS[args.model]
     size = sum(map(math.prod, model.values()))

@@ -8,7 +8,7 @@ from flax import nnx
 
 from fnopt._common.names import PyTree
 from fnopt.flax._train_state import initial_state, initial_step
-from fnopt.optim.step import Metrics
+from fnopt.optim import Metrics
 from fnopt.optim.transforms import optimizer_of, step
 
 

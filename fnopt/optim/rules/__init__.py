@@ -9,9 +9,3 @@ from fnopt.optim.rules._sgd import SGD, SGDState
 RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamW(), Adam(), Adamax(), SGD(), Muon())}
 # Rules that share the name of a hyperparameter also share its check.
 HYPERPARAMETERS = {key: check for r in RULES.values() for key, check in r.hyperparameters.items()}
-
-
-def __getattr__(name: str) -> object:  # Moved names.
-    if name not in ("compute_dtype", "values_of"):
-        raise AttributeError(name)
-    return getattr(__import__("fnopt.optim.encoding", fromlist=[name]), name)
