@@ -104,6 +104,7 @@ def whole_step(small):
         "without gather": {"gather": transformer.only_cast},
         "accumulate": {"microbatches": 2},
         "optax.microbatch": {"microbatches": 2, "with_optax": True},
+        "step in backward": {"in_backward": True},
     }
     makers = {n: partial(make, n, **{"gather": plan.gather} | x) for n, x in variants.items()}
     runs, found = start("whole step", makers, lambda run: run(1))

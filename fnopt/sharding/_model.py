@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -57,10 +58,21 @@ def owners(state: PyTree, params: Mapping[str, Shaped]) -> dict[str, tuple[str, 
     return found
 
 
-def rebuilder(tree: PyTree) -> Callable[[Mapping[str, object]], PyTree]:
-    """Returns a function that gives `tree` other arrays, and keeps its classes and other leaves."""
+def rebuilder(tree: PyTree, live: bool = False) -> Callable[[Mapping[str, object]], PyTree]:
+    """Returns a function that gives `tree` other arrays, and keeps its classes and other leaves.
+
+    With `live`, the result shares the NNX Variables that a layer updates as it runs.
+    """
     state, merge = _split(tree)
-    return lambda arrays: merge(map_named(arrays.get, state))
+    nnx = sys.modules.get("flax.nnx")
+    shared = (nnx.RngState, nnx.BatchStat, nnx.Cache) if live and nnx else ()
+
+    def rebuild(arrays: Mapping[str, object]) -> PyTree:
+        new = map_named(arrays.get, state)
+        keep = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, shared))
+        return merge(keep(lambda old, new: old if isinstance(old, shared) else new, state, new))
+
+    return rebuild
 
 
 def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, PyTree]:

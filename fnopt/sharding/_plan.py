@@ -98,6 +98,7 @@ class Plan:
         Call it where the weights are used. XLA then sends weights and their gradients, and no
         activations. Axes of tensor parallelism stay. Inside `jax.checkpoint` or `scan_layers`,
         the weights are freed after the layer, and gathered again for the backward pass.
+        An NNX module's random state, batch statistics and caches are shared with the result.
 
         Args:
             tree: An array, subtree or module of the plan's tree, or a part of one. It may lack
@@ -126,7 +127,7 @@ class Plan:
             )
         placements = {leaf: self._placements[full_name(name, leaf)] for leaf in arrays}
         gathered = {leaf: placements[leaf].gather(x, dtype) for leaf, x in arrays.items()}
-        return _model.rebuilder(tree)(gathered)
+        return _model.rebuilder(tree, live=True)(gathered)
 
     def wrap(self, pattern: Selector, **overrides: Any) -> "Plan":
         """Returns a plan in which the subtrees that match are units with these options.

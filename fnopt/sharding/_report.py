@@ -127,15 +127,18 @@ class _Program:
 
     def collectives(self, computation: str) -> Counter[Collective]:
         """Counts the collectives in one run of a computation, and in all that it calls."""
-        found, types = Counter[Collective](), {}
-        for name, result, opcode, operands, attributes in self._bodies[computation]:
+        found, types, body = Counter[Collective](), {}, self._bodies[computation]
+        for name, result, opcode, operands, attributes in body:
             types[name], kind = result, opcode.removesuffix("-start")
             called = re.findall(r"%[\w.-]+", re.sub(r'"[^"]*"', "", attributes))
             callees = [self.collectives(callee) for callee in called if callee in self._bodies]
             if kind in _RING_COST:
-                arrays = [types[operand] for operand in re.findall(r"%[\w.-]+", operands)]
-                arrays = arrays[:1] if kind == "ragged-all-to-all" else arrays
-                found.update(self._sent(kind, " ".join(arrays), attributes))
+                names = re.findall(r"%[\w.-]+", operands)
+                arrays = [types[x] for x in (names[:1] if kind == "ragged-all-to-all" else names)]
+                # A collective of an argument has no line, but the instruction that uses it has.
+                users = (user for *_, used, user in body if f"{name}," in f"{used},")
+                line = self._line(attributes) or self._line(next(users, ""))
+                found.update(self._sent(kind, " ".join(arrays), attributes, line))
             elif opcode == "conditional":
                 found += max(callees, key=lambda c: sum(x.sent_bytes * c[x] for x in c))
             elif not opcode.endswith(("-done", "-update")):
@@ -145,8 +148,8 @@ class _Program:
                 found.update({c: n * int(trips[1]) if trips else n for c, n in inner.items()})
         return found
 
-    def _sent(self, kind: str, types: str, attributes: str) -> Iterator[Collective]:
-        devices, line = self._group_size(attributes), self._line(attributes)
+    def _sent(self, kind: str, types: str, attributes: str, line: str) -> Iterator[Collective]:
+        devices = self._group_size(attributes)
         for dtype, sizes in _ARRAY.findall(types):
             shape = [int(size) for size in sizes.split(",") if size]
             bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 8

@@ -107,6 +107,25 @@ def test_random_maps_agree_with_numpy(tmp_path):
             assert_boxes_agree(tensor, weights[name], rng)
 
 
+def test_a_map_that_version_0_1_0_pickled():
+    """Its links were `(name, axes, torch_shape, jax_shape, split, fuse, stack)`."""
+    weights = tensors({f"{i}.{p}": (2, 4) for i in range(2) for p in "ab"} | {"w": (5, 2)})
+    like = tensors({"ab": (2, 2, 2, 4), "x": (2, 3), "y": (2, 2)})
+    links = {
+        f"{i}.{p}": [("ab", (1, 0), (2, 4), (2, 2, 2, 4), None, (1, start, 4), ((0, i, 2),))]
+        for i in range(2)
+        for p, start in (("a", 0), ("b", 2))
+    }
+    links["w"] = [
+        ("x", (1, 0), (5, 2), (2, 3), (1, 0, 3), None, ()),
+        ("y", (1, 0), (5, 2), (2, 2), (1, 3, 2), None, ()),
+    ]
+    old = ParamMap.__new__(ParamMap)
+    old.__setstate__({"links": links, "names": list(weights), "unmatched": ((), ())})
+    rules = {"fuse": {"*.ab": ["*.a", "*.b"]}, "split": {"w": ["x", "y"]}, "stack": {"{i}.*": "*"}}
+    assert vars(old) == vars(ParamMap(weights, like, layouts={"*": "linear"}, **rules))
+
+
 def test_state_goes_through_the_same_links():
     params = MAP.params_from_torch(WEIGHTS, abstract(PARAMS))
     tx, state = fnopt.from_state_dict(MAP.optimizer_from_torch(saved := optimizer(WEIGHTS)), params)

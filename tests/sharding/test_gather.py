@@ -189,6 +189,25 @@ def test_modules(make):
     assert_close(found, jax.value_and_grad(partial(loss, lambda m, _: m))(arrays, X), 1e-5)
 
 
+def test_a_gathered_nnx_layer_updates_the_models_own_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make(key):
+        rngs = nnx.Rngs(key)
+        return nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    layers = jax.vmap(make)(jax.random.split(jax.random.key(0), 3))
+    plan = sharding.plan(layers, make_mesh(x=4))
+
+    def run(gather, layers):
+        layer = nnx.remat(lambda h, layer: gather(layer)(h))
+        scan = nnx.jit(nnx.scan(layer, out_axes=nnx.Carry))
+        return [scan(X, layers), scan(X, layers)], nnx.state(layers, nnx.BatchStat)
+
+    found = run(plan.gather, sharding.fully_shard(layers, plan))
+    assert_close(found, run(lambda layer: layer, layers), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("tree", "name", "message"),
     [

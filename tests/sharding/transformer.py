@@ -94,11 +94,15 @@ def count_tokens(batch):
     return batch["mask"].sum()
 
 
-def train_step(sizes, gather, tx, microbatches=1, dtype="float32", with_optax=False):
+def train_step(
+    sizes, gather, tx, microbatches=1, dtype="float32", with_optax=False, in_backward=False
+):
     loss_of = partial(loss, sizes, gather, dtype=dtype)
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, batch):
+        if in_backward:
+            return fnopt.step_in_backward(tx, loss_of, params, state, batch)
         differentiate = jax.value_and_grad(loss_of)
         if with_optax:
             rows, mean = len(batch["x"]) // microbatches, optax.microbatching.AccumulationType.MEAN
