@@ -3,6 +3,8 @@
 python -m benchmarks.checkpoint [SECTION ...] [--scale 0.1] [--repeats 5] [--dir FOLDER]
 """
 
+import functools
+import itertools
 import os
 import shutil
 import statistics
@@ -197,9 +199,70 @@ def replicas(folder, args):
         print(f"  process {rank}{held:8.0f}{written:8.0f}{held / written:8.2f}x")
 
 
+def staging(folder, args):
+    peak, size = in_new_process(_peak_of_saves, folder, large_shapes(args.scale))
+    print(f"Five background saves in a row held {peak:.0f} MiB, {peak / size:.2f}x one snapshot")
+
+
+def _peak_of_saves(folder, shapes):
+    tree = random_tree(shapes)
+    checkpoint.save(folder / "warm-up", 0)
+
+    def save_all():
+        saves = [checkpoint.save_async(folder / "same", tree, overwrite=True) for _ in range(5)]
+        return [save.result() for save in saves]
+
+    return peak_mib(save_all)[0], float32_bytes(shapes) / 2**20
+
+
+def kept(folder, args):
+    """Every step is a milestone, and is ranked."""
+    print("Milliseconds for a manager to save a small tree")
+    tree, medians = random_tree([(1024,)] * 10), []
+    for count in (3, max(3, round(2000 * args.scale))):
+        manager = checkpoint.Manager(folder / str(count), keep_every=1, keep_best=1, metric="loss")
+        save = functools.partial(manager.save, tree=tree, metrics={"loss": 0.5})
+        save(0)
+        for step in range(1, count):
+            shutil.copytree(folder / f"{count}/0", folder / f"{count}/{step}")
+        os.sync()
+        manager.resume(tree)
+        first, *later = (timed(save, count + step)[0] for step in range(1 + 3 * args.repeats))
+        medians.append(statistics.median(later))
+        text = f"{1e3 * medians[-1]:8.1f}{medians[-1] / medians[0]:8.2f}x"
+        print(f"  {count:5,} kept steps{text}, and {1e3 * first:.0f} for the first after a restart")
+
+
+def inside_orbax(folder, args):
+    import orbax.checkpoint as ocp
+
+    from fnopt.checkpoint import orbax
+
+    def save(manager, step, item):
+        manager.save(step, args=ocp.args.Composite(state=item))
+        manager.wait_until_finished()
+
+    print("Seconds for Orbax's manager to save: with orbax.Save, and with its StandardSave")
+    options, kinds = (
+        ocp.CheckpointManagerOptions(max_to_keep=1),
+        (orbax.Save, ocp.args.StandardSave),
+    )
+    for shapes in (large_shapes(args.scale), small_shapes(args.scale)):
+        tree, seconds = random_tree(shapes), {kind: [] for kind in kinds}
+        for step, kind in itertools.product(range(args.repeats), kinds):
+            with ocp.CheckpointManager(folder / "run", options=options) as manager:
+                seconds[kind].append(timed(save, manager, step, kind(tree))[0])
+            shutil.rmtree(folder / "run")
+            os.sync()
+        print(
+            f"  {describe(shapes):28}", *(f"{statistics.median(x):7.2f}" for x in seconds.values())
+        )
+
+
 def main():
     parser = parser_for(__doc__, repeats=3, disk=True)
-    sections, args = parse_sections(parser, large, small, memory, scaling, background, replicas)
+    functions = large, small, memory, scaling, background, replicas, staging, kept, inside_orbax
+    sections, args = parse_sections(parser, *functions)
     for section in sections:
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             section(Path(folder).resolve(), args)

@@ -4,6 +4,7 @@ python -m benchmarks.faults [SECTION ...]
 """
 
 import collections
+import signal
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,11 @@ def restarts(folder):
     print(f"50 restarts ended as an unbroken run does: {dict(soak.run(folder, 50))}")
 
 
+def loader(folder):
+    events = dict(soak.run(folder, 20, signals=(signal.SIGKILL,)))
+    print(f"Killed 20 times, a job saw each example once and ended as an unbroken one: {events}")
+
+
 def kills(folder):
     left = faults.kill_overwrites(folder / "kills", 100)
     print(f"{left.total()} kills during an overwrite left a whole checkpoint: {dict(left)}")
@@ -44,7 +50,9 @@ def flips(folder):
 
 
 def main():
-    sections, _ = parse_sections(parser_for(__doc__), interrupts, calls, restarts, kills, flips)
+    sections, _ = parse_sections(
+        parser_for(__doc__), interrupts, calls, restarts, loader, kills, flips
+    )
     for section in sections:
         with tempfile.TemporaryDirectory() as folder:
             section(Path(folder).resolve())

@@ -22,7 +22,6 @@ class Level(NamedTuple):
 
 
 LeafPath: TypeAlias = tuple[Level, ...]
-Step = Level  # Until interop imports `Level`.
 
 
 def flatten(tree: PyTree) -> dict[str, tuple[LeafPath, Any]]:

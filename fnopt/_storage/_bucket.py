@@ -118,6 +118,9 @@ class BucketLocation:
         self.client.check_credentials(f"{self.key}/")
         return dataclasses.replace(self, stamp=f"{token}-")
 
+    def sync(self) -> None:
+        """An object is durable once it is written."""
+
     def delete(self) -> None:
         folder, marked = _Folder(self), None
         while marked is None:
@@ -271,16 +274,16 @@ class BucketDraft:
 
     def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
         """Returns their names. A late write may undo a rival's, so the rival's are redone."""
+        written: set[str] = set()
         while True:
-            *views, (mark, content) = self._views.of_record(record).items()
-            if mark in listed:
-                self._folder.remove([mark])
-            self._folder.write(views)
-            self._folder.write([(mark, content)])
+            views = [*self._views.of_record(record).items()]
+            self._folder.remove(listed.intersection(dict(views[-1:])))
+            self._folder.write([*dict.fromkeys(written - dict(views).keys()).items(), *views[:-1]])
+            self._folder.write(views[-1:])
             previous, (record, _) = record, self._folder.record()
-            listed = {mark, *dict(views)}
+            listed = written = set(dict(views))
             if record == previous:
-                return listed
+                return written
 
     def _wrote(self, key: str) -> bool:
         return key.rpartition("/")[2].startswith(self._stamp)

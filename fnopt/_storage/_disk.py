@@ -111,6 +111,9 @@ class DiskLocation:
             raise OSError(errno.ENOENT, "All processes must save to one path on a shared disk.")
         return DiskLocation(draft)
 
+    def sync(self) -> None:
+        _sync_all(self.path)
+
     def delete(self) -> None:
         for path in (_sibling(self.path, "previous"), self.path):
             with contextlib.suppress(FileNotFoundError):
@@ -147,7 +150,7 @@ class DiskDraft:
         for name, content in (files or {}).items():
             (self.path / name).parent.mkdir(exist_ok=True)
             (self.path / name).write_bytes(content)
-        _sync_all(self.path)
+        _sync_all(self.path, self._kind.synced_prefixes)
         if not self.path.with_name("lock").exists():
             raise OSError(errno.ENOLCK, "Another writer took this one for dead, and cleared it.")
         target = self._target.path
@@ -341,10 +344,13 @@ def _remove(scratch: Path) -> None:
         logging.getLogger("fnopt.checkpoint").warning("Cannot delete %s: %s", scratch, error)
 
 
-def _sync_all(root: Path) -> None:
-    for path in (*root.rglob("*"), root):
-        if not path.is_symlink() and (path.is_file() or path.is_dir()):
-            _sync(path)
+def _sync_all(path: Path, skipped: tuple[str, ...] = ()) -> None:
+    """Syncs a file or a folder and all in it, except what has a name that starts as `skipped`."""
+    if not path.is_symlink() and (path.is_file() or path.is_dir()):
+        for inner in path.iterdir() if path.is_dir() else ():
+            if not inner.name.startswith(skipped):
+                _sync_all(inner, skipped)
+        _sync(path)
 
 
 def _sync(path: Path) -> None:

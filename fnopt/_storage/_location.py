@@ -59,6 +59,9 @@ class Location(Protocol):
     def join(self, token: str) -> Self:
         """The folder of the draft that another process has staged here."""
 
+    def sync(self) -> None:
+        """Makes what has been written in a draft's subfolder outlast a power cut."""
+
     def delete(self) -> None:
         """Deletes a folder, such that a kill never leaves half of it to be read."""
 
@@ -85,7 +88,7 @@ class Views(NamedTuple):
     """The files of a folder that only other programs need, and a bucket writes after the commit."""
 
     # Derives each file's bytes from `RECORD`. The last file marks the others as complete.
-    of_record: Callable[[bytes | None], dict[str, bytes | None]]
+    of_record: Callable[[bytes | None], dict[str, bytes]]
     # Whether a `Location` without `RECORD` holds a finished result of another program. That
     # program ignores the record, so no commit could replace its result atomically.
     is_foreign_result: Callable[[Any], bool]
@@ -101,6 +104,8 @@ class Kind(NamedTuple):
     # Given a `Location` and the relative paths of its files, those that its writer made. An
     # overwrite keeps the others. By default it replaces the whole folder.
     written_files: Callable[[Any, set[str]], set[str]] = lambda _, files: files
+    # How the names of those subfolders start that their own writers sync, and `publish` need not.
+    synced_prefixes: tuple[str, ...] = ()
 
     def check_replaceable(self, taken: Location, *, overwrite: bool) -> None:
         """Raises unless what is at `taken` may be replaced."""

@@ -8,12 +8,14 @@ from fnopt.checkpoint._save import save, save_async
 from fnopt.checkpoint.entries import ArrayMetadata, validate
 from fnopt.checkpoint.load_plan import LoadPlanner
 from fnopt.checkpoint.save_plan import SavePlanner
+from fnopt.checkpoint.stateful import PerProcess
 
 __all__ = [
     "ArrayMetadata",
     "Chunk",
     "LoadPlanner",
     "Manager",
+    "PerProcess",
     "Preemption",
     "SavePlanner",
     "load",

@@ -36,8 +36,9 @@ def load(
     Args:
         path: The checkpoint's folder, or its gs:// or s3:// URL.
         like: A template, which gives the result its structure, dtypes and shardings.
-            It holds arrays, `jax.ShapeDtypeStruct`s or Python values. Without it, the
-            result is plain containers of NumPy arrays.
+            It holds arrays, `jax.ShapeDtypeStruct`s, Python values or stateful objects, whose
+            states are set once all has been read. Without it, the result is plain
+            containers of NumPy arrays.
         keys: Names, prefixes or patterns to load. Other leaves of `like` stay as they are.
         rename: Maps a saved name to the wanted one, before `keys` applies. Without
             `like` the result is then a flat dict, as a name says nothing of structure.

@@ -19,6 +19,7 @@ from fnopt._common.names import PyTree, listing
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import exchange, format
 from fnopt.checkpoint._load import load, verify
+from fnopt.checkpoint._preemption import Timer
 from fnopt.checkpoint._resume import LoadFailedError, load_together
 from fnopt.checkpoint._save import Destination, Save
 from fnopt.checkpoint.exchange import JointCall
@@ -29,9 +30,9 @@ from fnopt.checkpoint.save_plan import SavePlanner
 class Manager:
     """A folder with a checkpoint per step, named as Orbax's `CheckpointManager` names them.
 
-    In a job of several processes, all of them call `save`, `save_async`, `resume` and `rewind`.
-    The other methods change nothing and wait for nobody, so another program may watch a run
-    through a `Manager` of its own. Leaving `with manager:` calls `wait`.
+    In a job of several processes, all of them call `should_save`, `save`, `save_async`, `resume`
+    and `rewind`. The other methods wait for nobody, so another program may watch a run through
+    a `Manager` of its own. Leaving `with manager:` calls `wait`.
 
     Each step records the arguments from `keep` to `mode`. One that is left out has the value
     that the run recorded, or in a new run its default. The newest step without a NaN is always
@@ -45,6 +46,8 @@ class Manager:
         metric: The name, among a step's `metrics`, of the one that ranks it.
         mode: Whether the lowest or the highest value of `metric` is the best. The default is
             `"min"`.
+        every: `should_save` is true at each multiple of this many steps.
+        every_seconds: `should_save` is also true once this long has passed since the last save.
     """
 
     def __init__(
@@ -56,7 +59,14 @@ class Manager:
         keep_best: int | EllipsisType = ...,
         metric: str | EllipsisType | None = ...,
         mode: Literal["min", "max"] | EllipsisType = ...,
+        every: int | None = None,
+        every_seconds: float | None = None,
     ) -> None:
+        if every is not None and operator.index(every) < 1:
+            raise ValueError(f"`every` must be at least 1, or None; got {every}.")
+        if every_seconds is not None and not every_seconds > 0:
+            raise ValueError(f"`every_seconds` must be positive, or None; got {every_seconds}.")
+        self._every, self._timer = every, Timer(every_seconds) if every_seconds else None
         arguments = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
         policy: dict[str, Any] = {name: value for name, value in arguments if value is not ...}
         Retention(**policy)  # It checks the arguments.
@@ -64,6 +74,19 @@ class Manager:
             self._run = RunFolder(locate(directory), **policy)
         self._background: JointCall | None = None
         self._last_save = _LastSave()
+
+    def should_save(self, step: SupportsIndex) -> bool:
+        """Whether `every` or `every_seconds` calls for a save. All processes get the same answer.
+
+        Each process calls this at every step. Only process 0's clock counts, and no message is
+        sent until its time is up.
+        """
+        if not self._every and not self._timer:
+            raise ValueError(
+                "Nothing says when to save. Give the Manager `every` or `every_seconds`."
+            )
+        is_time = bool(self._timer and self._timer.is_due(_number(step)))
+        return is_time or bool(self._every and _number(step) % self._every == 0)
 
     def save(
         self,
@@ -200,9 +223,13 @@ class Manager:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.close()
         self.wait()
 
     def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
+        if self._timer:
+            self._timer.restart()
         number, wanted = _number(step), self._run.policy.get("metric")
         if metrics is not None:
             metrics = _checked(metrics)

@@ -1,6 +1,6 @@
-"""Turns a signal to any process into one step at which all of them stop.
+"""Turns a signal or a timer on one process into one step at which all of them act.
 
-JAX has such a sync point too, but it hears only SIGTERM and fires only once.
+JAX has such a sync point for signals too, but it hears only SIGTERM and fires only once.
 """
 
 import atexit
@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Self, SupportsIndex
@@ -97,6 +98,37 @@ class Preemption:
 
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         threading.Thread(target=watch, name="fnopt-preemption", daemon=True).start()
+
+
+class Timer:
+    """Tells all processes at the same step that some seconds have passed on process 0's clock."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._start = seconds, math.inf
+        self._agreement: Agreement | None = None
+        self._due_step: int | None = None
+
+    def restart(self) -> None:
+        self._start = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Every process calls this at every step. The first call starts the timer."""
+        if step == self._due_step:
+            return True
+        self._start = min(self._start, now := time.monotonic())
+        self._agreement = self._agreement or Agreement("should_save")
+        if jax.process_index() == 0 and now - self._start >= self._seconds:
+            self._agreement.request()
+        if self._agreement.is_reached(step):
+            self._due_step = step
+            self.restart()
+            self.close()
+        return step == self._due_step
+
+    def close(self) -> None:
+        agreement, self._agreement = self._agreement, None
+        if agreement:
+            agreement.close()
 
 
 class Agreement:

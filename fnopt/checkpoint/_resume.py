@@ -56,6 +56,7 @@ def load_together(
         return (source := open_step()), LoadPlan(source.entries, like, **lenient)
 
     source, plan = on_all(make_plan)
+    plan.unread += getattr(source, "unreadable", [])
     is_strict = options.get("strict", options.get("keys") is None)
     shared = _worth_sharing(source, plan)
     digest = zlib.crc32(repr([(name, fill.target[:3]) for name, fill in shared.items()]).encode())
@@ -77,7 +78,7 @@ def load_together(
         rest = {name: fill for name, fill in plan.fills.items() if name not in shared}
         return loaded | read_leaves(source, plan, rest)
 
-    return plan.assemble(on_all(read_all))
+    return plan.assemble(on_all(read_all), confirm=lambda: call.together(lambda: None))
 
 
 def _worth_sharing(source: format.Source, plan: LoadPlan) -> dict[str, Fill]:

@@ -47,7 +47,9 @@ def save(
 
     Args:
         path: A new or empty folder, or its gs:// or s3:// URL.
-        tree: Any pytree of arrays, PRNG keys, numbers, strings and bytes.
+        tree: Any pytree of arrays, PRNG keys, numbers, strings and bytes. An object with
+            `state_dict` and `load_state_dict`, or `get_state` and `set_state`, is saved as its
+            state.
         overwrite: Whether to replace a checkpoint at `path`. Other files in its folder
             stay, and a folder that is no checkpoint is never replaced.
         planner: Chooses who writes replicated chunks, and may transform leaves.
@@ -114,6 +116,7 @@ class Save:
             arrays = self._plan.arrays.items()
             abstract = [name for name, x in arrays if isinstance(x, jax.ShapeDtypeStruct)]
             raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
+        self._item = format.ITEM if destination.is_step else ""
         self._writes: dict[str, list[Chunk]] = {}
         self._snapshot: collections.deque[np.ndarray] | None = None
 
@@ -170,7 +173,7 @@ class Save:
             cleanup.callback(self._release)
             together = self._call.together
             token, starts = together(self._check_not_abandoned, lambda _: self._stage(cleanup))
-            self._folder = self._location.join(token)
+            self._folder = self._location.join(token) / self._item
             make_root, merge = self._write_part, functools.partial(format.merge, self._folder)
             if starts:
                 spread = format.SpreadMerge(
@@ -205,7 +208,7 @@ class Save:
     def _stage(self, cleanup: contextlib.ExitStack) -> tuple[str, list[str]]:
         """Returns the draft's token, and how to spread the merge of the indexes, if at all."""
         entries, count = self._plan.entries, jax.process_count()
-        self._description = format.Description(entries)
+        self._description = format.Description(entries, self._item)
         self._draft = cleanup.enter_context(self._destination.stage(self._location))
         return self._draft.token, format.SpreadMerge.range_starts(arrays_of(entries), count)
 

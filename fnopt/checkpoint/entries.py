@@ -34,6 +34,7 @@ class ArrayMetadata:
         weak_type: Whether JAX held it as weakly typed, like `jnp.asarray(0.5)`.
         encoding: `"adam8"` for a moment of an optimizer with `state_dtype="int8"`,
             whose elements are codes and not values.
+        from_torch: Whether it was a tensor in the state of an object, such as a scheduler.
     """
 
     shape: Shape
@@ -46,6 +47,7 @@ class ArrayMetadata:
     same_as: str | None = None
     weak_type: bool = False
     encoding: str | None = None
+    from_torch: bool = False
 
     @property
     def nbytes(self) -> int:

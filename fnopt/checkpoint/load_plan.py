@@ -1,6 +1,7 @@
 """Decides which saved entry fills each leaf of a template, and finds every mismatch. No I/O."""
 
 import bisect
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from fnopt._common import optimizer_state
 from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, index, listing
 from fnopt._common.optimizer_state import vector_names
-from fnopt._common.paths import is_empty, name_of, nest
+from fnopt._common.paths import LeafPath, is_empty, name_of, nest
 from fnopt._common.patterns import Pattern, select
+from fnopt.checkpoint import stateful
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
 from fnopt.checkpoint.leaves import AS_SAVED, Target, is_value, mismatch, natural_target, target_of
 
@@ -89,11 +91,13 @@ class LoadPlan:
             self._fill_all()
             raise_all(self._problems)
             return
-        like = _with_saved_containers(like, saved, self._chosen)
+        self._restorables: dict[int, stateful.Restorable] = {}  # By position among the leaves.
+        like = self._with_saved_states(self._with_saved_containers(like))
         self.leaves, self._structure = _nodes(like, _is_none), jax.tree.structure(like, _is_none)
         if keys is None:
             self._chosen.update(self.leaves)
         self._fill_template(vector_names(like), allow_partial, cast)
+        self._check_process_count(stateful.per_process_prefixes(like))
         problems = self._problems + self._unplaced_leaf_errors()
         problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread if strict]
         if keys and not problems:
@@ -103,13 +107,113 @@ class LoadPlan:
             problems[-1] += _prefix_hint(saved, self.leaves)
         raise_all(problems)
 
-    def assemble(self, loaded: dict[str, Any]) -> PyTree:
-        """Builds the result from the value of each of `fills`."""
-        if self._structure is not None:
-            return jax.tree.unflatten(self._structure, (self.leaves | loaded).values())
-        if self._is_renamed:
-            return loaded
-        return nest((self._saved[name].entry.path, leaf) for name, leaf in loaded.items())
+    def assemble(self, loaded: dict[str, Any], confirm: Callable[[], Any] = lambda: None) -> PyTree:
+        """Builds the result from the value of each of `fills`, and sets the objects' states.
+
+        If that fails, or `confirm` raises afterwards, every object gets its old state back.
+        """
+        if self._structure is None:
+            confirm()
+            paths = ((self._saved[name].entry.path, leaf) for name, leaf in loaded.items())
+            return loaded if self._is_renamed else nest(paths)
+        for name in loaded if self._restorables else ():
+            if isinstance(self.leaves[name], stateful.TorchArray):
+                loaded[name] = np.asarray(loaded[name]).view(stateful.TorchArray)
+        tree = jax.tree.unflatten(self._structure, (self.leaves | loaded).values())
+        with contextlib.ExitStack() as undo:
+            if self._restorables:
+                leaves = self._outer.flatten_up_to(tree)
+                for position, restorable in self._restorables.items():
+                    undo.enter_context(restorable.setting(leaves[position]))
+                    leaves[position] = restorable.stateful
+                tree = jax.tree.unflatten(self._outer, leaves)
+            confirm()
+        return tree
+
+    def _with_saved_states(self, like: PyTree) -> PyTree:
+        """Replaces each stateful leaf by a template of its saved state, whatever that holds."""
+        leaves, self._outer = jax.tree.flatten(like, _is_none)
+        if not any(map(stateful.is_stateful, leaves)):
+            return like
+        names = sorted(self._saved)
+        for position, (name, leaf) in enumerate(_nodes(like, _is_none).items()):
+            if stateful.is_stateful(leaf) and (members := self._members(name, names)):
+                restorable = self._restorables[position] = stateful.Restorable(leaf)
+                leaves[position] = nest(
+                    (path, _template(entry, restorable.arrays.get(name_of(path))))
+                    for path, entry in members
+                )
+        return jax.tree.unflatten(self._outer, leaves)
+
+    def _members(self, prefix: str, names: list[str]) -> list[tuple[LeafPath, Entry]]:
+        """The entries at or under `prefix`, with their paths from there, if all are chosen."""
+        members = []
+        for name in [prefix] if prefix in self._saved else _below(prefix, names):
+            entry, rest = self._saved[name].entry, name[len(prefix) + bool(prefix) :]
+            # After `rename`, only the end of the saved path is still that of the name.
+            tails = (entry.path[i:] for i in range(len(entry.path) + 1))
+            path = () if name == prefix else next((x for x in tails if name_of(x) == rest), None)
+            if name not in self._chosen or path is None:
+                return []
+            members.append((path, entry))
+        return members
+
+    def _with_saved_containers(self, like: PyTree) -> PyTree:
+        """Resizes the template's containers of Python values to those that were saved.
+
+        Such a list is one value, whose length nobody can know in advance. It replaces a list or
+        tuple of another length, an empty container and `None`. A dict with keys is read by name.
+        """
+        names = sorted(self._saved)
+
+        def saved_container(prefix: str, takes_scalars: bool) -> PyTree:
+            # NumPy's scalars count too in a list, since `list(array)` is made of them.
+            members = self._members(prefix, names)
+            arrays = [entry for _, entry in members if isinstance(entry, ArrayMetadata)]
+            if not members or any(array.shape or not takes_scalars for array in arrays):
+                return None
+            found = nest((path, _template(entry, None)) for path, entry in members)
+            return found if isinstance(found, list | tuple | dict) else None
+
+        def resize(node: Any, prefix: str) -> Any:
+            found = saved_container(prefix, isinstance(node, list | tuple))
+            if isinstance(found, list | tuple) and isinstance(node, list | tuple):
+                if len(found) != len(node):
+                    return type(node)(found)
+            elif not node:
+                return node if found is None or not jax.tree.leaves(found) else found
+            items = (within(x, f"{prefix}.{i}" if prefix else str(i)) for i, x in enumerate(node))
+            return type(node)(items)
+
+        def within(tree: PyTree, prefix: str) -> PyTree:
+            leaves, structure = jax.tree.flatten(tree, _is_resizable_container)
+            if not any(map(_is_resizable_container, leaves)):
+                return tree
+            nodes = (
+                resize(x, ".".join(filter(None, (prefix, name))))
+                if _is_resizable_container(x)
+                else x
+                for name, (_, x) in index(tree, _is_resizable_container).items()
+            )
+            return jax.tree.unflatten(structure, nodes)
+
+        return within(like, "")
+
+    def _check_process_count(self, prefixes: tuple[str, ...]) -> None:
+        """Checks that each `PerProcess` was saved by as many processes as there are now."""
+        for prefix in prefixes:
+            names = [name for name in self._chosen & self._saved.keys() if name.startswith(prefix)]
+            count = len({name[len(prefix) :].partition(".")[0] for name in names})
+            if count not in (0, jax.process_count()):
+                raise ValueError(
+                    f"{prefix[:-1]!r} was saved by {count} processes, and this job has "
+                    f"{jax.process_count()}. Leave it out of the template, and resume with "
+                    f"`strict=False`. `load(keys={prefix[:-1]!r})` gives each process's old value."
+                )
+        own = tuple(f"{prefix}{jax.process_index()}." for prefix in prefixes)
+        self.unread = [
+            n for n in self.unread if not n.startswith(prefixes) or f"{n}.".startswith(own)
+        ]
 
     def _fill_all(self) -> None:
         """Plans a load without a template: the chosen entries, as they were saved."""
@@ -233,39 +337,6 @@ def choose(
     return chosen, problems
 
 
-def _with_saved_containers(
-    like: PyTree, saved: Mapping[str, SavedEntry], chosen: set[str]
-) -> PyTree:
-    """Resizes the template's containers of Python values to those that were saved.
-
-    Such a list is one value, whose length nobody can know in advance. It replaces a list or
-    tuple of another length, an empty container and `None`. A dict with keys is read by name.
-    """
-    names = sorted(saved)
-
-    def resize(node: Any, prefix: str) -> Any:
-        members = _below(prefix, names) if prefix else names
-        found = _saved_container(prefix, saved, members, chosen, isinstance(node, list | tuple))
-        if isinstance(found, list | tuple) and isinstance(node, list | tuple):
-            if len(found) != len(node):
-                return type(node)(found)
-        elif not node:
-            return node if found is None or not jax.tree.leaves(found) else found
-        items = (within(x, f"{prefix}.{i}" if prefix else str(i)) for i, x in enumerate(node))
-        return type(node)(items)
-
-    def within(tree: PyTree, prefix: str) -> PyTree:
-        nodes = [
-            resize(node, ".".join(filter(None, (prefix, name))))
-            if _is_resizable_container(node)
-            else node
-            for name, (_, node) in index(tree, _is_resizable_container).items()
-        ]
-        return jax.tree.unflatten(jax.tree.structure(tree, _is_resizable_container), nodes)
-
-    return within(like, "")
-
-
 def _is_resizable_container(node: Any) -> bool:
     def is_plain(x: Any) -> bool:
         if type(x) in (list, tuple, dict):
@@ -277,39 +348,22 @@ def _is_resizable_container(node: Any) -> bool:
     return node is None or (type(node) is dict and not node)
 
 
-def _saved_container(
-    prefix: str,
-    saved: Mapping[str, SavedEntry],
-    members: list[str],
-    chosen: set[str],
-    scalars: bool,
-) -> PyTree:
-    """What was saved under `prefix`, if it is a container with only chosen Python values.
-
-    With `scalars`, those of NumPy count too, since `list(array)` is made of them.
-    """
-    if prefix in saved:
-        entry = saved[prefix].entry
-        return entry.value if prefix in chosen and is_empty_entry(entry) else None  # type: ignore[union-attr]
-    leaves = []
-    for name in members:
-        entry, rest = saved[name].entry, name[len(prefix) + bool(prefix) :]
-        # After `rename`, only the end of the saved path is still that of the name.
-        tails = (entry.path[i:] for i in range(len(entry.path)))
-        path = next((tail for tail in tails if name_of(tail) == rest), None)
-        if name not in chosen or path is None:
-            return None
-        if not isinstance(entry, ArrayMetadata):
-            leaves.append((path, entry.value))
-        elif scalars and not entry.shape:
-            leaves.append((path, np.zeros((), entry.dtype)[()]))
-        else:
-            return None
-    return nest(leaves) if leaves else None
+def _template(entry: Entry, current: jax.Array | None) -> Any:
+    """A leaf that loads `entry` as it was saved, and onto the devices of `current` if that fits."""
+    if not isinstance(entry, ArrayMetadata):
+        return entry.value
+    blank: Any = np.broadcast_to(np.zeros((), entry.dtype), entry.shape)
+    if entry.prng:
+        return jax.random.wrap_key_data(blank, impl=entry.prng) if current is None else current
+    if current is not None and (current.shape, current.dtype) == (entry.shape, entry.dtype):
+        return current
+    return blank.view(stateful.TorchArray) if entry.from_torch else blank[()]
 
 
 def _below(prefix: str, names: list[str]) -> list[str]:
     """Those of the sorted `names` that lie within the subtree `prefix`."""
+    if not prefix:
+        return names
     # "/" follows "." in order, so the names with this prefix lie between the two.
     low, high = (bisect.bisect_left(names, prefix + end) for end in "./")
     return names[low:high]

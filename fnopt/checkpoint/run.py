@@ -272,15 +272,15 @@ class RunFolder:
             raise DamageError("Its data failed to load.")
         try:
             with format.reading(folder) as source:
-                if not isinstance(source, format.FnoptSource):
-                    return SavedStep(number, identity, format.orbax_metrics(folder))
-                raise_all(source.damaged_root, DamageError)
+                raise_all(getattr(source, "damaged_root", []), DamageError)
+                if isinstance(source, format.FnoptSource) and format.is_manifest(contents):
+                    return decode_step(number, identity, source.run)
+                is_loadable = not getattr(source, "unreadable", [])
         except ValueError as error:
             if isinstance(error, DamageError) or contents.startswith(b'{"version":'):
                 raise
-            # Orbax wrote something that fnopt cannot read. A load will report that.
-            return SavedStep(number, identity, format.orbax_metrics(folder), is_loadable=False)
-        return decode_step(number, identity, source.run)
+            is_loadable = False  # Orbax wrote what fnopt cannot read, which a load will report.
+        return SavedStep(number, identity, format.orbax_metrics(folder), is_loadable=is_loadable)
 
     def _check_is_new(self) -> None:
         """Raises if a folder without steps holds checkpoints, so that no run restarts unnoticed."""

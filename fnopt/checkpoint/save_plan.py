@@ -22,7 +22,7 @@ from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, listing
 from fnopt._common.tiling import Chunk
 from fnopt._common.transfers import sharding_of, to_host
-from fnopt.checkpoint import leaves
+from fnopt.checkpoint import leaves, stateful
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
@@ -84,7 +84,11 @@ class SavePlan:
         self.arrays: dict[str, Any] = {}
         self._lowest_rank = planner.dedup_save_to_lowest_rank
         self._savers: dict[str, list[int]] = {}  # Only for arrays that not all processes save.
-        flat, vectors, problems = paths.flatten(tree), optimizer_state.vector_names(tree), []
+        flat = paths.flatten(tree)
+        if any(stateful.is_stateful(leaf) for _, leaf in flat.values()):
+            flat = paths.flatten(tree := stateful.with_states(tree))
+        self._per_process = stateful.per_process_prefixes(tree)
+        vectors, problems = optimizer_state.vector_names(tree), []
         coded = optimizer_state.coded_names({name: leaf for name, (_, leaf) in flat.items()})
         seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
         for name, (path, original) in flat.items():
@@ -112,6 +116,7 @@ class SavePlan:
                     same_as=None if first == name else first,
                     weak_type=bool(getattr(data, "weak_type", False)),
                     encoding=optimizer_state.CODE_NAME if name in coded else None,
+                    from_torch=isinstance(original, stateful.TorchArray),
                 )
         kept = coded & self.arrays.keys()
         raise_all(problems or optimizer_state.unpaired_moment_errors(kept, self.arrays))
@@ -126,15 +131,19 @@ class SavePlan:
             return
         offers = {name: self._offer(name) for name in self.entries}
         digests = {name: _digest(offer) for name, offer in offers.items()}
+        own = {name: offers[name] for name in offers if name.startswith(self._per_process)}
+        common = sorted(digest for name, digest in digests.items() if name not in own)
         reference = together(
-            lambda: _digest(sorted(digests.values())),
+            lambda: _digest([common, self._per_process]),
             lambda reports: None if len(set(reports)) == 1 else list(digests.values()),
         )
-        if reference is None:
+        lacking, extra = list[int](), own
+        if reference is not None:
+            here, on_first = set(digests.values()), set(reference)
+            lacking = [position for position, digest in enumerate(reference) if digest not in here]
+            extra = {name: offers[name] for name in offers if digests[name] not in on_first}
+        elif not self._per_process:
             return
-        here, on_first = set(digests.values()), set(reference)
-        lacking = [position for position, digest in enumerate(reference) if digest not in here]
-        extra = {name: offers[name] for name in offers if digests[name] not in on_first}
         savers = together(lambda: (lacking, extra), functools.partial(self._unite, offers))
         self._savers = {name: [jax.process_index()] for name in extra} | savers
         for name, array in arrays_of(self.entries).items():
@@ -252,7 +261,7 @@ def _conflict(name: str, offers: Mapping[int, _Offer]) -> str | None:
             continue
         return (
             f"{name!r} differs between processes: {reason}. Either a process has skipped a save, "
-            "or each has its own, and needs a name of its own for it."
+            "or each has its own, which `checkpoint.PerProcess` saves."
         )
     return None
 

@@ -37,7 +37,7 @@ def assert_same(actual, expected):
 
 
 def data_files(path, process="*"):
-    return sorted(path.glob(f"ocdbt.process_{process}/d/*"))
+    return sorted(path.glob(f"**/ocdbt.process_{process}/d/*"))
 
 
 def flip(file, bit):

@@ -1,4 +1,7 @@
-"""Two real processes train while a scheduler signals and kills them, and damages their steps."""
+"""Two real processes train while a scheduler signals and kills them, and damages their steps.
+
+They read from Grain iterators, and save by the clock.
+"""
 
 import collections
 import contextlib
@@ -11,25 +14,26 @@ import time
 import warnings
 from multiprocessing import connection
 
+import grain
 import jax
 import numpy as np
 import orbax.checkpoint  # noqa: F401  The fork server imports it once for all restarts.
 
 import fnopt
 from fnopt import checkpoint, sharding
-from fnopt.optim import adamw
 from tests import processes
 from tests.checkpoint.helpers import assert_same, data_files, spread
 
 SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGKILL
+EXAMPLES = 2**18
 
 
-def run(folder, restarts, seed=0):
+def run(folder, restarts, seed=0, signals=SIGNALS):
     """Checks every restart and the final state, and counts what was done to the job."""
     rng, events = random.Random(seed), collections.Counter()
     path, saved, damaged = folder / "broken", set(), set()
     for restart in range(restarts + 1):
-        fault = SIGNALS[restart % 3] if restart < 3 else rng.choice(SIGNALS)
+        fault = signals[restart] if restart < len(signals) else rng.choice(signals)
         floor = max(saved - damaged, default=0)
         # Half the time, Ctrl-C is not caught, and lands wherever it does.
         caught = SIGNALS[: rng.choice([1, 2])]
@@ -62,14 +66,15 @@ def run(folder, restarts, seed=0):
 
     with _job(folder / "unbroken", start + 10, (), every=10**9) as (children, _):
         assert [child.join(600) or child.exitcode for child in children] == [0, 0]
-    assert_same(
-        *(checkpoint.load(folder / name / str(start + 10)) for name in ("broken", "unbroken"))
-    )
+    ends = [checkpoint.load(folder / name / str(start + 10)) for name in ("broken", "unbroken")]
+    assert_same(*ends)
+    seen = sum(ends[0]["seen"].values())
+    assert (seen.max(), seen.sum()) == (1, 8 * (start + 10))
     return events + collections.Counter(steps=start + 10)
 
 
 @contextlib.contextmanager
-def _job(path, steps, caught, every=3):
+def _job(path, steps, caught, every=0.02):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     address, children, news = processes.free_address(), [], []
@@ -97,7 +102,7 @@ def _train(address, rank, path, steps, caught, every, news):
     logging.disable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     processes.join(address, 2, rank)
-    tx = adamw(1e-2, max_grad_norm=1.0)
+    tx = fnopt.adamw(1e-2, max_grad_norm=1.0)
     params = {"w": np.eye(64, dtype=np.float32), "b": np.ones(600, np.float32)}
     plan = sharding.plan(params, spread(params["b"]).sharding.mesh)
     params = sharding.fully_shard(params, plan)
@@ -111,26 +116,33 @@ def _train(address, rank, path, steps, caught, every, news):
             zip(("params", "opt"), tx.step(grads, state["params"], state["opt"]), strict=True)
         )
 
-    def batch(step):
-        return spread(np.random.default_rng(step).standard_normal((8, 64), np.float32), "x")
+    def batch(examples):
+        rows = np.random.default_rng(examples).standard_normal((4, 64), np.float32)
+        return jax.make_array_from_process_local_data(sharding_of_rows, rows)
 
     def report(step):
         return lambda outcome: outcome.exception() or news.send(("saved", step))
 
+    sharding_of_rows = spread(np.zeros(8, np.float32), "x").sharding
     train_step = jax.jit(train_step, donate_argnums=0).lower(state, batch(0)).compile()
-    manager = checkpoint.Manager(path, keep=4)
-    last, state = manager.resume(state)
+    examples = grain.MapDataset.range(EXAMPLES).shuffle(0)[rank::2].batch(4)
+    data = iter(examples.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
+    tree = {"data": data, "seen": np.zeros(EXAMPLES, np.int8)}
+    tree = {name: checkpoint.PerProcess(x) for name, x in tree.items()} | {"state": state}
+    manager = checkpoint.Manager(path, keep=4, every_seconds=every)
+    last, tree = manager.resume(tree)
     start = last or 0
     with checkpoint.Preemption(*caught) as notice, manager:
         news.send(("resumed", start))
         for step in range(start + 1, start + steps + 1):
-            state = jax.block_until_ready(train_step(state, batch(step)))
+            tree["seen"].value[examples := next(data)] += 1
+            tree["state"] = jax.block_until_ready(train_step(tree["state"], batch(examples)))
             if notice.reached(step) or step == start + steps:
-                manager.save(step, state)
+                manager.save(step, tree)
                 news.send(("last", step))
                 break
-            if step % every == 0:
-                manager.save_async(step, state).add_done_callback(report(step))
+            if manager.should_save(step):
+                manager.save_async(step, tree).add_done_callback(report(step))
     jax.distributed.shutdown()
 
 

@@ -15,7 +15,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 from fnopt import checkpoint
-from fnopt.checkpoint import _save, exchange
+from fnopt.checkpoint import _preemption, _save, exchange
 from tests import processes
 from tests.checkpoint import soak
 from tests.checkpoint.helpers import assert_same, data_files, flip, spread
@@ -97,6 +97,23 @@ def messages_and_leftovers(folder):
     return idle, int(total) <= 3 * 2, {key for key, _ in client.key_value_dir_get("fnopt")} - before
 
 
+def saved_by_the_clock(folder):
+    """Process 1's clock is ten seconds ahead, and runs faster. Each step is a collective."""
+    rank, steps, posts, post = jax.process_index(), [], [], exchange.post
+    clock = mock.Mock(monotonic=lambda: 10 * rank + (1 + rank) * step)
+    spy = mock.patch.object(exchange, "post", lambda *args: posts.append(step) or post(*args))
+    manager = checkpoint.Manager(folder / "clock", every_seconds=20)
+    with spy, mock.patch.object(_preemption, "time", clock), manager:
+        for step in range(70):
+            multihost_utils.sync_global_devices("step")
+            if manager.should_save(step):
+                manager.save(step, {"own": checkpoint.PerProcess(np.full(300, rank))})
+                steps.append(step)
+        assert all(min(abs(sent - saved) for saved in steps) <= 1 for sent in posts if sent < 69)
+    _, tree = manager.resume({"own": checkpoint.PerProcess(np.zeros(300, int))})
+    return steps, set(tree["own"].value) == {rank}
+
+
 def failures(folder):
     """Only process 0 takes its failure at once, so the other raises it in place of a save."""
     manager, rank, raised = checkpoint.Manager(folder / "failures"), jax.process_index(), []
@@ -135,10 +152,10 @@ def manual(folder):
     """Runs the manual's loop, stops it with a signal to one process, and runs it again."""
     os.chdir(folder)
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
-    signalled = "step == 130 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
+    signalled = "step == 13 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
     scopes = [{"signal": signal}, {}, {}]
     with pytest.raises(SystemExit, match="143"):
-        exec(loop.replace("x = batch_at(", f"{signalled}; x = batch_at("), scopes[0])
+        exec(loop.replace("batch = jax.make", f"{signalled}; batch = jax.make"), scopes[0])
     exec(loop, scopes[1])
     exec(loop.replace('"run"', '"unbroken"'), scopes[2])
     return scopes[0]["step"], scopes[1]["last"]
@@ -147,7 +164,7 @@ def manual(folder):
 def everything(folder):
     # The last of them leaves JAX expecting the end.
     cases = resumed_past_damage, resumed_with_own_names, messages_and_leftovers
-    cases += failures, copied_and_written, manual, preempted
+    cases += saved_by_the_clock, failures, copied_and_written, manual, preempted
     return {case.__name__: case(folder) for case in cases}
 
 
@@ -175,6 +192,13 @@ def test_messages_are_few_and_leave_nothing_in_the_coordinator(job):
     assert job["messages_and_leftovers"] == (0, True, set())
 
 
+def test_all_save_at_the_same_steps_whatever_their_clocks(job):
+    steps, got_its_own = job["saved_by_the_clock"]
+    assert len(steps) == 3
+    assert set(np.diff([0, *steps])) <= {20, 21}
+    assert got_its_own
+
+
 def test_a_failure_costs_one_save_and_processes_that_disagree_are_stopped(job):
     assert job["failures"] == ([2], [1, 3, 4])
 
@@ -185,7 +209,7 @@ def test_a_background_save_copies_only_what_its_process_writes(job):
 
 def test_the_manuals_loop_goes_on_bit_for_bit(job):
     stopped, resumed = job["manual"]
-    assert 130 <= stopped == resumed < 250
+    assert 13 <= stopped == resumed < 250
     assert_same(*(checkpoint.load(job["folder"] / name / "250") for name in ("run", "unbroken")))
 
 

@@ -6,6 +6,7 @@ import shutil
 import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 
 from fnopt import checkpoint
 from fnopt._storage import DiskLocation, locate
-from fnopt.checkpoint import Manager
+from fnopt.checkpoint import Manager, _preemption
 from fnopt.checkpoint.format import CHECKPOINT, FnoptSource
 from fnopt.checkpoint.run import Retention, SavedStep
 from tests.checkpoint.helpers import data_files, flip
@@ -44,8 +45,9 @@ def resumed(manager):
 HARMS = {
     "empty manifest": lambda step: (step / "fnopt.json").write_text(""),
     "no manifest": lambda step: (step / "fnopt.json").unlink(),
-    "root": lambda step: flip(step / "manifest.ocdbt", 200),
-    "index": lambda step: flip(next(step.glob("d/*")), 200),
+    "no marks": lambda step: [file.unlink() for file in step.iterdir() if file.is_file()],
+    "root": lambda step: flip(step / "state/manifest.ocdbt", 200),
+    "index": lambda step: flip(next(step.glob("state/d/*")), 200),
 }
 
 
@@ -448,6 +450,9 @@ def test_a_save_opens_no_step_that_the_manager_has_seen(path, monkeypatch):
     [
         (lambda path: Manager(path, keep=0), "at least 1"),
         (lambda path: Manager(path, keep_every=0), "at least 1"),
+        (lambda path: Manager(path, every=0), "at least 1"),
+        (lambda path: Manager(path, every_seconds=math.nan), "must be positive"),
+        (lambda path: Manager(path).should_save(1), "Nothing says when"),
         (lambda path: Manager(path, keep_best=1), "`metric` must name"),
         (lambda path: Manager(path, mode="best"), "'min' or 'max'"),
         (lambda path: filled(path, 1).best_step(), "Pass `metric=`"),
@@ -462,3 +467,19 @@ def test_a_save_opens_no_step_that_the_manager_has_seen(path, monkeypatch):
 def test_bad_arguments(path, call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call(path)
+
+
+def test_should_save_by_steps_and_by_the_clock(path, monkeypatch):
+    monkeypatch.setattr(_preemption, "time", mock.Mock(monotonic=lambda: 10 * step))
+    manager, saved = Manager(path, every=10, every_seconds=35), []
+    for step in range(1, 21):
+        if manager.should_save(step):
+            assert manager.should_save(step)
+            manager.save(step, step)
+            saved.append(step)
+    assert saved == [5, 9, 10, 14, 18, 20]
+
+
+def test_a_step_opens_by_its_item_too(path):
+    Manager(path).save(1, {"text": b"bytes"})
+    assert checkpoint.load(path / "1") == checkpoint.load(path / "1/state") == {"text": b"bytes"}

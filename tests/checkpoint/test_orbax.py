@@ -1,5 +1,7 @@
 """Plain Orbax reads our checkpoints, and we read its."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -9,7 +11,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 from fnopt import checkpoint
-from tests.checkpoint.helpers import assert_same, data_files, flip, sharding
+from fnopt.checkpoint import orbax
+from tests import processes
+from tests.checkpoint.helpers import assert_same, data_files, flip, sharding, spread
 
 
 @pytest.fixture
@@ -92,20 +96,21 @@ def test_orbax_gives_keys_as_their_data(path, read):
 
 
 @pytest.mark.parametrize("target", [None, {"w": np.zeros(2)}])
-def test_orbax_managers_list_our_steps_but_cannot_restore_them(path, target):
-    checkpoint.Manager(path).save(1, tree := {"w": np.ones(2)})
+def test_orbax_managers_restore_our_steps_and_see_their_metrics(path, target):
+    checkpoint.Manager(path).save(1, tree := {"w": np.ones(2)}, metrics={"loss": 0.5})
     with ocp.CheckpointManager(path) as manager:
-        assert manager.all_steps() == [1]
-        with pytest.raises(ValueError, match="(?i)composite"):
-            manager.restore(1, args=target and ocp.args.StandardRestore(target))
+        args = target and ocp.args.Composite(state=ocp.args.StandardRestore(target))
+        assert_same(manager.restore(1, args=args)["state"], tree)
+        assert (manager.all_steps(), manager.metrics(1)) == ([1], {"loss": 0.5})
     with ocp.v1.training.Checkpointer(path) as checkpointer:
-        assert checkpointer.latest.step == 1
-        with pytest.raises(ValueError, match="no named checkpointables"):
-            checkpointer.load(1, target)
-    with pytest.raises(ValueError, match="no named checkpointables"):
-        ocp.v1.load_checkpointables(path / "1", target and {"state": target})
-    for read in READERS:
-        assert_same(read(path / "1", target), tree)
+        assert (checkpointer.latest.step, checkpointer.latest.metrics) == (1, {"loss": 0.5})
+        assert_same(checkpointer.load(1, target), tree)
+    assert_same(
+        ocp.v1.load_checkpointables(path / "1", target and {"state": target})["state"], tree
+    )
+    assert_same(ocp.v1.load(path / "1", target), tree)
+    for read in (restore_standard, restore_pytree):
+        assert_same(read(path / "1/state", target), tree)
 
 
 def test_an_nnx_state_is_a_pure_dict_to_orbax(path):
@@ -182,11 +187,90 @@ def test_an_item_that_has_lost_its_tree_is_damaged(path, harm):
             assert checkpoint.Manager(path).resume({"w": np.ones(2)})[0] == 1
 
 
-def test_several_items_must_be_named(path, tree):
-    ocp.v1.save_checkpointables(path, {"model": tree, "optimizer": tree})
-    with pytest.raises(ValueError, match="Name one of its folders: 'model', 'optimizer'"):
-        checkpoint.load(path)
+def test_several_items_are_a_dict_by_item(path, tree):
+    items = {"model": tree, "optimizer": {"w": np.ones(2)}}
+    ocp.v1.save_checkpointables(path, items)
+    assert_same(checkpoint.load(path), items)
     assert_same(checkpoint.load(path / "model"), tree)
+
+
+def test_we_carry_on_a_run_of_orbax_with_several_items(path, tree):
+    config = {"rate": 0.5, "sizes": [1, 2], "name": None}
+    items = {"params": ocp.args.StandardSave(tree), "config": ocp.args.JsonSave(config)}
+    with ocp.CheckpointManager(path) as theirs:
+        theirs.save(
+            1, args=ocp.args.Composite(**items, key=ocp.args.JaxRandomKeySave(jax.random.key(0)))
+        )
+        theirs.save(2, args=ocp.args.Composite(**items))
+    ours = checkpoint.Manager(path, keep=1)
+    step, state = ours.resume({"params": tree, "config": {}})
+    assert_same((step, state), (2, {"params": tree, "config": config}))
+    ours.save(3, state)
+    assert ours.steps() == [1, 3]  # fnopt cannot read the key, and so never deletes that step.
+    ours.rewind(1)
+    with pytest.raises(ValueError, match="It has 'key'.*strict=False"):
+        ours.resume(state)
+
+
+def within_orbax(path, in_background):
+    """Saves under Orbax's manager, and restores onto another mesh. It runs on every process."""
+    x = np.arange(64 * 32, dtype=np.float32).reshape(64, 32)
+    rank = checkpoint.PerProcess(jax.process_index())
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=in_background)
+    with ocp.CheckpointManager(path, options=options) as manager:
+        for step in (1, 2):
+            w = spread(x + step, "x")
+            items = {
+                "state": orbax.Save({"w": w, "rank": rank}),
+                "half": orbax.Save({"w": w}, planner=Halve()),
+                "config": ocp.args.JsonSave({"a": step}),
+            }
+            manager.save(step, args=ocp.args.Composite(**items))
+            w.delete()
+    like = {"w": spread(0 * x, None, "x"), "rank": checkpoint.PerProcess(-1)}
+    with ocp.CheckpointManager(path) as manager:
+        items = {"state": orbax.Restore(like), "half": orbax.Restore({"w": x}, cast=True)}
+        found = manager.restore(2, args=ocp.args.Composite(**items, config=ocp.args.JsonRestore()))
+        assert (manager.all_steps(), found["config"]) == ([2], {"a": 2})
+    assert (found["state"]["w"].sharding, found["state"]["rank"].value) == (
+        like["w"].sharding,
+        rank.value,
+    )
+    for shard in found["state"]["w"].addressable_shards:
+        assert_same(np.asarray(shard.data), (x + 2)[shard.index])
+    assert_same(found["half"], {"w": (x + 2).astype(np.float16).astype(np.float32)})
+    return x + 2
+
+
+class Halve(checkpoint.SavePlanner):
+    def transform(self, name, value):
+        return value.astype(np.float16)
+
+
+def within_orbax_both_ways(path):
+    within_orbax(path / "False", in_background=False)
+    return within_orbax(path / "True", in_background=True)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_our_items_under_the_manager_of_orbax(path, count):
+    path.mkdir()
+    [x, *_] = (
+        processes.run(within_orbax_both_ways, 2, path)
+        if count > 1
+        else [within_orbax_both_ways(path)]
+    )
+    checkpoint.verify(path / "True/2/state")
+    checkpoint.verify(path / "True/2")
+    assert_same(checkpoint.Manager(path / "True").load()["state"]["w"], x)
+    with ocp.CheckpointManager(path / "True") as manager:
+        found = manager.restore(2, args=ocp.args.Composite(state=ocp.args.StandardRestore()))
+    assert_same(found["state"]["w"], x)
+
+
+def test_orbax_is_imported_only_on_request():
+    code = "import sys, fnopt.checkpoint; sys.exit('orbax.checkpoint' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_best_step_of_orbax_is_never_deleted(path):

@@ -127,3 +127,17 @@ def test_cells_are_near_their_size_and_within_one_chunk(shape, size):
     cell = cell_shape(checkpoint.ArrayMetadata(shape, np.dtype("float32"), chunks))
     assert CELL_BYTES / 4 <= 4 * math.prod(cell) <= CELL_BYTES
     assert all(intersect(box, c) == box for c in chunks for box in tiles(c, cell, shape))
+
+
+def test_only_the_per_process_leaves_are_sent():
+    def plan(count):
+        tree = {f"w{i}": np.ones(1) for i in range(count)}
+        return simulation.plan(
+            [tree | {"own": checkpoint.PerProcess(np.full(2, r))} for r in range(3)]
+        )
+
+    entries, writes, sizes = plan(100)
+    assert sizes == plan(1)[2]
+    assert [f"own.{rank}" in entries and writes[rank][f"own.{rank}"] for rank in range(3)] == [
+        [whole((2,))]
+    ] * 3

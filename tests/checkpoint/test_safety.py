@@ -321,7 +321,7 @@ def test_a_step_that_has_lost_all_its_small_files_is_damaged(path, kept):
     for file in filter(Path.is_file, [*path.glob("1/*"), *path.glob("1/*/*")]):
         if file.name != kept and file.parent.name != "d":
             file.unlink()
-    with pytest.raises(DamageError, match="has array data, but _METADATA is missing"):
+    with pytest.raises(DamageError, match="has array data, but state/_METADATA is missing"):
         checkpoint.load(path / "1")
     with pytest.raises(DamageError, match="all are damaged"):
         manager.resume(generation(0))

@@ -169,7 +169,9 @@ def _points(cloud, bucket, prepare, action, sample, rng):
 
 def _assert_next_save_clears_up(cloud, url, write=save):
     write(url, 9)
-    assert len(keys := cloud.keys(url)) == FILES, keys
+    assert len(keys := cloud.keys(url)) == FILES + (write is save_step), (
+        keys
+    )  # An item has a mark too.
 
 
 def faults(cloud, bucket, sample=None, seed=0, scenes=SCENES):

@@ -215,7 +215,7 @@ def test_a_run_with_damaged_unfinished_and_foreign_steps(root, raw):
     manager = checkpoint.Manager(run, keep=3)
     for step in (1, 2, 3):
         manager.save(step, tree(step))
-    raw.put(run, {key: b"?" for key in raw.objects(run) if key.startswith("2/ocdbt")})
+    raw.put(run, {key: b"?" for key in raw.objects(run) if key.startswith("2/state/ocdbt")})
     raw.put(run, {"3/fnopt.json": None, "6/notes.txt": b"mine"})
     for step in (4, 5):  # As Orbax leaves a step that it began to write in place.
         raw.put(run, {f"{step}/_CHECKPOINT_METADATA": b'{"commit_timestamp_nsecs": null}'})

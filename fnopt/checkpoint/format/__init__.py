@@ -10,7 +10,7 @@ from fnopt.checkpoint.format._folder import (
     may_record,
 )
 from fnopt.checkpoint.format._index import SpreadMerge, merge
-from fnopt.checkpoint.format._manifest import decode_entry, encode_entry
+from fnopt.checkpoint.format._manifest import ITEM, decode_entry, encode_entry
 from fnopt.checkpoint.format._orbax import orbax_metrics
 from fnopt.checkpoint.format._read import (
     STALE,

@@ -3,7 +3,6 @@
 Beside fnopt's manifest there are the files from which Orbax learns the tree and sees the commit.
 """
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -24,8 +23,15 @@ COMMITTED = "commit_success.txt"
 SEQUENCE_KEY, DICT_KEY = 1, 2
 EMPTY_TYPES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
 
-# What Orbax records for a pytree. To ask it would cost every save the import of Orbax.
-_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+METRICS = "metrics/metrics"
+
+# The names of Orbax's handlers. To ask for them would cost every save the import of Orbax.
+_PYTREE, _STANDARD, _JSON = (
+    f"orbax.checkpoint._src.handlers.{name.lower()}_checkpoint_handler.{name}CheckpointHandler"
+    for name in ("PyTree", "Standard", "Json")
+)
+# It keeps a checkpoint that has lost its manifest from passing for one of plain Orbax.
+_MARK = {"custom_metadata": {"fnopt": True}}
 _TYPE_NAMES = {str: "string"} | {kind: name for name, kind in EMPTY_TYPES.items()}
 
 
@@ -70,19 +76,8 @@ def tree_files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
             strings[name] = entry.value
     # With the last of these, Orbax reports a missing cell and does not fill it in.
     options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
-    contents = {TREE: {"tree_metadata": tree, **options}, STRINGS: strings}
+    contents = {TREE: {**_MARK, "tree_metadata": tree, **options}, STRINGS: strings}
     return {name: json.dumps(fields).encode() for name, fields in contents.items()}
-
-
-def commit_files(time_ns: int) -> dict[str, bytes]:
-    """Orbax's marks of a finished checkpoint."""
-    step = {
-        "item_handlers": _HANDLER,
-        "commit_timestamp_nsecs": time_ns,
-        # Keeps a checkpoint that lost its manifest from passing for one of plain Orbax.
-        "custom_metadata": {"fnopt": True},
-    }
-    return {STEP: json.dumps(step).encode(), COMMITTED: b""}
 
 
 def _type_name(entry: Entry) -> str:
@@ -114,7 +109,13 @@ def may_record(folder: Location, field: str) -> bool:
 
 def expects_manifest(folder: Location) -> bool:
     """Whether Orbax's files say that there should be a manifest beside them."""
-    return b'"fnopt": true' in (read(folder, STEP) or b"")
+    is_marked = b'"fnopt": true' in (read(folder, STEP) or b"")
+    return is_marked or is_item_of_a_step(folder) or is_item_of_a_step(folder / _manifest.ITEM)
+
+
+def is_item_of_a_step(folder: Location) -> bool:
+    """Whether fnopt wrote the tree in `folder`, and its other files are not there."""
+    return _starts_with((folder / TREE).read(64), b'"fnopt": true') and not read(folder, STEP)
 
 
 def condition(folder: Location) -> _Condition:
@@ -144,6 +145,10 @@ def _has_orbax_sign(folder: Location) -> bool:
 def _condition_of_data(folder: Location) -> _Condition:
     """Judges a folder that no file describes by its arrays, and those of the items in it."""
     items = contents(folder)
+    if _manifest.FILE not in items.get(_manifest.ITEM, [_manifest.FILE]) and expects_manifest(
+        folder
+    ):
+        return "finished"
     if any({_manifest.FILE, STEP, TREE}.intersection(names) for names in items.values()):
         return "other"  # It holds checkpoints, and is none.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
@@ -207,27 +212,41 @@ def _written_files(folder: Location, files: set[str]) -> set[str]:
     if _manifest.FILE in files or expects_manifest(folder):
         return written
     # Orbax makes a folder for each item, and without OCDBT one for each array.
-    items = folders_with(".zarray", "zarr.json")
-    with contextlib.suppress(AttributeError, LookupError, ValueError):
-        handlers = json.loads(read(folder, STEP) or b"")["item_handlers"]
-        items += tuple(f"{name}/" for name in handlers.keys())  # noqa: SIM118
+    items = folders_with(".zarray", "zarr.json") + tuple(f"{x}/" for x in item_names(folder))
     return written | {file for file in files if file.startswith(items)}
 
 
-def orbax_files(tree_files: dict[str, bytes], commit: _manifest.Commit) -> dict[str, bytes]:
-    """All the files beside the manifest, at the top of the folder."""
-    index = {_store.INDEX: commit.root} if commit.root else {}
-    return index | tree_files | commit_files(commit.time)
+def item_names(folder: Location) -> list[str]:
+    """The items that Orbax has listed for a step. A single tree has none."""
+    try:
+        return [*json.loads(read(folder, STEP) or b"")["item_handlers"].keys()]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return []
 
 
-def _views(record: bytes | None) -> dict[str, bytes | None]:
-    absent = dict.fromkeys([_store.INDEX, TREE, STRINGS, STEP, COMMITTED])
+def orbax_files(
+    tree_files: dict[str, bytes], commit: _manifest.Commit, run: dict[str, Any], item: str
+) -> dict[str, bytes]:
+    """All the small files but the manifest. The mark of the commit comes last."""
+    files = ({_store.INDEX: commit.root} if commit.root else {}) | tree_files
+    handlers: Any = _PYTREE
+    if item:
+        files = {f"{item}/{name}": content for name, content in (files | {COMMITTED: b""}).items()}
+        handlers = {item: _STANDARD}
+        if metrics := {name: float(text) for name, text in run.get("metrics", {}).items()}:
+            files |= {METRICS: json.dumps(metrics).encode(), f"metrics/{COMMITTED}": b""}
+            handlers["metrics"] = _JSON
+    step = {"item_handlers": handlers, "commit_timestamp_nsecs": commit.time, **_MARK}
+    return files | {STEP: json.dumps(step).encode(), COMMITTED: b""}
+
+
+def _views(record: bytes | None) -> dict[str, bytes]:
     if record is None or is_vacant(record):
-        return absent
+        return {}
     manifest = _manifest.decode(record)
     if manifest.commit is None:
         raise ValueError("A checkpoint from a disk was copied over it.")
-    return absent | orbax_files(tree_files(manifest.entries), manifest.commit)
+    return orbax_files(tree_files(manifest.entries), manifest.commit, manifest.run, manifest.item)
 
 
 def _is_finished_by_orbax(folder: Location) -> bool:
@@ -235,5 +254,10 @@ def _is_finished_by_orbax(folder: Location) -> bool:
 
 
 CHECKPOINT = Kind(
-    "checkpoint", True, is_checkpoint, Views(_views, _is_finished_by_orbax), _written_files
+    "checkpoint",
+    True,
+    is_checkpoint,
+    Views(_views, _is_finished_by_orbax),
+    _written_files,
+    (_store.PART,),
 )

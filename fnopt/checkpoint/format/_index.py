@@ -34,7 +34,7 @@ _NODE_BYTES, _SPREAD_NODE_BYTES = 2**20, 2**16
 
 def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
     """Merges the processes' indexes, which have these roots, and returns the new root."""
-    parts = [(folder / _store.part_name(process), root) for process, root in roots.items()]
+    parts = [(folder / _part(process), root) for process, root in roots.items()]
     root = _merged(folder, parts, f"d/{folder.stamp}", _NODE_BYTES)
     _drop_scratch_nodes(folder, roots)
     return root
@@ -72,13 +72,15 @@ class SpreadMerge:
     def merge_group(self) -> None:
         if self._process in self._leaders:
             group = range(self._process, self._count)[: self._leaders.step]
-            folders = [self._folder / _store.part_name(process) for process in group]
-            nodes = f"{_store.part_name(self._process)}/nodes/{self._folder.stamp}{SCRATCH}"
+            folders = [self._folder / _part(process) for process in group]
+            nodes = f"{_part(self._process)}/nodes/{self._folder.stamp}{SCRATCH}"
             parts = zip(folders, self._roots(group, 0), strict=True)
             self.offer(_merged(self._folder, parts, nodes, _SPREAD_NODE_BYTES), 1)
 
     def merge_range(self) -> bytes:
         """Returns the root of this process's range, which is empty if it has none."""
+        if self._process not in self._leaders:
+            _drop_scratch_nodes(self._folder, [self._process])
         if self._process not in self._leaders[: len(self._starts)]:
             return b""
         keys = self._starts[self._leaders.index(self._process) :][:2]
@@ -110,18 +112,22 @@ class SpreadMerge:
             children.append((start, node))
         root = _root(top, append(top, children))
         self._folder.wait(self._files.write(file, bytes(content)))
-        _drop_scratch_nodes(self._folder, range(self._count))
+        _drop_scratch_nodes(self._folder, self._leaders)
         return root
 
     def _root_file(self, process: int, stage: int) -> str:
-        return f"{_store.part_name(process)}/nodes/{self._folder.stamp}{SCRATCH}{stage:032}"
+        return f"{_part(process)}/nodes/{self._folder.stamp}{SCRATCH}{stage:032}"
 
     def _roots(self, processes: range, stage: int) -> list[bytes]:
         reads = [self._files.read(self._root_file(process, stage)) for process in processes]
         results = dict(zip(processes, map(self._folder.wait, reads), strict=True))
         if missing := [process for process in processes if results[process].state != "value"]:
-            raise _not_visible(self._folder / _store.part_name(missing[0]), "It has no index.")
+            raise _not_visible(self._folder / _part(missing[0]), "It has no index.")
         return [result.value for result in results.values()]
+
+
+def _part(process: int) -> str:
+    return f"{_store.PART}{process}"
 
 
 def _leaders(count: int) -> range:
@@ -165,7 +171,7 @@ def _drop_scratch_nodes(folder: Location, processes: Iterable[int]) -> None:
     """Afterwards, each byte in the store is under a checksum that a reader checks."""
     if not folder.is_remote:  # A bucket drops them at the commit, which spares a listing for each.
         files = folder.wait(ts.KvStore.open(folder.kvstore(), context=folder.context()))
-        folders = (files + f"{_store.part_name(process)}/nodes/" for process in processes)
+        folders = (files + f"{_part(process)}/nodes/" for process in processes)
         for deletion in [nodes.delete_range(ts.KvStore.KeyRange()) for nodes in folders]:
             folder.wait(deletion)
 

@@ -25,6 +25,7 @@ from fnopt.checkpoint.entries import (
 
 FILE = RECORD
 VERSION = 2
+ITEM = "state"  # The subfolder in which a step of a run keeps its tree.
 MAX_BYTES = 256 * 2**20
 
 _VERSION = re.compile(rb'\{"version":(\d{1,9}),')
@@ -60,7 +61,8 @@ class Manifest(NamedTuple):
     cells: dict[str, Shape]
     files: dict[str, int]
     run: dict[str, Any]  # What a manager records with a step. It is empty for any other save.
-    commit: Commit | None = None
+    commit: Commit | None
+    item: str  # `ITEM` in a step. Otherwise it is empty, and the tree is in the folder itself.
 
 
 def encode_records(entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> bytes:
@@ -70,10 +72,12 @@ def encode_records(entries: Mapping[str, Entry], cells: Mapping[str, Shape]) -> 
 
 
 def encode(
-    records: bytes, files: dict[str, int], run: dict[str, Any], commit: Commit | None
+    records: bytes, files: dict[str, int], run: dict[str, Any], commit: Commit | None, item: str
 ) -> bytes:
     """Returns the file's bytes, around the result of `encode_records`."""
-    fields: dict[str, Any] = {"files": files} | ({"run": run} if run else {})
+    fields: dict[str, Any] = {"files": files} | {
+        k: x for k, x in [("run", run), ("item", item)] if x
+    }
     if commit:
         root = commit.root and base64.b64encode(commit.root).decode()
         fields["commit"] = {"token": commit.token, "time": str(commit.time), "root": root}
@@ -125,7 +129,10 @@ def _parse(content: bytes) -> Manifest:
     if commit := fields.get("commit"):
         root = commit["root"] and base64.b64decode(commit["root"])
         commit = Commit(commit["token"], int(commit["time"]), root)
-    return Manifest(entries, cells, dict(fields["files"]), dict(fields.get("run", {})), commit)
+    files, item = dict(fields["files"]), fields.get("item", "")
+    if item not in ("", ITEM) or any(name.startswith("/") or ".." in name for name in files):
+        raise ValueError("it names a file outside the checkpoint")
+    return Manifest(entries, cells, files, dict(fields.get("run", {})), commit, item)
 
 
 @functools.cache
@@ -147,7 +154,7 @@ def encode_entry(entry: Entry) -> dict[str, Any]:
         "dtype": _dtype_name(entry.dtype),
         "shard": entry.chunks.tile,  # type: ignore[attr-defined]
         **{field: value for field, value in optional.items() if value is not None},
-        **({"weak_type": True} if entry.weak_type else {}),
+        **{flag: True for flag in ("weak_type", "from_torch") if getattr(entry, flag)},
     }
 
 
@@ -168,6 +175,7 @@ def decode_entry(record: dict[str, Any]) -> Entry:
         same_as=record.get("same_as"),
         weak_type=record.get("weak_type") is True,
         encoding=record.get("encoding"),
+        from_torch=record.get("from_torch") is True,
     )
 
 

@@ -27,10 +27,8 @@ class OrbaxSource:
         self.cells: dict[str, Shape] = {}
         self._arrays: dict[str, ts.TensorStore] = {}
         self.is_remote, self._wait = folder.is_remote, folder.wait
-        if _folder.expects_manifest(folder):
-            raise DamageError(f"{_manifest.FILE} is missing.")
         try:
-            self._index(_find_tree(folder))
+            self._index(folder)
         except (AttributeError, LookupError, RecursionError, TypeError) as error:
             raise DamageError(f"Orbax's metadata is malformed: {error!r}.") from error
 
@@ -94,25 +92,29 @@ class OrbaxSource:
 def orbax_metrics(folder: Location) -> dict[str, float]:
     """The numbers among the metrics that Orbax saved with a step. It may have saved none."""
     try:
-        found = flatten(json.loads(_folder.read(folder, "metrics/metrics") or b"{}"))
+        found = flatten(json.loads(_folder.read(folder, _folder.METRICS) or b"{}"))
     except (RecursionError, ValueError):
         return {}
     return {name: float(x) for name, x in found.items() if isinstance(x, int | float)}
 
 
-def _find_tree(folder: Location) -> Location:
-    """Orbax keeps a tree in the checkpoint's folder, or in a folder per item."""
+def find_items(folder: Location) -> dict[str, list[str]]:
+    """The items of a folder without a manifest, each with its files. A lone tree is the item ""."""
+    if _folder.expects_manifest(folder):
+        raise DamageError(f"{_manifest.FILE} is missing.")
     if _folder.TREE in (children := folder.children()):
-        return folder
+        return {"": children}
+    contents = _folder.contents(folder)
     if _folder.condition(folder) == "finished":
-        for name, names in {"": children, **_folder.contents(folder)}.items():
-            if _folder.has_lost_its_tree(folder / name, names):
+        for name, names in {"": children, **contents}.items():
+            if _manifest.FILE not in names and _folder.has_lost_its_tree(folder / name, names):
                 file = f"{name}/{_folder.TREE}".lstrip("/")
                 raise DamageError(f"It has array data, but {file} is missing or damaged.")
     inner = [name for name in children if _folder.is_checkpoint(folder / name)]
-    trees = [name for name in inner if _folder.TREE in (folder / name).children()]
-    if _folder.is_checkpoint(folder) and len(trees) == 1:
-        return folder / trees[0]
+    if _folder.is_checkpoint(folder):
+        names = [name for name in _folder.item_names(folder) or inner if name != "metrics"]
+        if items := {x: contents[x] for x in names if {*contents.get(x, ())} - {_folder.COMMITTED}}:
+            return items
     if inner and all(map(str.isdecimal, inner)):
         raise ValueError(
             f"It is a run. Name one of its steps, such as {folder / max(inner, key=int)}."
@@ -120,6 +122,14 @@ def _find_tree(folder: Location) -> Location:
     if inner:
         raise ValueError(f"It is no single checkpoint. Name one of its folders: {listing(inner)}.")
     raise ValueError(f"It is no checkpoint: it has neither {_manifest.FILE} nor {_folder.TREE}.")
+
+
+def json_entries(folder: Location, files: list[str]) -> dict[str, Entry] | None:
+    """The values in an item of one of Orbax's JSON handlers, or `None` if it is another item."""
+    for file in {"metadata", "data.json"}.intersection(files):
+        flat = paths.flatten(_read_json(folder, file))
+        return {name: ValueMetadata(value, path) for name, (path, value) in flat.items()}
+    return None
 
 
 def _open_array(

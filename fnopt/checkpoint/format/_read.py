@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import errno
 import functools
 import math
@@ -13,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common.errors import DamageError, naming, raise_all
+from fnopt._common.paths import Level, name_of
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, tiles, whole
-from fnopt._storage import Location, is_vacant
-from fnopt.checkpoint.entries import Entry, arrays_of
+from fnopt._storage import Location, is_vacant, locate
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of
 from fnopt.checkpoint.format import _folder, _manifest, _store
-from fnopt.checkpoint.format._orbax import OrbaxSource
+from fnopt.checkpoint.format._orbax import OrbaxSource, find_items, json_entries
 
 # The bytes and the cells that may be in flight.
 LOCAL_WINDOW = 16 * 2**20, 256
@@ -58,14 +60,15 @@ class FnoptSource:
     """
 
     def __init__(self, folder: Location, manifest: bytes) -> None:
-        self.entries, self.cells, self._files, self.run, self._commit = _manifest.decode(manifest)
+        decoded = _manifest.decode(manifest)
+        self.entries, self.cells, self._files, self.run, self._commit, self.item = decoded
         self._arrays, self._folder = arrays_of(self.entries), folder
-        self.is_remote = folder.is_remote
+        self.is_remote, self._index = folder.is_remote, f"{self.item}/{_store.INDEX}".lstrip("/")
         if self._commit:
             root = self._commit.root
         else:
-            root = self._checked_file(_store.INDEX) if _store.INDEX in self._files else None
-        self._store = _store.Database(folder, root, _store.new_context(folder)).keys
+            root = self._checked_file(self._index) if self._index in self._files else None
+        self._store = _store.Database(folder / self.item, root, _store.new_context(folder)).keys
         self._opened = time.time()
         # This fetches the top of the index. Damage there is raised by the reads that it affects.
         self.damaged_root = self._index_damage(self._store.read("", staleness_bound=self._opened))
@@ -91,7 +94,7 @@ class FnoptSource:
     def is_stale(self) -> bool:
         """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
         # The mark is deleted first and written last. Before that, all is of the previous save.
-        dated = {_folder.STEP, _store.INDEX} & self._files.keys()
+        dated = {_folder.STEP, self._index} & self._files.keys()
         return self._commit is not None and (
             _folder.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
         )
@@ -122,25 +125,68 @@ class FnoptSource:
         return problems
 
     def _checked_file(self, name: str) -> bytes:
-        if (content := _folder.read(self._folder, name.rpartition("/")[2])) is None:
+        if (content := _folder.read(self._folder, name)) is None:
             raise DamageError(f"{name} is missing.")
-        if _manifest.file_checksum(content) != self._files[name]:
+        # Orbax writes its own text into the mark of an item that it commits.
+        if name != _folder.COMMITTED and _manifest.file_checksum(content) != self._files[name]:
             raise DamageError(f"{name} is damaged: it does not match its checksum.")
         return content
 
 
-def open_source(folder: Location, manifest: bytes | None = None) -> FnoptSource | OrbaxSource:
+class ItemsSource:
+    """A step of Orbax's with several items, as a dict by item.
+
+    Attributes:
+        unreadable: The items that are neither pytrees nor JSON.
+    """
+
+    def __init__(self, folder: Location, items: dict[str, list[str]]) -> None:
+        self.entries, self.cells = dict[str, Entry](), dict[str, Shape]()
+        self.is_remote, self.unreadable, self.sources = folder.is_remote, [], []
+        self._origins: dict[str, tuple[Source, str]] = {}
+        for item, files in items.items():
+            if _folder.TREE in files:
+                self.sources.append(source := open_source(folder / item))
+                entries: Any = source.entries
+            elif (entries := json_entries(folder / item, files)) is None:
+                self.unreadable.append(item)
+                continue
+            for inner, entry in entries.items():
+                name = name_of(path := (Level("dict", item), *entry.path))
+                changes: dict[str, Any] = {"path": path}
+                if isinstance(entry, ArrayMetadata):
+                    self.cells[name], self._origins[name] = source.cells[inner], (source, inner)
+                    changes["same_as"] = entry.same_as and f"{item}.{entry.same_as}"
+                    if entry.elements:
+                        changes["elements"] = tuple(f"{item}.{x}" for x in entry.elements)
+                self.entries[name] = dataclasses.replace(entry, **changes)
+
+    def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
+        source, inner = self._origins[name]
+        return source.request(inner, box)
+
+
+def open_source(folder: Location, manifest: bytes | None = None) -> Source:
     """Opens a checkpoint that fnopt or Orbax wrote. Pass its manifest if that has been read."""
     if is_vacant(manifest := manifest or _folder.read(folder, _manifest.FILE)):
         reason = "There is no checkpoint: a save or a deletion has begun there, and not finished."
         raise FileNotFoundError(errno.ENOENT, reason)
-    if manifest is None and not folder.children():
+    if manifest is not None:
+        return FnoptSource(folder, manifest)
+    if not folder.children():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder, or it is empty.")
-    return OrbaxSource(folder) if manifest is None else FnoptSource(folder, manifest)
+    if folder.name == _manifest.ITEM and _folder.is_item_of_a_step(folder):
+        step = open_source(locate(str(folder).removesuffix(_manifest.ITEM)))
+        if isinstance(step, FnoptSource) and step.item:
+            return step
+    (item, files), *others = (items := find_items(folder)).items()
+    if others or _folder.TREE not in files:
+        return ItemsSource(folder, items)
+    return open_source(folder / item) if _manifest.FILE in files else OrbaxSource(folder / item)
 
 
 @contextlib.contextmanager
-def reading(location: Location) -> Iterator[FnoptSource | OrbaxSource]:
+def reading(location: Location) -> Iterator[Source]:
     """Opens a checkpoint for the block.
 
     If an error in the block came from a writer that replaced or deleted it, the error says so.
@@ -270,6 +316,7 @@ def check(source: Source, advance: Callable[[int], None]) -> None:
         except DamageError as error:
             damage.setdefault(name, f"{name!r} cannot be read: {error}")
     problems = [*damage.values()]
-    if isinstance(source, FnoptSource):
-        problems = [*(problems or source.damaged_index()), *source.damaged_files()]
+    for part in getattr(source, "sources", [source]):
+        if isinstance(part, FnoptSource):
+            problems = [*(problems or part.damaged_index()), *part.damaged_files()]
     raise_all(problems, DamageError)

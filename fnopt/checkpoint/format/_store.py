@@ -26,6 +26,7 @@ from fnopt._storage import SCRATCH, Location
 from fnopt.checkpoint.entries import ArrayMetadata
 
 CELL_BYTES = 2**20
+PART = "ocdbt.process_"  # With a number, the folder of one process's database.
 INDEX = "manifest.ocdbt"
 BATCH_BYTES = 64 * 2**20
 OBJECT_BYTES = 16 * 2**20
@@ -174,7 +175,8 @@ def write(
     # The index lies apart from the values, so that it can be dropped after the merge.
     # Its nodes are small, since each batch rewrites those that it touches.
     options = write_options(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}", 2**16)
-    database = Database(folder / part_name(process), None, new_context(folder), **options)
+    part = folder / f"{PART}{process}"
+    database = Database(part, None, new_context(folder), **options)
     store, batch, size, files = database.keys, ts.Transaction(atomic=True), 0, 0
     # A batch ends where a file is full. TensorStore would hold a rest back until the others end.
     file_bytes, at_once = (OBJECT_BYTES, OBJECTS_AT_ONCE) if folder.is_remote else (BATCH_BYTES, 1)
@@ -201,6 +203,7 @@ def write(
         destination = store.with_transaction(batch) + new
         wait((store + written).experimental_copy_range_to(destination, only))
     wait(batch.commit_async())
+    part.sync()
     return database.root()
 
 
@@ -216,8 +219,3 @@ def write_options(
         "btree_node_data_prefix": nodes,
         "version_tree_node_data_prefix": nodes,
     }
-
-
-def part_name(process: int) -> str:
-    """The folder of one process's database."""
-    return f"ocdbt.process_{process}"

@@ -65,7 +65,8 @@ class Description:
         ValueError: If a file would be larger than a reader accepts.
     """
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, entries: Mapping[str, Entry], item: str = "") -> None:
+        self._item = item
         cells = {name: _store.cell_shape(array) for name, array in arrays_of(entries).items()}
         self._records = _manifest.encode_records(entries, cells)
         self._tree_files = _folder.tree_files(entries)
@@ -74,10 +75,12 @@ class Description:
     def finish(self, folder: Location, root: bytes, run: dict[str, Any]) -> dict[str, bytes]:
         """Returns the files to publish with the data, whose merged index has this root."""
         commit = _manifest.Commit(folder.stamp.rstrip("-"), time.time_ns(), root or None)
-        files = _folder.orbax_files(self._tree_files, commit)
+        files = _folder.orbax_files(self._tree_files, commit, run, self._item)
         checksums = {name: _manifest.file_checksum(files[name]) for name in sorted(files)}
         recorded = commit if folder.is_remote else None
-        files[_manifest.FILE] = _manifest.encode(self._records, checksums, run, recorded)
+        files[_manifest.FILE] = _manifest.encode(
+            self._records, checksums, run, recorded, self._item
+        )
         _check_sizes(files)
         return files
 
@@ -120,8 +123,9 @@ def copy(
             advance(block.nbytes)
             yield block
 
-    description, run = Description(entries), source.run if isinstance(source, FnoptSource) else {}
+    run, item = (source.run, source.item) if isinstance(source, FnoptSource) else ({}, "")
+    description = Description(entries, item)
     with destination.stage(_folder.CHECKPOINT, overwrite=overwrite) as draft:
-        folder = destination.join(draft.token)
+        folder = destination.join(draft.token) / item
         root = Part(0, entries, writes).write(folder, blocks(), looks_for_nan=False)
         draft.publish(description.finish(folder, root and merge(folder, {0: root}), run))

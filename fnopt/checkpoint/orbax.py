@@ -1,0 +1,63 @@
+"""fnopt's save and load as an item of Orbax's own `CheckpointManager`.
+
+Orbax keeps the commit and the retention. The item is an ordinary fnopt checkpoint, which Orbax's
+standard handler reads too. Importing this module imports Orbax.
+"""
+
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from fnopt import checkpoint
+from fnopt._common.names import PyTree
+from fnopt._storage import PathLike
+from fnopt.checkpoint import _save, exchange
+from fnopt.checkpoint.entries import Metadata
+
+__all__ = ["Restore", "Save"]
+
+
+class Handler(ocp.AsyncCheckpointHandler):
+    """What Orbax calls for an item that is given as `Save` or `Restore`."""
+
+    def save(self, directory: PathLike, args: "Save") -> None:
+        checkpoint.save(directory, args.tree, planner=args.planner)
+
+    async def async_save(self, directory: PathLike, args: "Save") -> list[ocp.Future]:
+        def take_snapshot(call: exchange.JointCall) -> _save.Save:
+            save = _save.Save(call, _save.Destination(directory, False), args.tree, args.planner)
+            with save.reporting_errors():
+                save.plan()
+                save.take_snapshot()
+            return save
+
+        async def write(save: _save.Save) -> None:
+            with save.reporting_errors():
+                save.write()
+
+        # Orbax runs it on a thread, once the item's folder has been made.
+        writing = write(exchange.call(directory, take_snapshot))
+        return [ocp.future.CommitFutureAwaitingContractedSignals(writing)]
+
+    def restore(self, directory: PathLike, args: "Restore | None" = None) -> PyTree:
+        args = args or Restore()
+        return checkpoint.load(directory, args.like, **args.options)
+
+    def metadata(self, directory: PathLike) -> Metadata:
+        return checkpoint.metadata(directory)
+
+
+@ocp.args.register_with_handler(Handler, for_save=True)
+class Save(ocp.args.CheckpointArgs):
+    """Saves `tree` as `checkpoint.save` does. Pass it where you would pass `StandardSave`."""
+
+    def __init__(self, tree: PyTree, planner: checkpoint.SavePlanner | None = None) -> None:
+        self.tree, self.planner = tree, planner
+
+
+@ocp.args.register_with_handler(Handler, for_restore=True)
+class Restore(ocp.args.CheckpointArgs):
+    """Loads an item of fnopt's or of Orbax's, with the arguments of `checkpoint.load`."""
+
+    def __init__(self, like: PyTree = None, **options: Any) -> None:
+        self.like, self.options = like, options

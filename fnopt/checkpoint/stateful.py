@@ -1,0 +1,125 @@
+"""State that is not arrays: objects that give and take their state, and each process's own."""
+
+import collections
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import jax
+import numpy as np
+
+from fnopt._common.names import PyTree, index
+from fnopt._common.transfers import to_host
+
+T = TypeVar("T")
+
+_PROTOCOLS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PerProcess(Generic[T]):
+    """Marks a part of a tree of which each process has its own, such as a key or a data iterator.
+
+    It is saved as a dict by process number, and each process loads its own value back.
+
+    Example:
+        >>> from fnopt.checkpoint import SavePlanner
+        >>> list(SavePlanner().metadata({"seed": PerProcess(7)}))
+        ['seed.0']
+    """
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerProcess({self.value!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], None]:
+        return [(jax.tree_util.DictKey(jax.process_index()), self.value)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Self:
+        return cls(*children)
+
+
+def per_process_prefixes(tree: PyTree) -> tuple[str, ...]:
+    """How the names within each `PerProcess` start, up to the process number."""
+
+    def is_marked(node: Any) -> bool:
+        return isinstance(node, PerProcess)
+
+    if not any(map(is_marked, jax.tree.leaves(tree, is_marked))):
+        return ()  # It spares most trees the slower walk below.
+    return tuple(
+        name and f"{name}." for name, (_, x) in index(tree, is_marked).items() if is_marked(x)
+    )
+
+
+class TorchArray(np.ndarray):
+    """The values of a tensor in an object's state, which has to get a tensor back."""
+
+
+def is_stateful(leaf: Any) -> bool:
+    """Whether a leaf has PyTorch's or Grain's pair of methods for its state."""
+    return any(hasattr(leaf, get) and hasattr(leaf, put) for get, put in _PROTOCOLS)
+
+
+def _methods(stateful: Any) -> tuple[Any, Any]:
+    get, put = next(pair for pair in _PROTOCOLS if all(hasattr(stateful, name) for name in pair))
+    return getattr(stateful, get), getattr(stateful, put)
+
+
+def with_states(tree: PyTree) -> PyTree:
+    """Replaces each stateful leaf by its state."""
+    return jax.tree.map(lambda x: _plain(_methods(x)[0]()) if is_stateful(x) else x, tree)
+
+
+def _plain(state: Any) -> PyTree:
+    """Turns a state's mappings into dicts, and its tensors into arrays."""
+    if isinstance(state, Mapping):
+        return {key: _plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    is_tensor = "torch" in sys.modules and isinstance(state, sys.modules["torch"].Tensor)
+    return to_host(state).view(TorchArray) if is_tensor else state
+
+
+class Restorable:
+    """A stateful leaf of a template, with a copy of the state that it had before the load."""
+
+    def __init__(self, stateful: Any) -> None:
+        self.stateful, (get, self._set) = stateful, _methods(stateful)
+        state = get()
+        self.arrays = {n: x for n, (_, x) in index(state).items() if isinstance(x, jax.Array)}
+        # JAX's arrays never change, so they need no copy.
+        self._before = copy.deepcopy(state, {id(x): x for x in self.arrays.values()})
+
+    @contextlib.contextmanager
+    def setting(self, loaded: PyTree) -> Iterator[None]:
+        """Gives the object the loaded state, and its old one back if that or the block fails."""
+        try:
+            self._set(_native(loaded, self._before))
+            yield
+        except BaseException:
+            self._set(self._before)
+            raise
+
+
+def _native(loaded: PyTree, before: Any) -> Any:
+    """The inverse of `_plain`. A mapping gets the class that it had `before`, if that is known."""
+    if isinstance(loaded, dict):
+        known = before if isinstance(before, Mapping) else {}
+        items = {key: _native(value, known.get(key)) for key, value in loaded.items()}
+        is_special = type(before) in (collections.Counter, collections.OrderedDict)
+        return type(before)(items) if is_special else items
+    if type(loaded) in (list, tuple):
+        return type(loaded)(_native(item, None) for item in loaded)
+    if not isinstance(loaded, TorchArray):
+        return loaded
+    import torch
+
+    if loaded.dtype.name == "bfloat16":  # `from_numpy` does not know it.
+        return torch.from_numpy(np.asarray(loaded).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.asarray(loaded))
