@@ -238,7 +238,7 @@ class Manager:
                     f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
                     f"and have {listing(metrics) or 'nothing'}."
                 )
-        return _NewSavedStep(self._run, self._last_save, number, metrics, overwrite)
+        return _NewStep(self._run, self._last_save, number, metrics, overwrite)
 
     def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
         identity = self._run.identity(number)
@@ -354,7 +354,7 @@ class _LastSave:
         return None
 
 
-class _NewSavedStep(Destination):
+class _NewStep(Destination):
     """A step's folder. Only an undamaged step needs `overwrite` to be replaced."""
 
     is_step = True

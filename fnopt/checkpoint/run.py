@@ -252,7 +252,10 @@ class RunFolder:
         is_explicit = any(name.startswith("keep") for name in self.policy)
         for number in sorted(retention.expired(steps, is_explicit=is_explicit) + unfinished):
             try:
-                self.delete(number)
+                step = self._known.pop(number, None)
+                # A step that has changed since it was opened is judged again at the next save.
+                if step is None or step.identity == self.identity(number):
+                    self.delete(number)
             except (OSError, ValueError) as error:
                 warn(f"Step {numbers[0]} is saved, but step {number} cannot be deleted: {error}")
 

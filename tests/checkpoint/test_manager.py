@@ -483,3 +483,12 @@ def test_should_save_by_steps_and_by_the_clock(path, monkeypatch):
 def test_a_step_opens_by_its_item_too(path):
     Manager(path).save(1, {"text": b"bytes"})
     assert checkpoint.load(path / "1") == checkpoint.load(path / "1/state") == {"text": b"bytes"}
+
+
+def test_a_step_that_another_job_has_scored_meanwhile_is_not_deleted(path):
+    manager = filled(path, 1, 2, keep=2, keep_best=1, metric="loss")
+    with pytest.warns(UserWarning, match="saved below"):
+        Manager(path).save(1, tree(1), metrics={"loss": 0.1}, overwrite=True)
+    for step in (3, 4):
+        manager.save(step, tree(step), metrics={"loss": 0.5})
+    assert manager.steps() == [1, 3, 4]

@@ -67,7 +67,7 @@ def resumed(manager, like):
     return step, sum(sizes)
 
 
-def save_and_resume(folder):
+def save_and_resume(folder, url):
     _store.CELL_BYTES, _index.SPREAD_KEYS, _index._SPREAD_NODE_BYTES = 2048, 0, 600
     tree = {
         name: jax.make_array_from_callback(shape, sharding((2, 2), *spec), values(name).__getitem__)
@@ -76,6 +76,7 @@ def save_and_resume(folder):
     manager, mesh = checkpoint.Manager(folder), sharding((2, 2)).mesh
     for step in (1, 2):
         manager.save(step, tree)
+    checkpoint.Manager(url).save(1, tree)
     _, size = resumed(manager, template(mesh))
     with jax.set_mesh(explicit := jax.make_mesh((2, 2), ("x", "y"))):
         resumed(manager, template(explicit, memory_kind="pinned_host"))
@@ -86,9 +87,9 @@ def save_and_resume(folder):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    return folder, processes.run(save_and_resume, 4, folder, devices=1, timeout=400)
+def job(tmp_path_factory, running_cloud):
+    folder, url = tmp_path_factory.mktemp("run"), f"{running_cloud.new_bucket('gs')}/run"
+    return folder, processes.run(save_and_resume, 4, folder, url, devices=1, timeout=400), url
 
 
 def test_a_job_reads_each_byte_about_once(job):
@@ -99,8 +100,9 @@ def test_damage_during_a_shared_read_sends_all_back(job):
     assert [step for _, step in job[1]] == [1] * 4
 
 
-def test_an_index_that_several_processes_merged_is_whole_for_orbax_too(job):
-    step = job[0] / "1"
+@pytest.mark.parametrize("storage", ["disk", "bucket"])
+def test_an_index_that_several_processes_merged_is_whole(job, storage, cloud, tmp_path):
+    step = job[0] / "1" if storage == "disk" else cloud.download(f"{job[2]}/1", tmp_path)
     checkpoint.verify(step)
     assert len(list(step.glob("**/d/*"))) - len(data_files(step)) == 3  # Two ranges, and the root.
     assert not list(step.glob("**/nodes/*"))

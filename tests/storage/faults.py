@@ -108,10 +108,10 @@ def _sweep(folder, calls, seed):
         return made
 
     def check(write, read, ending):
-        [number] = {int(x) for leaf in read(trial / "run").values() for x in leaf}
+        [number] = {int(x) for leaf in read(trial / "run").values() for x in np.asarray(leaf)}
         assert number in {"killed": (1, 2), "raised": (1,)}.get(ending, (2,)), (number, ending)
         write(trial / "run", 3)
-        assert read(trial / "run")["large"][0] == 3
+        assert np.asarray(read(trial / "run")["large"])[0] == 3
         assert not list(trial.rglob("*-tmp-*"))
         return {1: "old", 2: "new"}[number]
 
