@@ -124,12 +124,12 @@ def init_optimizer(
 ) -> PyTree:
     """Returns `tx.init(params)` for any optax transformation, made in shards.
 
-    What mirrors a parameter is sharded as that parameter is, or as `plan` has it for
-    the optimizer's state. All else, such as a count, is replicated on the same mesh.
-    For abstract `params` the state is abstract too, and fits `checkpoint.load` as `like`.
+    Each moment is sharded as its parameter is, or as `plan` says for the optimizer's state. Other
+    leaves, such as a count, are replicated on the same mesh. For abstract `params` the state is
+    abstract too, and serves as a template for `checkpoint.load`.
 
-    With `offload`, what mirrors a parameter lies in `pinned_host` memory, where a step
-    leaves it. The parameters then need no mesh, if they are all on one device.
+    With `offload`, the moments are put in `pinned_host` memory, where a step leaves them. The
+    parameters then need no mesh, if they are all on one device.
     """
     arrays = _model.arrays(params)
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values())
@@ -144,7 +144,7 @@ def init_optimizer(
             replicated = NamedSharding(next(iter(mirrors.values())).mesh, jax.P())
         elif any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
             raise ValueError(
-                "Traced parameters do not show where they lie. Call init_optimizer outside jit, "
+                "Traced parameters do not show their shardings. Call init_optimizer outside jit, "
                 "or pass plan=. For an abstract state, pass it abstract parameters."
             )
         elif offload and len(devices := _devices_of(arrays)) == 1:
@@ -160,7 +160,7 @@ def init_optimizer(
     state = jax.eval_shape(tx.init, params)
     leaves, moments = flatten(state), set()
     targets = dict.fromkeys(leaves, replicated)
-    for name, (owner, stacked) in _model.owners(state, arrays).items():
+    for name, (owner, stacked) in _model.owners(state, params).items():
         if stacked is None:
             continue
         if owner in mirrors:

@@ -43,15 +43,15 @@ def trainable(tree: PyTree) -> PyTree:
     return jax.tree.map(keep, _split(tree)[0])
 
 
-def owners(state: PyTree, params: Mapping[str, Shaped]) -> dict[str, tuple[str, int | None]]:
+def owners(state: PyTree, tree: PyTree) -> dict[str, tuple[str, int | None]]:
     """Maps the leaves of any optax state to their parameters and to their extra leading axes.
 
     L-BFGS stacks several copies of a parameter, so its leaves have one extra axis. The number
     is `None` for a leaf of an unrelated shape, such as one of Adafactor's factors.
     """
-    found, leaves = {}, arrays(state)
-    for name, (param, _) in mirrors(_split(state)[0], params).items():
-        if param is not None and name in leaves:
+    found, leaves, params = {}, arrays(state), arrays(tree)
+    for name, (param, _) in mirrors(_split(state)[0], keys(tree)).items():
+        if param is not None and param in params and name in leaves:
             extra = leaves[name].ndim - params[param].ndim
             fits = leaves[name].shape[extra:] == params[param].shape
             found[name] = param, extra if fits else None

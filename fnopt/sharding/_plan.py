@@ -306,7 +306,7 @@ def _state_bytes(tx: optax.GradientTransformation | None, tree: PyTree) -> tuple
         raise TypeError(f"tx must be a transformation such as fnopt.adamw(), but it is {tx!r}.")
     sharded, replicated = Counter[str](), Counter[str]()
     leaves = _model.arrays(state := jax.eval_shape(tx.init, trainable))
-    for name, (param, extra_axes) in _model.owners(state, params).items():
+    for name, (param, extra_axes) in _model.owners(state, trainable).items():
         size = math.prod(leaves[name].shape[:extra_axes]) * leaves[name].dtype.itemsize
         (replicated if extra_axes is None else sharded)[param] += size
     return sharded, replicated

@@ -129,6 +129,12 @@ def test_init_optimizer(tx, strategy, axis_type):
     assert shard_shapes(abstract) == shard_shapes(state)
 
 
+def test_a_python_number_among_the_parameters_does_not_hide_their_moments():
+    tree = {"w": jnp.ones((64, 64)), "temperature": 1.0}
+    params = sharding.fully_shard(tree, sharding.plan(tree, make_mesh(x=8)))
+    assert shard_shapes(sharding.init_optimizer(optax.adam(0.1), params))["0.mu.w"] == (8, 64)
+
+
 def test_stacked_copies_of_a_parameter_are_sharded():
     plan = sharding.plan(shaped(w=(64, 64)), make_mesh(x=8))
     state = sharding.init_optimizer(optax.scale_by_lbfgs(3), shaped(w=(64, 64)), plan=plan)

@@ -13,7 +13,8 @@ from fnopt.interop.mapping import _links
 from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose, by_param
 from fnopt.interop.mapping._rules import bare
 from fnopt.interop.mapping._values import Offset, Padding, Scale
-from fnopt.optim.state_dict import RULES, Rule, rule_of
+from fnopt.optim.rules import RULES, Rule
+from fnopt.optim.state_dict import rule_of
 
 Values: TypeAlias = Mapping[str, Any]
 Links: TypeAlias = Mapping[Any, tuple[Link, ...]]
