@@ -293,9 +293,11 @@ def test_overwriting_a_checkpoint_keeps_the_users_files(tmp_path):
     assert (tmp_path / "b" / "notes.txt").read_text() == "old"
 
 
-def test_a_bfloat16_run_keeps_pytorchs_rounding(path):
+@pytest.mark.parametrize("has_wide_moments", [False, True])
+def test_a_bfloat16_run_keeps_pytorchs_rounding(path, has_wide_moments):
     weights = {name: x.astype("bfloat16") for name, x in WEIGHTS.items()}
-    run = interop.read_run(lightning_run(path, optimizer(weights, lr=1e-4), weights))
+    saved = optimizer(WEIGHTS if has_wide_moments else weights, lr=1e-4)
+    run = interop.read_run(lightning_run(path, saved, weights))
     params, tx, state = run.resume(**NO_CLIPPING)
     params = jax.tree.map(np.ones_like, params)
     for _ in range(20):

@@ -72,10 +72,8 @@ def read(source: Source) -> list[SavedRun]:
     for name, state in (saved.get("callbacks") or {}).items():
         if isinstance(state, dict) and state.keys() & _CALLBACKS_THAT_SET_RATES:
             writer = f"the callback {name} changes the learning rates or the param groups"
-            advice = "Pass lr= or groups= to say how the run goes on."
-            missing.append(
-                Missing(f"{writer.replace('the', 'The', 1)}. {advice}", ("lr", "groups"))
-            )
+            text = f"The schedule is not known, since {writer}. Pass lr= or groups=."
+            missing.append(Missing(text, ("lr", "groups")))
     weights = saved[_LIVE_WEIGHTS if _LIVE_WEIGHTS in saved else "state_dict"]
     return [SavedRun("Lightning", step, weights, optimizers, writer, missing=missing)]
 

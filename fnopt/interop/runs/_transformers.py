@@ -116,6 +116,8 @@ class Part(NamedTuple):
 def joined(parts: Sequence[Part], tensors: Sequence[Any]) -> LazyArray:
     """Returns the parameter that has `tensors` as its `parts`."""
     shape, dtype = parts[0].param_shape, tensors[0].dtype
+    if parts[0] == Part.whole(parts[0].name, shape):
+        return tensors[0]
 
     def fill(chunk: Chunk, out: np.ndarray) -> None:
         values = np.empty(shape, dtype)
