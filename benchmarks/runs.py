@@ -154,7 +154,8 @@ def time_by_ranks(scratch, zero):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     print(f"Seconds to read and resume a small ZeRO {zero} run, and milliseconds for each rank")
     for ranks in (8, 64, 128, 256, 512):  # The first only warms up.
-        write_zero(folder := Path(scratch, str(ranks)), tensor_shapes(64), ranks, zero)
+        shapes = dict(list(tensor_shapes(64).items())[:21])  # Three layers.
+        write_zero(folder := Path(scratch, str(ranks)), shapes, ranks, zero)
         start = time.perf_counter()
         interop.read_run(folder).resume(lr=1e-3)
         seconds = time.perf_counter() - start

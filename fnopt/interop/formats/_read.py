@@ -19,7 +19,6 @@ from fnopt.interop.formats._pickle import Placeholder
 from fnopt.interop.formats._trees import map_leaves, select
 
 _READING_THREADS = 4
-_THREADED_BYTES = 2**20  # A smaller storage is read faster than a thread can be handed it.
 # The files from which a folder is read, in order of preference.
 _ENTRY_POINTS = (
     _dcp.METADATA,
@@ -77,9 +76,12 @@ def _buffers(storages: set[Span], *, mmap: bool) -> dict[Span, Any]:
     if mmap:
         mapped = functools.cache(map_file)
         return {s: np.frombuffer(mapped(s.path), np.uint8, s.size, s.start) for s in storages}
+    # Checksums take as long as reading, so the storages are dealt out to several threads.
+    by_size = sorted(storages, key=lambda storage: storage.size)
+    shares = [by_size[i::_READING_THREADS] for i in range(_READING_THREADS)]
     with ThreadPoolExecutor(_READING_THREADS) as threads:
-        large = {s: threads.submit(s.read) for s in storages if s.size >= _THREADED_BYTES}
-        return {s: large[s].result() if s in large else s.read() for s in storages}
+        found = threads.map(lambda share: {storage: storage.read() for storage in share}, shares)
+        return {storage: data for share in found for storage, data in share.items()}
 
 
 def _map_all(function: Callable[[Any], Any], tree: Any) -> Any:
