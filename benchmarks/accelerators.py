@@ -34,7 +34,7 @@ CASES = {
     "sgd": (fnopt.sgd(momentum=0.9), "float32", 20),
     "adamax": (fnopt.adamax(), "float32", 28),
     "amsgrad": (fnopt.adamw(amsgrad=True), "float32", 36),
-    "bf16-moments": (fnopt.adamw(state_dtype="bfloat16"), "float32", 20),
+    "bf16-moments": (fnopt.adamw(state_dtype="bfloat16", rounding="nearest"), "float32", 20),
     "stochastic": (fnopt.adamw(**STOCHASTIC), "bfloat16", 14),
     "int8": (fnopt.adamw(**INT8), "bfloat16", 10),
     "loss-scale": (fnopt.adamw(), "float32", 28),

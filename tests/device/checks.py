@@ -75,7 +75,7 @@ CASES = {
     "adamax": Case("adamax", COUPLED),
     "sgd": Case("sgd", {"momentum": 0.9, "nesterov": True}),
     "muon": Case("muon", {}),
-    "bfloat16 moments": Case("adamw", {"state_dtype": "bfloat16"}),
+    "bfloat16 moments": Case("adamw", {"state_dtype": "bfloat16", "rounding": "nearest"}),
     "stochastic rounding": Case("adamw", BFLOAT16, "bfloat16"),
     "int8 moments": Case("adamw", INT8, "bfloat16"),
     "clipping": Case("adamw", CLIPPED),

@@ -63,7 +63,9 @@ def with_one_nan(tx):
         ("adamw", with_one_nan, "params.w1 after step 1: float32 error nan"),
         (
             "stochastic rounding",
-            stepping_as(fnopt.adamw(0.01, weight_decay=0.1, state_dtype="bfloat16")),
+            stepping_as(
+                fnopt.adamw(0.01, weight_decay=0.1, state_dtype="bfloat16", rounding="nearest")
+            ),
             "rounded otherwise",
         ),
         ("muon", stepping_as(fnopt.muon(0.01, ns_steps=4)), "Muon's error"),

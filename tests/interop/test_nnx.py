@@ -12,7 +12,8 @@ def test_the_state_of_an_nnx_optimizer_keeps_its_boxes():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     optimizer, params = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), nnx.state(model)
     optimizer.update(model, params)
-    back = interop.to_optax(interop.from_optax(optimizer.opt_state, params), optimizer.opt_state)
+    saved = interop.from_optax(optimizer.opt_state, params, algorithm="adam")
+    back = interop.to_optax(saved, optimizer.opt_state)
     jax.tree.map(np.testing.assert_array_equal, back, optimizer.opt_state)
 
 
