@@ -166,17 +166,20 @@ def _settings(title: str, known: Collection[str], group: ParamGroup) -> dict[str
 
 def adopt_settings(base: Optimizer, saved: SavedState, params: Leaves) -> Optimizer:
     """`base` with the saved settings that hold for all groups, such as `max_grad_norm`."""
-
-    def adopt(part: Optimizer, leaves: Leaves) -> Optimizer:
-        if not isinstance(part, RuleOptimizer):
-            return part
-        (share := saved.part(leaves)).check(part.rule)
-        return part.with_arguments(**share.shared())
-
-    adopted, norm = base.map_parts(adopt, params), saved.joint_norm()
-    return (
-        replace(adopted, max_grad_norm=norm) if isinstance(adopted, Partition) and norm else adopted
-    )
+    if isinstance(base, RuleOptimizer):
+        saved.check(base.rule)
+        state_dtype, rounding = base.encoding
+        rounding = rounding or saved.implied_rounding(params, state_dtype)
+        return base.with_arguments(**{"rounding": rounding, **saved.shared()})
+    if isinstance(base, Chained):
+        return replace(base, core=adopt_settings(base.core, saved, params))
+    if isinstance(base, Partition):
+        pairs = zip(base.members, base.shares(params), strict=True)
+        members = tuple(adopt_settings(m, saved.part(share), share) for m, share in pairs)
+        return replace(
+            base, members=members, max_grad_norm=saved.joint_norm() or base.max_grad_norm
+        )
+    return base
 
 
 def adopt_groups(groups: Sequence[ParamGroup], saved: SavedState) -> list[list[ParamGroup]]:

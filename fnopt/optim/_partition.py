@@ -49,7 +49,7 @@ class Partition(Optimizer):
     def takes_extras(self) -> bool:
         return any(member.takes_extras for member in self.members)
 
-    def _shares(self, params: Leaves, *, whole: bool = True) -> list[dict]:
+    def shares(self, params: Leaves, *, whole: bool = True) -> list[dict]:
         """The parameters of each member."""
         shares: list[dict] = [{} for _ in range(len(self.keys) + 1)]
         member_of = assign(self.keys, params, whole=whole, noun="members")
@@ -64,7 +64,7 @@ class Partition(Optimizer):
 
     def _views(self, params: PyTree) -> Iterator[tuple[Optimizer, PyTree]]:
         """Each member with its view of `params`."""
-        views = (only(params, share) for share in self._shares(flatten(params)))
+        views = (only(params, share) for share in self.shares(flatten(params)))
         return zip(self.members, views, strict=True)
 
     def _inputs(
@@ -153,7 +153,7 @@ class Partition(Optimizer):
     ) -> tuple[PyTree, ...]:
         if self.max_grad_norm is not None:
             raise ValueError("step_param cannot clip: max_grad_norm needs all gradients at once.")
-        for i, share in enumerate(self._shares({name: unboxed(name, param)}, whole=False)):
+        for i, share in enumerate(self.shares({name: unboxed(name, param)}, whole=False)):
             if share:
                 param, new, *metrics = self.members[i].step_param(
                     name, grad, param, state[i], options
@@ -165,7 +165,7 @@ class Partition(Optimizer):
         self, function: Callable[[Optimizer, Leaves], Optimizer], params: Leaves
     ) -> "Partition":
         """The result has names for keys, so that no predicate sees the parameters again."""
-        shares = self._shares(params)
+        shares = self.shares(params)
         members = (m.map_parts(function, x) for m, x in zip(self.members, shares, strict=True))
         return Partition(keys_for(shares, params), tuple(members), self.max_grad_norm)
 

@@ -4,15 +4,12 @@ import glob
 import itertools
 from typing import Any, cast
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
-
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt.optim import factories
 from fnopt.optim._drift import drift
 from fnopt.optim._partition import one_each, only
 from fnopt.optim._rule_optimizer import RuleOptimizer
-from fnopt.optim.groups import Group, Leaves, NameSet
+from fnopt.optim.groups import Group, NameSet
 from fnopt.optim.hyperparameters import Values
 from fnopt.optim.state_dict import Names, SavedState, read
 from fnopt.optim.transforms import Transform, optimizer_of, partition
@@ -108,7 +105,7 @@ def _rebuild(
             groups.append(Group(NameSet(group["params"]), **differing))
     if unlisted := leaves.keys() - set(saved.names()):
         groups.append(Group(NameSet(unlisted), frozen=True))
-    rounding = "nearest" if _had_16_bits(saved, leaves, overrides.get("state_dtype")) else None
+    rounding = saved.implied_rounding(leaves, overrides.get("state_dtype"))
     arguments = {**first, "rounding": rounding, **saved.shared(), "groups": groups, **overrides}
     tx = getattr(factories, rule.name)(**arguments)
     optimizer = cast(RuleOptimizer, optimizer_of(tx))
@@ -119,17 +116,3 @@ def _rebuild(
             "To go on all the same, pass strict=False."
         )
     return tx, state
-
-
-def _had_16_bits(saved: SavedState, params: Leaves, state_dtype: DTypeLike | None) -> bool:
-    """Whether the saved run stored 16-bit values, so that it has a rounding to keep.
-
-    It has none for moments that `state_dtype` now makes narrower than they were.
-    """
-    moments = (x for entry in saved.entries.values() for slot, x in entry.items() if slot != "step")
-    sizes = {moment.dtype.itemsize for moment in moments if hasattr(moment, "dtype")}
-    if state_dtype is not None and jnp.dtype(state_dtype).itemsize < max(sizes, default=4):
-        return False
-    if sizes and "rule" not in saved.groups[0]:
-        return 2 in sizes  # In PyTorch, a moment has the dtype of its weight.
-    return 2 in sizes or any(jnp.result_type(params[name]).itemsize == 2 for name in saved.names())

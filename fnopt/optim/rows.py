@@ -76,7 +76,7 @@ class RowSteps:
     def step_row(
         self, row: Array, grads: Leaves, params: Leaves, state: Leaves, norm: PyTree
     ) -> tuple[Leaves, Leaves]:
-        """Steps row number `row`. `params` and `state` have some leaves, whose new values it gives."""
+        """Steps row number `row`. It returns new values for the leaves that it is given."""
         options = replace(self._options, row=row, metrics=False)
         new_params, new_state = map(
             flatten, self._step(self._by_name, grads, params, state, options, norm)
@@ -122,6 +122,6 @@ def _check_rows_are_separate(part: Any, params: Leaves, stacked: Collection[str]
         inputs, outputs = part.rule.sides(part.variants[group], params[name].ndim)
         if name in stacked and 0 in inputs + outputs:
             raise ValueError(
-                f"{part.rule.name} takes the axis of layers of {name!r} as a side of its matrix, so "
-                "its rows cannot be stepped one by one. Leave axis 0 out of axes=."
+                f"{part.rule.name} takes the axis of layers of {name!r} as a side of its matrix, "
+                "so its rows cannot be stepped one by one. Leave axis 0 out of axes=."
             )

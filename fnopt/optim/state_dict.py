@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from fnopt._common.names import PyTree, flatten, listing, name_difference
 from fnopt._common.optimizer_state import CODE_DTYPES
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
 from fnopt.optim.encoding import values_of
-from fnopt.optim.groups import assign
+from fnopt.optim.groups import Leaves, assign
 from fnopt.optim.hyperparameters import Scalar, Values, at_count, checked, has_schedule, number
 from fnopt.optim.rules import RULES, Moments, Rule, State
 from fnopt.optim.state import first_moments, moments_by_name, with_moments
@@ -89,6 +90,21 @@ class SavedState(NamedTuple):
     def shared(self) -> Values:
         """The saved settings that hold for all groups."""
         return {key: group[key] for group in self.groups for key in SHARED if key in group}
+
+    def implied_rounding(self, params: Leaves, state_dtype: DTypeLike | None) -> str | None:
+        """Gives "nearest" if the run had 16-bit values, and `state_dtype` narrows no moment.
+
+        That is how PyTorch rounds them, and any run whose state dict has no `rounding`.
+        """
+        moments = (
+            x for entry in self.entries.values() for key, x in entry.items() if key != "step"
+        )
+        sizes = {moment.dtype.itemsize for moment in moments if hasattr(moment, "dtype")}
+        if state_dtype is not None and jnp.dtype(state_dtype).itemsize < max(sizes, default=4):
+            return None
+        if not sizes or "rule" in self.groups[0]:  # In PyTorch, a moment has its weight's dtype.
+            sizes |= {jnp.result_type(params[name]).itemsize for name in self.names()}
+        return "nearest" if 2 in sizes else None
 
     def hyperparameters(self, rule: Rule) -> list[ParamGroup]:
         return [plain_hyperparameters(rule, group) for group in self.groups]

@@ -19,8 +19,8 @@ def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTre
     that `f` gathers are freed after the layer, and are gathered again for its gradient.
 
     Args:
-        f: One layer. It must return `carry` with the same shapes and dtypes. A change that it
-            makes to `layer` in place, such as to an NNX Variable, is not kept.
+        f: One layer. It must return `carry` with the same shapes and dtypes. It must not change
+            `layer` in place.
         carry: The first layer's input, an array or a tree of them.
         layers: A tree or a module whose arrays all have a leading axis of layers. Other
             leaves, such as an Equinox module's functions, are the same for every layer.
@@ -43,7 +43,15 @@ def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTre
         )
 
     def body(carry: Carry, rows: dict[int, jax.Array]) -> tuple[Carry, None]:
-        return f(carry, structure.unflatten(rows.get(i, x) for i, x in enumerate(leaves))), None
+        layer = structure.unflatten(rows.get(i, x) for i, x in enumerate(leaves))
+        before, carry = jax.tree.leaves(layer), f(carry, layer)
+        if any(old is not new for old, new in zip(before, jax.tree.leaves(layer), strict=False)):
+            raise ValueError(
+                "A layer changed its own state, as nnx.Dropout and nnx.BatchNorm do in training, "
+                "and scan_layers cannot keep that. Use nnx.scan with nnx.remat, or scan over "
+                "(layers, keys) and call each layer with rngs=nnx.Rngs(key)."
+            )
+        return carry, None
 
     with jax.named_scope(SCOPE):
         # The loop already keeps XLA from merging the two computations of a layer.

@@ -75,7 +75,7 @@ def test_huge_gradients_take_steps_of_float32s_size(scale, fused):
         )
         for settings in (INT8, {})
     ]
-    assert moved[0] == pytest.approx(moved[1], rel=0.2)
+    assert 0.8 < moved[0] / moved[1] < 1.2
 
 
 def test_huge_saved_moments_keep_the_size_of_their_step():

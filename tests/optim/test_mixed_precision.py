@@ -121,7 +121,9 @@ def test_a_run_from_pytorch_keeps_only_the_rounding_that_it_had(saved, loaded, o
     weight.grad, optimizer = weight.clone(), torch.optim.AdamW([("w", weight)])
     optimizer.step()
     tx, _ = fnopt.from_state_dict(optimizer.state_dict(), {"w": jnp.ones(2, loaded)}, **overrides)
-    assert ("nearest" in repr(tx)) == nearest
+    named = fnopt.NamedOptimizer({"w": jnp.ones(2, loaded)}, **overrides)
+    named.load_state_dict(optimizer.state_dict())
+    assert ("nearest" in repr(tx)) == ("nearest" in repr(named)) == nearest
 
 
 def test_a_bfloat16_update_is_unbiased_for_any_jump():

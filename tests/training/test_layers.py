@@ -38,3 +38,13 @@ def test_it_equals_a_loop_and_keeps_only_each_layers_input():
 def test_what_is_no_stack_is_named(layers, message):
     with pytest.raises(ValueError, match=message):
         scan_layers(layer, X, layers)
+
+
+def test_a_layer_that_changes_its_own_state_is_refused():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    keys = jax.random.split(jax.random.key(0), 2)
+    layers = nnx.vmap(lambda key: nnx.Dropout(0.5, rngs=nnx.Rngs(key)))(keys)
+    with pytest.raises(ValueError, match="changed its own state"):
+        scan_layers(lambda h, layer: layer(h), jnp.ones(64), layers)
+    dropped = scan_layers(lambda h, x: x[0](h, rngs=nnx.Rngs(x[1])), jnp.ones(64), (layers, keys))
+    assert set(dropped.tolist()) == {0, 4}
