@@ -191,13 +191,11 @@ def main():
     loader = make_loader(text, tokenizer, args.rows * args.microbatches * mesh.size, args.length)
 
     def run_state():
-        data = loader.get_state()
-        return {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "data": data}
+        return {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "data": loader}
 
-    last, saved = manager.resume(run_state())
+    last, saved = manager.resume(run_state())  # This also moves the loader to its saved place.
     nnx.update(model, saved["model"])
     nnx.update(optimizer, saved["optimizer"])
-    loader.set_state(saved["data"])
     if last is not None:
         print(f"Resuming from step {last}.")
 

@@ -10,7 +10,10 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::(peft|transformers|torch)")]
 SCRIPT = Path(__file__).parents[1] / "examples" / "finetune.py"
-TEXT = "The quick zorble flimmed over the lazy grunk.\n\nA zorble flims."
+# Five examples of different lengths, so that the batches of four differ from step to step.
+TEXT = "\n\n".join(
+    "The quick zorble flimmed over the lazy grunk" + "!?"[n % 2] * n for n in range(5)
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,8 @@ def test_lora_survives_a_kill_and_peft_loads_it(pretrained, tmp_path):
     last = max(losses(first))
     second = finetune(pretrained, folder, *options, "--steps", str(max(last, 8)))
     assert "Resuming from step" in second
-    assert all(losses(first).get(step, loss) == loss for step, loss in losses(second).items())
+    repeated = range(min(losses(second)), last + 1)
+    assert [losses(second)[i] for i in repeated] == [losses(first)[i] for i in repeated] != []
 
     model = transformers.AutoModelForCausalLM.from_pretrained(pretrained)
     before = loss_of(model, pretrained)
