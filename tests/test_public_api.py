@@ -21,6 +21,7 @@ from fnopt.optim import Metrics
 
 HERE = Path(__file__).parent
 RECORD = (HERE / "public_api.txt").read_text().splitlines()
+PROTOCOL = r"\.(tree_\w+|to_jax|to_torch)\("  # Methods that JAX or fnopt calls, and no user.
 MODULES = ["", ".tree", ".flax", ".sharding", ".checkpoint", ".checkpoint.orbax", ".interop"]
 
 
@@ -33,7 +34,8 @@ def signature(function):
         for p in inspect.signature(function).parameters.values()
         if p.name not in ("self", "cls")
     ]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
+    text = str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
 
 
 def members(prefix, cls, instance=None):
@@ -94,7 +96,7 @@ def test_everything_public_is_recorded(current):
 
 def test_the_reference_has_every_signature():
     reference = (HERE.parent / "docs/api.md").read_text("utf-8")
-    calls = [line for line in RECORD if "(" in line]
+    calls = [line for line in RECORD if "(" in line and not re.search(PROTOCOL, line)]
     assert not [line for line in calls if re.search(r"\w+\(.*", line)[0] not in reference]
 
 
