@@ -83,13 +83,13 @@ def load_together(
 
 def _worth_sharing(source: format.Source, plan: LoadPlan) -> dict[str, Fill]:
     """The arrays of which the job would otherwise read too much."""
-    waste, total = {}, 0
+    waste, total, count = {}, 0, jax.process_count()
     for name, ((saved, entry), target, positions) in plan.fills.items():
         if target.sharding is None or target.sharding.is_fully_addressable or positions:
             continue
         holders = leaves.holders_of(target.sharding, target.shape)
         is_named = isinstance(target.sharding, jax.NamedSharding) and not target.prng
-        if isinstance(entry, ArrayMetadata) and is_named and holders.is_everywhere:
+        if isinstance(entry, ArrayMetadata) and is_named and holders.processes == count:
             shard = leaves.grid_of(target.sharding, target.shape).tile
             touched = math.prod(map(_length_read, entry.shape, shard, source.cells[saved]))
             total += entry.nbytes

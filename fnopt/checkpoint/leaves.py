@@ -17,6 +17,11 @@ from fnopt._common.tiling import Chunk, Grid, Shape, from_slices, whole
 from fnopt._common.transfers import OFFLOADED, from_chunks, sharding_of
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, is_numeric, summary
 
+Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
+
+_BATCH_BYTES = 2**22
+_KINDS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
+
 
 def is_value(leaf: Any) -> bool:
     """Whether `leaf` is a Python value. A subclass is none: it would come back as its base."""
@@ -83,7 +88,7 @@ class Holders(NamedTuple):
     table: np.ndarray  # A row of process numbers for each chunk, in the order of its `Grid`.
     digest: str
     is_here: bool  # Whether this process is among them.
-    is_everywhere: bool  # Whether every process is.
+    processes: int  # How many processes are.
     copies: int  # How many processes hold the first chunk.
     is_local: bool  # Whether each process has an array of its own, as it has of a NumPy array.
 
@@ -115,11 +120,8 @@ def _holders(sharding: Any, counts: Shape) -> Holders:
         pairs = sorted((from_slices(index, counts), d.process_index) for d, index in places)
         table = np.reshape([process for _, process in pairs], (math.prod(counts), -1))
     digest = hashlib.blake2b(repr(counts).encode() + table.tobytes(), digest_size=8).hexdigest()
-    is_here, is_everywhere = (
-        jax.process_index() in table,
-        len(np.unique(table)) == jax.process_count(),
-    )
-    return Holders(table, digest, is_here, is_everywhere, len(set(table[0])), sharding is None)
+    ranks, copies = set(table.ravel().tolist()), len(set(table[0].tolist()))
+    return Holders(table, digest, jax.process_index() in ranks, len(ranks), copies, not sharding)
 
 
 @functools.lru_cache(maxsize=16)
@@ -132,12 +134,6 @@ def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:
     scalar = jax.ShapeDtypeStruct((), keys.dtype)
     jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), scalar)
     return found[0]
-
-
-Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
-
-_BATCH_BYTES = 2**22
-_KINDS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
 
 
 class Target(NamedTuple):

@@ -96,7 +96,8 @@ class LoadPlan:
         self.leaves, self._structure = _nodes(like, _is_none), jax.tree.structure(like, _is_none)
         if keys is None:
             self._chosen.update(self.leaves)
-        self._fill_template(vector_names(like), allow_partial, cast)
+        has_counts = any(name.endswith("steps") for name in self.leaves)  # The search is slow.
+        self._fill_template(vector_names(like) if has_counts else {}, allow_partial, cast)
         self._check_process_count(stateful.per_process_prefixes(like))
         problems = self._problems + self._unplaced_leaf_errors()
         problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread if strict]
@@ -278,9 +279,7 @@ class LoadPlan:
 
     def _unplaced_leaf_errors(self) -> list[str]:
         """Refuses to load a sharded array onto one device, if the template is on a mesh."""
-        bare = (
-            n for n, x in self.fills.items() if x.target.form == "jax" and not x.target.sharding
-        )
+        bare = (n for n, (_, x, _) in self.fills.items() if x.form == "jax" and not x.sharding)
         unplaced = [n for n in bare if len(getattr(self._saved[n].entry, "chunks", ())) > 1]
         shardings = (getattr(leaf, "sharding", None) for leaf in self.leaves.values())
         if not unplaced or not any(getattr(s, "num_devices", 1) > 1 for s in shardings):
