@@ -5,28 +5,25 @@ python -m benchmarks.scale [SECTION ...] [--processes 16384] [--arrays 1000] [--
 
 import contextlib
 import json
-import resource
-import signal
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
-import jax
 import numpy as np
 
+from benchmarks import replicas
 from benchmarks.measuring import in_new_process, peak_mib
 from benchmarks.options import parse_sections, parser_for
 from fnopt import checkpoint
 from fnopt._common.tiling import Grid
 from fnopt._storage import locate
-from fnopt.checkpoint import _resume, exchange, format, leaves
+from fnopt.checkpoint import _resume, format, leaves
 from fnopt.checkpoint.format import _index, _store
 from fnopt.checkpoint.load_plan import LoadPlan
 from fnopt.checkpoint.save_plan import SavePlan
 from tests import processes
 from tests.checkpoint import simulation
-from tests.checkpoint.helpers import sharding
 
 DEVICES = 4  # Of each process.
 
@@ -146,69 +143,16 @@ def merging(folder, args):
     print(f"  The whole index would have {keys:,} keys.")
 
 
-def _bytes_read(folder):
-    def total():
-        return int(Path("/proc/self/io").read_text().split()[1])
-
-    def tree(*spec):
-        where = sharding((2, 2), *spec)
-        make = lambda index: np.ones((4096, 1024), np.float32)[index]  # noqa: E731
-        return [jax.make_array_from_callback((4096, 1024), where, make) for _ in range(4)]
-
-    layouts = {
-        "rows": (("x", "y"),),
-        "columns": (None, ("x", "y")),
-        "halves": ("x",),
-        "replicas": (),
-    }
-    results = {}
-    for saved, spec in layouts.items():
-        manager = checkpoint.Manager(folder / saved)
-        manager.save(1, tree(*spec))
-        for wanted, like in ((name, tree(*spec)) for name, spec in layouts.items()):
-            manager.resume(like)  # The first reads Python's modules too.
-            before = total()
-            manager.resume(like)
-            results[saved, wanted] = (total() - before) / sum(x.nbytes for x in like)
-    return results
-
-
 def resuming(folder, _):
     print("Bytes that four real processes read from files in `resume`, as a multiple of the data")
-    results = processes.run(_bytes_read, 4, folder, devices=1, timeout=900)
+    results = processes.run(replicas.bytes_read, 4, folder, devices=1, timeout=900)
     for saved, wanted in results[0]:
         print(f"  {saved:9} as {wanted:9}{sum(result[saved, wanted] for result in results):6.2f}")
 
 
-def _month():
-    def resident_mib():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
-
-    posts, post = [], exchange.post
-    manager, sizes = checkpoint.Manager("unused", every_seconds=1e-9), []
-    with checkpoint.Preemption() as notice:
-        with manager:
-            step = saves = 0
-            while saves < 30 * 24 * 6:  # A save by the clock every ten minutes.
-                step += 1
-                assert not notice.reached(step)
-                if manager.should_save(step):
-                    saves += 1
-                    exchange.call(step, lambda call: call.on_first(lambda: None))
-                    sizes += [resident_mib()] * (saves in (400, 30 * 24 * 6))
-        keys = len(exchange.client().key_value_dir_get("fnopt"))
-        with mock.patch.object(exchange, "post", lambda *args: posts.append(args) or post(*args)):
-            exchange.call("ready", lambda call: call.on_first(posts.clear))
-            posts.clear()
-            signal.raise_signal(signal.SIGTERM)
-            while not notice.reached(step := step + 1):
-                pass
-    return sizes[1] - sizes[0], keys, sum("Preemption" in key for key, _ in posts)
-
-
 def month(*_):
     print("A month of `Preemption`, with a save by the clock every ten minutes, on two processes")
-    results = processes.run(_month, 2, devices=1, timeout=900)
+    results = processes.run(replicas.month, 2, devices=1, timeout=900)
     for rank, (growth, keys, _) in enumerate(results):
         print(f"  process {rank} grew by {growth:.1f} MiB, and saw {keys} keys in the coordinator")
     print(f"  A signal to both took {sum(posts for *_, posts in results)} messages.")

@@ -29,7 +29,7 @@ _OVERTAKEN = "Another writer saved or deleted there in the meantime."
 _REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
 _MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": \[.*\]\}')
 _DRAFT_FILE = re.compile(rf"[0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}")
-# Also the empty objects by which consoles and mounts stand in for folders.
+# It also matches the empty objects that consoles and mounts make to stand for folders.
 _DISPOSABLE = re.compile(rf"(.*/)?({_DRAFT_FILE.pattern}|\.DS_Store|)")
 
 
@@ -108,7 +108,7 @@ class BucketLocation:
             with draft.reporting_rivals():
                 yield draft
         except (ConnectionError, TimeoutError):
-            raise  # To clear up would only wait for the server once more.
+            raise  # A cleanup would only wait for the server again.
         except BaseException:
             draft.discard()
             raise
@@ -130,7 +130,7 @@ class BucketLocation:
             condemned = _condemned(record) if is_vacant(record) else _children(keys)
             marked = folder.swap(_marker(secrets.token_hex(8), condemned), generation)
         doomed = keys - {RECORD} - _foreign(keys, condemned)
-        # The views go first, so that no other program takes the rest for a whole.
+        # The views go first, so that Orbax never takes what remains for a whole checkpoint.
         folder.remove(key for key in doomed if "/" not in key)
         folder.remove(key for key in doomed if "/" in key)
         self.client.answer(folder.start_write(RECORD, None, marked))
@@ -155,9 +155,9 @@ class BucketDraft:
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:
         record = (files or {})[RECORD]
         listed = set(self._folder.listing())
-        if self._probe not in listed:  # It is the draft's oldest object, so any deleter takes it.
+        if self._probe not in listed:  # A rival's cleanup always deletes this oldest object.
             raise OSError(errno.ESTALE, _OVERTAKEN)
-        # Again, as writing may have taken minutes.
+        # Check again, since the writing may have taken minutes.
         if self._replaces is not None and _foreign(listed, self._replaces):
             raise self._kind.wrong_kind_error()
         self._commit(record)
@@ -176,7 +176,7 @@ class BucketDraft:
             raise OSError(errno.ESTALE, _OVERTAKEN)
 
     def discard(self) -> None:
-        """Deletes the data, unless the record may refer to it. Never fails its caller."""
+        """Deletes the data, unless the record may refer to it. It never raises."""
         # A marker stays. S3 cannot delete it atomically, and might hit a rival's commit instead.
         if not self._may_have_committed:
             with contextlib.suppress(OSError):
@@ -191,7 +191,7 @@ class BucketDraft:
             if self._folder.record()[1] != self._generation:
                 return False
             raise
-        # A rival may delete the probe, and then a write to it is right to succeed.
+        # A rival may delete the probe, and then a correct server accepts a write to it too.
         if not any(self._honours_conditions() for _ in range(3)):
             raise OSError(
                 errno.ENOTSUP,
@@ -207,7 +207,7 @@ class BucketDraft:
 
     @contextlib.contextmanager
     def reporting_rivals(self) -> Iterator[None]:
-        """A rival deletes this draft's data, and the writer would report that as a fault."""
+        """Reports an error as a rival's doing if a rival has deleted this draft's data."""
         try:
             yield
         except (ConnectionError, TimeoutError):
@@ -225,7 +225,7 @@ class BucketDraft:
         keys = self._folder.listing()
         if not _foreign(keys, _condemned(record)):
             return _condemned(record) & _children(keys)
-        if record is not None:  # The content came after the marker, and from no writer of ours.
+        if record is not None:  # Something other than fnopt added files after the marker.
             raise self._kind.wrong_kind_error()
         self._kind.check_replaceable(self._target, overwrite=self._overwrite)
         if self._views.is_foreign_result(self._target):
@@ -267,13 +267,13 @@ class BucketDraft:
         self.published, self._generation = True, generation
 
     def _withdraw_if_deleted(self) -> None:
-        """MinIO lets a swap succeed where the record is gone, and so perhaps the data too."""
+        """Undoes the commit if the data was deleted. MinIO accepts a swap of a deleted record."""
         if (self._target / self._probe).read(2**10) is None:
-            # If the record is no longer this draft's, it was its successor that took the probe.
+            # If this swap is refused, a later save has replaced this one and deleted the probe.
             self.published = self._folder.swap(_marker(self.token), self._generation) is None
 
     def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
-        """Returns their names. A late write may undo a rival's, so the rival's are redone."""
+        """Writes the views and returns their names. If a rival has committed, it writes those."""
         written: set[str] = set()
         while True:
             views = [*self._views.of_record(record).items()]

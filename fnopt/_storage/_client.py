@@ -62,25 +62,23 @@ class Client:
     def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
         """Writes objects in parallel, and deletes those that are `None`."""
         futures = [self.store.write(key, content) for key, content in objects]
-        for future in futures:
-            self._wait_while_alive(
-                future
-            )  # All of them, so that none lands after a failure is reported.
+        for future in futures:  # Wait for all, so that none lands after a failure is reported.
+            self._wait_while_alive(future)
         for future in futures:
             self.answer(future)
 
     def keys(self, prefix: str) -> list[str]:
         """What follows `prefix` in every key that starts with it."""
-        # By a range, since a store at `prefix` would leave out the key that equals it.
+        # It lists a range, since a store at `prefix` would leave out the key that equals it.
         span = ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
         keys = self._ask(lambda: self.store.list(span))
         return [key.decode().removeprefix(prefix) for key in keys]
 
     def checked_keys(self, prefix: str) -> set[str]:
-        """Like `keys`. But where Google refuses a page, TensorStore ends the listing in silence."""
+        """Like `keys`, but allows for TensorStore ending a listing silently on Google's refusal."""
         keys = set(self.keys(prefix))
         if self.spec["driver"] == "gcs":
-            keys.update(self.keys(prefix))  # It outlasts a brief refusal, as of an expired token.
+            keys.update(self.keys(prefix))  # The refusal may have been an expired token.
             if not keys:
                 self._confirm_access(prefix)
         return keys
@@ -108,7 +106,7 @@ class Client:
         driver = self.spec["driver"]
         resources: dict[str, Any] = {f"{x}_request_retries": RETRIES for x in (driver, "http")}
         if driver == "s3" and self._environment.get("AWS_ACCESS_KEY_ID"):
-            # The whole chain starts here too, but logs errors if there is no ~/.aws.
+            # The default provider would find them too, but logs errors if there is no ~/.aws.
             resources["aws_credentials"] = {"type": "environment"}
         self.context = ts.Context(resources)
         for_pings = {
@@ -171,7 +169,7 @@ class Client:
 
 
 def _s3_options(environment: dict[str, str]) -> dict[str, Any]:
-    """TensorStore reads none of these variables by itself."""
+    """The endpoint and the region, which TensorStore does not read from the environment."""
     endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL", "")
     if endpoint and not re.fullmatch(r"https?://[^@?#]+", endpoint):
         raise ValueError("AWS_ENDPOINT_URL must be like https://host:port, without credentials.")
@@ -205,7 +203,7 @@ def _translated(text: str, endpoint: str | None) -> DamageError | OSError:
 
 
 def _refusal(status: int, answer: str) -> OSError:
-    if status == 400 and answer.endswith("Token"):  # S3 answers so for an expired session.
+    if status == 400 and answer.endswith("Token"):  # This is S3's answer to an expired session.
         status = 401
     if status in _REFUSALS:
         code, cause, remedy = _REFUSALS[status]

@@ -58,7 +58,7 @@ class DiskLocation:
         return DiskLocation(self.path / name)
 
     def current(self) -> "DiskLocation":
-        """The old result lies aside, if an overwrite died between two renames."""
+        """Finds the old result under its other name, if an overwrite died between two renames."""
         aside = _sibling(self.path, "previous")
         return DiskLocation(aside) if aside.exists() and not _has_content(self.path) else self
 
@@ -154,10 +154,10 @@ class DiskDraft:
         if not self.path.with_name("lock").exists():
             raise OSError(errno.ENOLCK, "Another writer took this one for dead, and cleared it.")
         target = self._target.path
-        if taken := _is_taken(target, self._kind):  # Again, as writing may have taken minutes.
+        if taken := _is_taken(target, self._kind):  # It may have changed during the writing.
             self._kind.check_replaceable(self._target, overwrite=self._overwrite)
         self._identity = self.path.stat()
-        if self._kind.is_folder and target.is_symlink():  # The folder behind it is not ours.
+        if self._kind.is_folder and target.is_symlink():  # Replace the link, and not its target.
             _replace_folder(self.path, target)
         elif self._kind.is_folder and taken:
             self._keep_other_files()
@@ -172,7 +172,7 @@ class DiskDraft:
                 f"The new {self._kind.noun} is in place at {target}, but its folder could not "
                 f"be synced, so a power cut may undo it: {error.strerror}",
             ) from error
-        with contextlib.suppress(OSError):  # There seldom is one, and the next writer tries too.
+        with contextlib.suppress(OSError):  # If this fails, the next writer deletes it.
             _sibling(target, "previous").rename(self.path)
 
     def _keep_other_files(self) -> None:
@@ -196,7 +196,7 @@ class DiskDraft:
 
 @functools.cache
 def _context() -> ts.Context:
-    # By default a thread per core, which on a slow mount would mostly wait for a file to open.
+    # The default of one thread per core is too few for a slow mount.
     return ts.Context({"file_io_concurrency": {"limit": 128}})
 
 
@@ -294,7 +294,7 @@ def _move(source: Path, target: Path) -> None:
     try:
         source.rename(target)
     except OSError as error:
-        # A rename opens no file. This is how gcsfuse says that it cannot.
+        # gcsfuse reports an unsupported rename as "too many open files".
         if error.errno not in (errno.EMFILE, errno.ENOTSUP):
             raise
         raise OSError(
@@ -330,7 +330,7 @@ def _make_folders(folder: Path) -> None:
 
 
 def _remove(scratch: Path) -> None:
-    """Never fails its caller: NFS keeps files that are open, and a later writer tries again."""
+    """Deletes a scratch folder, and only logs a failure: NFS cannot delete an open file."""
     try:
         if scratch.is_symlink():
             return scratch.unlink()

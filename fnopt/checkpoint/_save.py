@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 import math
+import mmap
 import os
 import threading
 import traceback
@@ -235,7 +236,10 @@ class Save:
             raise InterruptedError(errno.EINTR, "The save was interrupted.")
 
     def _release(self) -> None:
-        self._plan.arrays, self._snapshot = {}, None
+        had_snapshot, self._plan.arrays, self._snapshot = self._snapshot is not None, {}, None
+        # glibc keeps what a thread has freed, so each background save would add to the memory.
+        if had_snapshot and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
     def _transferred_chunks(self) -> Iterator[np.ndarray]:
         """Yields the values of the chunks to write. Later ones are already on their way."""
@@ -323,9 +327,21 @@ def _copied(arrays: list[np.ndarray]) -> list[np.ndarray]:
     """Copies on several cores, as most of the time goes to touching new memory."""
     is_worth_it = sum(array.nbytes for array in arrays) > 2**20 * max(16, len(arrays))
     if not is_worth_it or not threading.main_thread().is_alive():  # At exit, no thread starts.
-        return list(map(np.array, arrays))
+        return list(map(_copy, arrays))
     with futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(np.array, arrays))
+        return list(pool.map(_copy, arrays))
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    """A large copy gets pages of its own. `malloc` would keep those of every past snapshot."""
+    if array.nbytes < 2**17:
+        return np.array(array)
+    pages = mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux may have huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    copy = np.ndarray(array.shape, array.dtype, pages)
+    copy[...] = array
+    return copy
 
 
 def _raise(error: BaseException) -> None:

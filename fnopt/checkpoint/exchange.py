@@ -182,7 +182,7 @@ class JointCall:
         return tuple(found) if found and found[1] >= _ENTERED[found[0]] else None
 
     def _deadlock(self, other: int, theirs: tuple[str, int]) -> OSError:
-        """Fails the other call too, since each would wait for the other for good."""
+        """Fails the other call too, since each would wait for the other forever."""
         error = OSError(
             errno.ENOENT,
             f"Process 0 is at {self.id[0]!r} and process {other} at {theirs[0]!r}. All processes "

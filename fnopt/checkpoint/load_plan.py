@@ -211,9 +211,9 @@ class LoadPlan:
                     f"{jax.process_count()}. Leave it out of the template, and resume with "
                     f"`strict=False`. `load(keys={prefix[:-1]!r})` gives each process's old value."
                 )
-        own = tuple(f"{prefix}{jax.process_index()}." for prefix in prefixes)
+        here = tuple(f"{prefix}{jax.process_index()}." for prefix in prefixes)
         self.unread = [
-            n for n in self.unread if not n.startswith(prefixes) or f"{n}.".startswith(own)
+            n for n in self.unread if not n.startswith(prefixes) or f"{n}.".startswith(here)
         ]
 
     def _fill_all(self) -> None:

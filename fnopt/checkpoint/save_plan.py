@@ -131,13 +131,13 @@ class SavePlan:
             return
         offers = {name: self._offer(name) for name in self.entries}
         digests = {name: _digest(offer) for name, offer in offers.items()}
-        own = {name: offers[name] for name in offers if name.startswith(self._per_process)}
-        common = sorted(digest for name, digest in digests.items() if name not in own)
+        private = {name: offers[name] for name in offers if name.startswith(self._per_process)}
+        common = sorted(digest for name, digest in digests.items() if name not in private)
         reference = together(
             lambda: _digest([common, self._per_process]),
             lambda reports: None if len(set(reports)) == 1 else list(digests.values()),
         )
-        lacking, extra = list[int](), own
+        lacking, extra = list[int](), private
         if reference is not None:
             here, on_first = set(digests.values()), set(reference)
             lacking = [position for position, digest in enumerate(reference) if digest not in here]

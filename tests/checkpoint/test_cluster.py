@@ -1,5 +1,6 @@
 """The manager and `Preemption` in a job of two real processes, and in one."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -17,7 +18,6 @@ from jax.experimental import multihost_utils
 from fnopt import checkpoint
 from fnopt.checkpoint import _preemption, _save, exchange
 from tests import processes
-from tests.checkpoint import soak
 from tests.checkpoint.helpers import assert_same, data_files, flip, spread
 from tests.test_docs import ROOT, examples
 
@@ -150,6 +150,8 @@ def copied_and_written(folder):
 
 def manual(folder):
     """Runs the manual's loop, stops it with a signal to one process, and runs it again."""
+    if not importlib.util.find_spec("grain"):
+        return None
     os.chdir(folder)
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
     signalled = "step == 13 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
@@ -208,6 +210,7 @@ def test_a_background_save_copies_only_what_its_process_writes(job):
 
 
 def test_the_manuals_loop_goes_on_bit_for_bit(job):
+    pytest.importorskip("grain")
     stopped, resumed = job["manual"]
     assert 13 <= stopped == resumed < 250
     assert_same(*(checkpoint.load(job["folder"] / name / "250") for name in ("run", "unbroken")))
@@ -226,7 +229,7 @@ def test_a_short_soak(tmp_path):
     code = f"from tests.checkpoint import soak; print(dict(soak.run({tmp_path!r}, 4, seed=1)))"
     command = [sys.executable, "-c", f"from pathlib import PosixPath; {code}"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert all(fault.name in output for fault in soak.SIGNALS)
+    assert all(fault.name in output for fault in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL))
     assert "damaged steps" in output
 
 

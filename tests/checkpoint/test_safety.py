@@ -405,3 +405,21 @@ def test_overwriting_keeps_links_and_folders_that_the_user_added(saved, monkeypa
         "mine",
         "/nowhere",
     )
+
+
+def growth_over_background_saves(path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    tree = [np.full(2**20, i, np.float32) for i in range(32)]
+    checkpoint.save_async(path, 0).result()
+    before = resident()
+    for _ in range(4):
+        checkpoint.save_async(path, tree, overwrite=True).result()
+    return (resident() - before) / sum(array.nbytes for array in tree)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_background_saves_give_their_memory_back(path):
+    assert processes.run(growth_over_background_saves, 1, path)[0] < 0.25

@@ -81,7 +81,7 @@ def tree_files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
 
 
 def _type_name(entry: Entry) -> str:
-    # As "jax.Array", Orbax would want the devices of the save back.
+    # For the type "jax.Array", Orbax would need the devices on which it was saved.
     if isinstance(entry, ArrayMetadata):
         return "np.ndarray"
     return "scalar" if _is_scalar(entry.value) else _TYPE_NAMES.get(type(entry.value), "None")
@@ -143,14 +143,14 @@ def _has_orbax_sign(folder: Location) -> bool:
 
 
 def _condition_of_data(folder: Location) -> _Condition:
-    """Judges a folder that no file describes by its arrays, and those of the items in it."""
+    """The condition of a folder without metadata, judged by its data files and its items."""
     items = contents(folder)
     if _manifest.FILE not in items.get(_manifest.ITEM, [_manifest.FILE]) and expects_manifest(
         folder
     ):
         return "finished"
     if any({_manifest.FILE, STEP, TREE}.intersection(names) for names in items.values()):
-        return "other"  # It holds checkpoints, and is none.
+        return "other"  # It holds checkpoints, but is not one.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
     # The indexes are merged just before the commit, so the files that described it were lost.
     if any("d" in names or _store.INDEX in names for names in levels):
@@ -190,7 +190,7 @@ def _has_parts(names: list[str]) -> bool:
 
 
 def identity(folder: Location) -> bytes | None:
-    """Bytes that no two saves share, since both files depend on the time of the commit."""
+    """Bytes that differ for every save: the manifest, or else Orbax's record of the commit."""
     manifest = read(folder, _manifest.FILE)
     return None if is_vacant(manifest) else manifest or read(folder, STEP)
 

@@ -85,7 +85,7 @@ class FnoptSource:
             except DamageError:
                 if not self.is_remote:
                     raise
-            # The fault may have been on the way, and damage makes a run give up a step.
+            # The download may have been at fault. Try again, since damage makes a run skip a step.
             again = self._store.read(key, staleness_bound=self._opened)
             return _store.decode(self._folder.wait(again).value, dtype, cell, box)
 
@@ -93,7 +93,7 @@ class FnoptSource:
 
     def is_stale(self) -> bool:
         """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
-        # The mark is deleted first and written last. Before that, all is of the previous save.
+        # The commit mark is deleted first and written last. Until then the files are the old ones.
         dated = {_folder.STEP, self._index} & self._files.keys()
         return self._commit is not None and (
             _folder.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
