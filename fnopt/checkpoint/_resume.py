@@ -1,8 +1,8 @@
 """Loads one step on all processes together, so that the job reads each byte about once.
 
 On its own, each process would read all of a replicated array, and all of one that was saved by
-rows and is wanted by columns. Such an array is read in a layout that gives each cell to one
-device, and XLA then moves it to the wanted sharding.
+rows and is wanted by columns. Each cell of such an array is read for one device only, and
+collectives then take its parts to the devices that want them.
 """
 
 import functools
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common.names import PyTree, listing
-from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
+from fnopt._common.tiling import Chunk, Grid, Shape, slices
 from fnopt._common.transfers import from_chunks
 from fnopt.checkpoint import format, leaves
 from fnopt.checkpoint._load import read_leaves
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 # The share of the bytes that may be read twice. It spares the smallest arrays a collective each.
 _ALLOWANCE = 0.05
+_STRADDLE = 0.02  # The same for one axis of an array, where cells straddle the edges of shards.
 
 
 class LoadFailedError(Exception):
@@ -93,7 +94,7 @@ def _worth_sharing(source: format.Source, plan: LoadPlan) -> dict[str, Fill]:
             shard = leaves.grid_of(target.sharding, target.shape).tile
             touched = math.prod(map(_length_read, entry.shape, shard, source.cells[saved]))
             total += entry.nbytes
-            if _has_integer_twin(target.dtype):
+            if target.shape and _has_integer_twin(target.dtype):
                 waste[name] = touched * holders.copies * entry.dtype.itemsize - entry.nbytes
     allowance, shared = _ALLOWANCE * total, {}
     for name in sorted(waste, key=lambda name: (waste[name], name)):
@@ -121,11 +122,11 @@ def _read_shared(source: format.Source, fills: dict[str, Fill]) -> Iterator[tupl
     If a read fails, it raises only at the end, since the other processes wait in the collectives.
     """
     layouts = [
-        _ReadLayout(fill.target, source.cells[fill.saved.name], turn)
+        _SharedRead(fill.target, source.cells[fill.saved.name], turn)
         for turn, fill in enumerate(fills.values())
     ]
     reads = [
-        format.Read(fill.saved.name, tuple(layout.boxes.values()), fill.target.dtype)
+        format.Read(fill.saved.name, tuple(layout.places), fill.target.dtype)
         for fill, layout in zip(fills.values(), layouts, strict=True)
     ]
     results, failure = format.read(source, reads), None
@@ -137,72 +138,98 @@ def _read_shared(source: format.Source, fills: dict[str, Fill]) -> Iterator[tupl
                 buffers, failure = {}, error
             # A new thread has no mesh set. It also has the same call stack on every process,
             # without which the compiled programs differ, and a CPU's collective hangs.
-            arguments = layout.stack(buffers), fill.target, jax.config.read("jax_enable_x64")
-            array = thread.submit(_reshard, *arguments).result()
+            x64 = jax.config.read("jax_enable_x64")
+            array = thread.submit(layout.exchange, buffers, x64).result()
             yield name, leaves.with_final_type(fill.target, array)
     if failure:
         raise failure
 
 
-class _ReadLayout:
-    """A sharding of an array along its cells, in which no two devices hold the same data.
+class _SharedRead:
+    """How the devices read one array between them, with little more memory than their shards.
 
-    The array is padded so that it splits evenly. If it has fewer cells than there are devices,
-    it is stacked with copies that are all zeros, and `turn` picks the copy that has the data.
+    Neighbouring shards that would read the same cells form a group. The group's region is cut into
+    blocks of whole cells, which are dealt out to its devices. Of a device's replicas only one reads
+    a block, and the others hold zeros. So an all-to-all and a sum give every device its shard. The
+    collectives are spelled out, because XLA would often gather the whole array on each device.
     """
 
     def __init__(self, target: Target, cell: Shape, turn: int) -> None:
-        copies, splits, padded = target.sharding.mesh.size, [], []
-        for size, length in zip(target.shape, cell, strict=True):
-            cells = -(-size // length)
-            parts = max(n for n in range(1, min(cells, copies) + 1) if copies % n == 0)
-            copies //= parts
-            splits.append(parts)
-            padded.append(size if parts == 1 else -(-cells // parts) * parts * length)
-        self._sharding = _split_along_all_axes(target.sharding.mesh, (copies, *splits))
-        self._shape, self._bits = (copies, *padded), np.dtype(f"u{target.dtype.itemsize}")
-        self.boxes: dict[Chunk, Chunk] = {}  # The part of the array in each shard that has any.
-        for shard in leaves.wanted_chunks(self._sharding, self._shape):
-            box = intersect(Chunk(shard.offsets[1:], shard.sizes[1:]), whole(target.shape))
-            if shard.offsets[0] == turn % copies and all(size > 0 for size in box.sizes):
-                self.boxes[shard] = box
+        self._target, grid = target, leaves.grid_of(target.sharding, target.shape)
+        group = tuple(map(_group_size, grid.shape, grid.tile, cell))
+        region = tuple(n * shard for n, shard in zip(group, grid.tile, strict=True))
+        axes = zip(grid.shape, region, group, cell, strict=True)
+        self._block = tuple(c if g == 1 and (r == n or r % c == 0) else r for n, r, g, c in axes)
+        blocks = Grid(region, self._block)
+        self._per_device = -(-len(blocks) // math.prod(group))
+        sizes = [n for count, g in zip(grid.counts, group, strict=True) for n in (count // g, g)]
+        self._sharding = _over_all_devices(target.sharding, tuple(sizes))
+        mesh_shape = self._sharding.mesh.devices.shape
+        self._shape = (self._sharding.mesh.size * self._per_device, *self._block)
+        self.places: dict[Chunk, int] = {}  # Each block that this process reads, and its row.
+        for rows in leaves.wanted_chunks(self._sharding, self._shape):
+            *place, replica = np.unravel_index(rows.offsets[0] // self._per_device, mesh_shape)
+            first = int(np.ravel_multi_index(place[1::2], group)) * self._per_device
+            for i in range(first, len(blocks))[: self._per_device]:
+                if (i + turn) % mesh_shape[-1] == replica:
+                    offsets = np.multiply(place[::2], region) + blocks[i].offsets
+                    box = Chunk(tuple(offsets.tolist()), blocks[i].sizes)
+                    self.places[box] = rows.offsets[0] + i - first
 
-    def stack(self, buffers: dict[Chunk, np.ndarray]) -> jax.Array:
-        """Builds the padded stack, as unsigned integers, from the values of `boxes`."""
+    def exchange(self, buffers: dict[Chunk, np.ndarray], x64: bool) -> jax.Array:
+        """Returns the wanted array, given the values of `places`."""
+        _, shape, dtype, wanted, *_ = self._target
+        bits = np.dtype(f"u{dtype.itemsize}")
 
-        def fill(shard: Chunk) -> np.ndarray:
-            values = np.zeros(shard.sizes, self._bits)
-            if (box := self.boxes.get(shard)) in buffers:
-                values[0, *slices(box, box)] = buffers[box].view(self._bits)
-            return values
+        def fill(rows: Chunk) -> np.ndarray:
+            stack = np.zeros(rows.sizes, bits)
+            for box, values in buffers.items():
+                if 0 <= (row := self.places[box] - rows.offsets[0]) < len(stack):
+                    stack[row, *slices(box, box)] = values.view(bits)
+            return stack
 
-        return from_chunks(self._shape, self._bits, self._sharding, fill)
+        with jax.enable_x64(x64):
+            stacks = from_chunks(self._shape, bits, self._sharding, fill)
+            result = _to_shards(stacks, self._sharding, wanted.shard_shape(shape), dtype)
+            shards = [
+                jax.device_put(x.data, x.data.sharding.with_memory_kind(wanted.memory_kind))
+                for x in result.block_until_ready().addressable_shards
+            ]
+            return jax.make_array_from_single_device_arrays(shape, wanted, shards)
+
+
+@functools.lru_cache(maxsize=1024)
+def _group_size(size: int, shard: int, cell: int) -> int:
+    """The fewest neighbouring shards along an axis that share hardly any cell with others."""
+    groups = (n for n in range(1, size // shard + 1) if size // shard % n == 0)
+    return next(n for n in groups if _length_read(size, n * shard, cell) <= (1 + _STRADDLE) * size)
 
 
 @functools.lru_cache(maxsize=256)
-def _split_along_all_axes(mesh: jax.sharding.Mesh, splits: Shape) -> jax.NamedSharding:
-    names = tuple(f"axis{i}" for i in range(len(splits)))
-    return jax.NamedSharding(jax.sharding.Mesh(mesh.devices.reshape(splits), names), jax.P(*names))
+def _over_all_devices(wanted: jax.NamedSharding, sizes: Shape) -> jax.NamedSharding:
+    """Splits a first axis over a mesh of `wanted`'s devices.
 
-
-def _reshard(stack: jax.Array, target: Target, x64: bool) -> jax.Array:
-    """Turns the stack into the wanted array, whatever its mesh's axis types and its memory."""
-    wanted = target.sharding
-    plain = jax.NamedSharding(
-        jax.sharding.Mesh(wanted.mesh.devices, wanted.mesh.axis_names), wanted.spec
-    )
-    with jax.enable_x64(x64):
-        array = _unstack(stack, target.shape, target.dtype, plain).block_until_ready()
-        shards = [
-            jax.device_put(x.data, x.data.sharding.with_memory_kind(wanted.memory_kind))
-            for x in array.addressable_shards
-        ]
-        return jax.make_array_from_single_device_arrays(target.shape, wanted, shards)
+    For each axis of the array, the mesh has one across the groups and one within a group. Its last
+    axis is that of the replicas.
+    """
+    devices = leaves.by_chunk(wanted, wanted.mesh.devices).reshape(*sizes, -1)
+    names = tuple(f"axis{i}" for i in range(devices.ndim))
+    return jax.NamedSharding(jax.sharding.Mesh(devices, names), jax.P(names))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _unstack(stack: jax.Array, shape: Shape, dtype: np.dtype, sharding: Any) -> jax.Array:
-    bits = stack.sum(axis=0, dtype=stack.dtype)[tuple(map(slice, shape))]
-    bits = jax.lax.with_sharding_constraint(bits, sharding)
-    values = bits != 0 if dtype == jnp.bool_ else jax.lax.bitcast_convert_type(bits, dtype)
-    return jax.lax.with_sharding_constraint(values, sharding)
+def _to_shards(stacks: jax.Array, sharding: Any, shard: Shape, dtype: np.dtype) -> jax.Array:
+    """Turns each device's stack of blocks into its shard."""
+    *names, replicas = sharding.mesh.axis_names
+
+    def on_device(stack: jax.Array) -> jax.Array:
+        for axis, name in reversed(list(enumerate(names[1::2], 1))):
+            stack = jax.lax.all_to_all(stack, name, axis, 0, tiled=True)
+        pieces, ndim = Grid(shard, stack.shape[1:]), len(shard)
+        stack = jax.lax.psum(stack[: len(pieces)], replicas).reshape(*pieces.counts, *pieces.tile)
+        interleaved = stack.transpose([axis + ndim * i for axis in range(ndim) for i in (0, 1)])
+        bits = interleaved.reshape(np.multiply(pieces.counts, pieces.tile))[*map(slice, shard)]
+        return bits != 0 if dtype == jnp.bool_ else jax.lax.bitcast_convert_type(bits, dtype)
+
+    specs = {"in_specs": sharding.spec, "out_specs": sharding.spec}
+    return jax.shard_map(on_device, mesh=sharding.mesh, check_vma=False, **specs)(stacks)

@@ -339,7 +339,7 @@ def _copy(array: np.ndarray) -> np.ndarray:
     pages = mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux may have huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)
-    copy = np.ndarray(array.shape, array.dtype, pages)
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, pages)
     copy[...] = array
     return copy
 

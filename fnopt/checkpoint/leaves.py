@@ -110,11 +110,7 @@ def _holders(sharding: Any, counts: Shape) -> Holders:
     if sharding is None:
         table = np.tile(np.arange(jax.process_count()), (math.prod(counts), 1))
     elif isinstance(sharding, jax.NamedSharding):
-        # JAX's own map from devices to shards would take seconds on the largest meshes.
-        names = sharding.mesh.axis_names
-        split = [names.index(axis) for axis in jax.tree.leaves(tuple(sharding.spec))]
-        order = split + [axis for axis in range(len(names)) if axis not in split]
-        table = _processes_of(sharding.mesh).transpose(order).reshape(math.prod(counts), -1)
+        table = by_chunk(sharding, _processes_of(sharding.mesh)).reshape(math.prod(counts), -1)
     else:
         places = sharding.devices_indices_map(counts).items()
         pairs = sorted((from_slices(index, counts), d.process_index) for d, index in places)
@@ -122,6 +118,16 @@ def _holders(sharding: Any, counts: Shape) -> Holders:
     digest = hashlib.blake2b(repr(counts).encode() + table.tobytes(), digest_size=8).hexdigest()
     ranks, copies = set(table.ravel().tolist()), len(set(table[0].tolist()))
     return Holders(table, digest, jax.process_index() in ranks, len(ranks), copies, not sharding)
+
+
+def by_chunk(sharding: jax.NamedSharding, per_device: np.ndarray) -> np.ndarray:
+    """Reorders an array of the mesh's shape by the chunk that each device holds, then by replica.
+
+    JAX's own map from devices to shards would take seconds on the largest meshes.
+    """
+    names = sharding.mesh.axis_names
+    split = [names.index(axis) for axis in jax.tree.leaves(tuple(sharding.spec))]
+    return per_device.transpose(split + [axis for axis in range(len(names)) if axis not in split])
 
 
 @functools.lru_cache(maxsize=16)

@@ -248,6 +248,7 @@ print(worker.exitcode)
     assert int(output) == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_loop_on_a_data_loader_saves_when_all_its_processes_are_signalled(path):
     pytest.importorskip("torch")
     code = """

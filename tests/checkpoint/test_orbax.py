@@ -252,7 +252,7 @@ def within_orbax_both_ways(path):
     return within_orbax(path / "True", in_background=True)
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_our_items_under_the_manager_of_orbax(path, count):
     path.mkdir()
     [x, *_] = (

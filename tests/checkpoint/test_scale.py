@@ -1,6 +1,7 @@
 """What keeps large jobs cheap, on four real processes and on simulated ones."""
 
 import math
+import random
 import warnings
 
 import jax
@@ -10,9 +11,9 @@ import pytest
 
 from fnopt import checkpoint
 from fnopt._common.paths import Level
-from fnopt._common.tiling import Grid
+from fnopt._common.tiling import Grid, slices, tiles, whole
 from fnopt._storage import locate
-from fnopt.checkpoint import format
+from fnopt.checkpoint import _resume, format, leaves
 from fnopt.checkpoint.format import _index, _store
 from tests import processes
 from tests.checkpoint.helpers import data_files, flip, sharding
@@ -107,6 +108,39 @@ def test_an_index_that_several_processes_merged_is_whole(job, storage, cloud, tm
     assert len(list(step.glob("**/d/*"))) - len(data_files(step)) == 3  # Two ranges, and the root.
     assert not list(step.glob("**/nodes/*"))
     assert_same_bits(ocp.v1.load(step), {name: values(name) for name in SAVED})
+
+
+def test_a_shared_read_gives_any_sharding_from_any_cells():
+    rng = random.Random(0)
+    specs = [(), ("x",), (None, "y"), ("y", "x"), (("y", "x"),), (None, None, ("x", "y"))]
+    for turn in range(25):
+        shape = tuple(8 * rng.randint(1, 9) for _ in range(3))
+        cell = tuple(rng.choice([1 + size // 9, 4, 8, size]) for size in shape)
+        x = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        target = leaves.Target("jax", shape, x.dtype, sharding((2, 4), *rng.choice(specs)))
+        layout = _resume._SharedRead(target, cell, turn)
+        cells = [box for block in layout.places for box in tiles(block, cell, shape)]
+        assert sum(math.prod(box.sizes) for box in cells) <= 1.07 * x.size
+        array = layout.exchange({box: x[slices(box, whole(shape))] for box in layout.places}, False)
+        assert all(np.array_equal(s.data, x[s.index]) for s in array.addressable_shards)
+
+
+@pytest.mark.parametrize("spec", [(None, None, ("y", "x")), (None, "y"), ("x", None, "y")])
+def test_a_shared_read_never_holds_the_whole_array_on_a_device(spec):
+    shape, wanted = (34, 4096, 4096), sharding((2, 4), *spec)
+    layout = _resume._SharedRead(
+        leaves.Target("jax", shape, np.dtype("f4"), wanted), (1, 64, 4096), 0
+    )
+    stacks = jax.ShapeDtypeStruct(layout._shape, "u4", sharding=layout._sharding)
+    shard = wanted.shard_shape(shape)
+    memory = (
+        _resume._to_shards.lower(stacks, layout._sharding, shard, np.dtype("f4"))
+        .compile()
+        .memory_analysis()
+    )
+    assert max(memory.argument_size_in_bytes, memory.temp_size_in_bytes / 2) <= 1.1 * 4 * math.prod(
+        shard
+    )
 
 
 def test_ranges_of_unequal_heights_join(tmp_path, monkeypatch):
