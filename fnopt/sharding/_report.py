@@ -30,6 +30,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) .*\{\n((?:\s.*\n)*?)\}", re.MULTILI
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*|$)", re.M)
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
 _ROWS_SHOWN = 30
+_FEW_NUMBERS = 256  # A vector up to this long holds losses or counts, as for each micro-batch.
 
 
 class Collective(NamedTuple):
@@ -69,9 +70,8 @@ class Report:
 
     def _table(self) -> Table:
         def row(c: Collective) -> tuple:
-            other = "ACTIVATIONS" if math.prod(c.shape) > 1 else "a number"
-            what = "weights" if c.has_weight_shape else other
-            return decimal(c.sent_bytes), c.kind, f"{c.dtype}{list(c.shape)}", c.count, what, c.line
+            array = f"{c.dtype}{list(c.shape)}"
+            return decimal(c.sent_bytes), c.kind, array, c.count, _looks_like(c), c.line
 
         rows, rest = list(map(row, self.collectives[:_ROWS_SHOWN])), self.collectives[_ROWS_SHOWN:]
         if rest:
@@ -91,11 +91,13 @@ def report(compiled: jax.stages.Compiled) -> Report:
 
     Of a `lax.cond`, the branch that sends the most is counted. An array is taken for a weight
     or a gradient if it has the shape of a float in the step's first argument, or of one layer
-    of it. Any other is shown as activations.
+    of it. Any other is shown as activations, unless it is a short vector.
 
     Args:
-        compiled: The result of `jax.jit(step).lower(params, ...).compile()`.
+        compiled: The result of `jax.jit(step).lower(params, ...).compile()`, or of `nnx.jit`'s.
     """
+    if type(compiled).__module__.startswith("flax.nnx"):
+        compiled = getattr(compiled, "compiled", compiled)
     if not isinstance(compiled, jax.stages.Compiled):
         raise TypeError(
             "report needs jax.jit(step).lower(*args).compile(), "
@@ -109,6 +111,15 @@ def report(compiled: jax.stages.Compiled) -> Report:
     return Report(sum(c.sent_bytes for c in totals), scratch, tuple(totals), program.unknown_loops)
 
 
+def _looks_like(collective: Collective) -> str:
+    size = math.prod(collective.shape)
+    if collective.has_weight_shape:
+        return "weights"
+    if size == 1:
+        return "a number"
+    return "numbers" if len(collective.shape) == 1 and size <= _FEW_NUMBERS else "ACTIVATIONS"
+
+
 class _Program:
     """The text of a compiled HLO module."""
 
@@ -118,6 +129,7 @@ class _Program:
         self.unknown_loops, self._shards = 0, parameter_shards
         self._bodies = {name: _INSTRUCTION.findall(body) for _, name, body in computations}
         self._devices = math.prod(map(int, re.findall(r"num_partitions=(\d+)", text)[:1]))
+        # The call stacks are three tables: a frame names a location, and a location names a file.
         files = text.partition("\nFileNames\n")[2].partition("\n\n")[0]
         self._files = dict(re.findall(r'(\d+) "(.*)"', files))
         locations = re.findall(r"^(\d+) \{file_name_id=(\d+) \S+ line=(\d+)", text, re.M)
@@ -127,14 +139,15 @@ class _Program:
 
     def collectives(self, computation: str) -> Counter[Collective]:
         """Counts the collectives in one run of a computation, and in all that it calls."""
-        found, types, body = Counter[Collective](), {}, self._bodies[computation]
-        for name, result, opcode, operands, attributes in body:
-            types[name], kind = result, opcode.removesuffix("-start")
+        found, body = Counter[Collective](), self._bodies[computation]
+        type_of = {name: result for name, result, *_ in body}
+        for name, _, opcode, operands, attributes in body:
+            kind = opcode.removesuffix("-start")
             called = re.findall(r"%[\w.-]+", re.sub(r'"[^"]*"', "", attributes))
             callees = [self.collectives(callee) for callee in called if callee in self._bodies]
             if kind in _RING_COST:
                 names = re.findall(r"%[\w.-]+", operands)
-                arrays = [types[x] for x in (names[:1] if kind == "ragged-all-to-all" else names)]
+                arrays = [type_of[x] for x in (names[:1] if kind == "ragged-all-to-all" else names)]
                 # A collective of an argument has no line, but the instruction that uses it has.
                 users = (user for *_, used, user in body if f"{name}," in f"{used},")
                 line = self._line(attributes) or self._line(next(users, ""))
@@ -149,6 +162,7 @@ class _Program:
         return found
 
     def _sent(self, kind: str, types: str, attributes: str, line: str) -> Iterator[Collective]:
+        """Yields one `Collective` for each array in the operands' `types`."""
         devices = self._group_size(attributes)
         for dtype, sizes in _ARRAY.findall(types):
             shape = [int(size) for size in sizes.split(",") if size]

@@ -1,6 +1,7 @@
 """Takes the gradient of a large batch in micro-batches, with one buffer for the sum."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -48,6 +49,7 @@ def accumulate(
     def value_and_grad(params: PyTree, batch: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten(params)
         floats = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _is_float(x)}
+        # The gradient is taken of a wide copy, so that it is summed in that dtype.
         wide = {i: x.astype(_sum_dtype(x)) for i, x in floats.items()}
 
         def loss_of(wide: dict[int, Array], batch: PyTree) -> tuple[Array, PyTree]:
@@ -70,7 +72,10 @@ def accumulate(
                 # Each layer adds to the sum in place, so no second whole gradient ever exists.
                 pullback.with_refs(sums)(share.astype(value.dtype))
 
-            backward() if weight is None else jax.lax.cond(share != 0, backward, lambda: None)
+            if weight is None:
+                backward()
+            else:  # Multiplying by a share of 0 would not remove a NaN.
+                jax.lax.cond(share != 0, backward, lambda: None)
             return None, (value, aux)
 
         parts = map_named(lambda name, x: _split(name, x, microbatches), batch)
@@ -82,7 +87,8 @@ def accumulate(
         # Only a trace of the whole batch shows which arrays have a row for each example.
         has_arrays = any(x.ndim > 1 for x in jax.tree.leaves(results))
         whole = jax.eval_shape(loss_of, wide, batch) if has_arrays else results
-        value, aux = jax.tree.map(lambda x, like: _combine(x, like, shares), results, whole)
+        rows = {len(x) for x in jax.tree.leaves(batch)}
+        value, aux = jax.tree.map(partial(_combine, shares, rows), results, whole)
         grads = structure.unflatten(grads.get(i) for i in range(len(leaves)))
         return ((value, aux) if has_aux else value), grads
 
@@ -124,11 +130,17 @@ def _shares(weight: Callable[[PyTree], Any] | None, parts: PyTree, count: int) -
     return jnp.where(weights == 0, 0, weights / weights.sum())
 
 
-def _combine(stacked: Array, whole: Any, shares: Array) -> Array:
-    """Makes one result of the whole batch from those of the micro-batches."""
+def _combine(shares: Array, rows: set[int], stacked: Array, whole: Any) -> Array:
+    """Makes one result from those of the micro-batches.
+
+    `whole` has that result's shape, and `rows` has the lengths of the batch's leaves.
+    """
     if stacked.ndim > 1 and whole.shape != stacked.shape[1:]:
-        if whole.shape[1:] != stacked.shape[2:]:
-            raise ValueError(f"An array in aux, of shape {whole.shape}, must have its rows first.")
+        if whole.shape[1:] != stacked.shape[2:] or whole.shape[0] not in rows:
+            raise ValueError(
+                f"An array in aux has the shape {whole.shape}, which depends on the batch. "
+                "To be joined, it must have one row for each example."
+            )
         return jnp.swapaxes(stacked, 0, 1).reshape(whole.shape)
     shares = shares.reshape(-1, *[1] * (stacked.ndim - 1))
     if not _is_float(stacked):

@@ -40,6 +40,17 @@ def test_the_table_tells_weights_from_activations_and_names_their_lines():
     assert "ACTIVATIONS" in report._repr_html_()
 
 
+def test_a_step_that_nnx_compiled():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = nnx.eval_shape(lambda: nnx.Linear(8, 16, use_bias=False, rngs=nnx.Rngs(0)))
+    plan = sharding.plan(layer, make_mesh(x=4), min_size=0)
+    step = nnx.jit(lambda layer: plan.gather(layer).kernel[...])
+    (sent,) = sharding.report(step.lower(plan.abstract).compile()).collectives
+    assert (sent.kind, sent.shape, sent.has_weight_shape) == ("all-gather", (8, 16), True)
+    with pytest.raises(TypeError, match="got a Lowered"):
+        sharding.report(step.lower(plan.abstract))
+
+
 def test_one_device_sends_nothing_and_a_function_is_no_program():
     assert sharding.report(jax.jit(lambda: jnp.ones(3)).lower().compile()).collectives == ()
     with pytest.raises(TypeError, match=r"compile\(\), but it got a Lowered"):

@@ -32,6 +32,12 @@ def test_the_result_is_that_of_the_whole_batch(microbatches):
     assert_close(found, jax.value_and_grad(loss, has_aux=True)(PARAMS, batch, 2.0), 1e-5)
 
 
+@pytest.mark.parametrize("rearrange", [jnp.ravel, jnp.transpose])
+def test_aux_whose_rows_are_not_the_examples_is_refused(rearrange):
+    with pytest.raises(ValueError, match="one row for each example"):
+        accumulate(lambda w, x: (w * x.mean(), rearrange(x)), 2, has_aux=True)(1.0, X)
+
+
 def test_a_batch_without_any_weight_gives_zeros():
     batch = {"x": X, "mask": np.zeros(24, bool)}
     (value, _), grads = accumulate(loss, 2, has_aux=True, weight=tokens)(PARAMS, batch)
@@ -72,6 +78,13 @@ def test_no_row_leaves_its_device(axis_type):
     if axis_type == AxisType.Explicit:
         with pytest.raises(ValueError, match=r"6 rows on each device.*\[1, 2, 3, 6\]"):
             accumulate(jnp.dot, 4)(PARAMS["w"], x)
+
+
+def test_the_microbatches_weights_are_not_reported_as_activations():
+    x = jax.device_put(X, jax.NamedSharding(make_mesh(x=4), jax.P("x")))
+    step = accumulate(lambda w, x: jnp.sin(x @ w).mean(), 2, weight=lambda x: (x > 0).sum())
+    table = str(sharding.report(jax.jit(step).lower(PARAMS["w"], x).compile()))
+    assert ("numbers" in table, "ACTIVATIONS" in table) == (True, False)
 
 
 def test_there_is_no_second_copy_of_the_gradient():
