@@ -35,7 +35,8 @@ class Chained(Optimizer):
     """An optimizer between other transformations.
 
     The core is the last member that fnopt made, or else the last of all. The groups, the rates
-    and the choice of gradients that count toward the norm are the core's.
+    and the choice of gradients that count toward the norm are the core's. If fnopt made no member,
+    one of them may still wrap a rule, as `optax.MultiSteps` does.
     """
 
     before: Members = field(metadata=STATIC)
@@ -83,9 +84,9 @@ class Chained(Optimizer):
         norm: PyTree,
         as_updates: bool,
     ) -> tuple[PyTree, tuple]:
-        first, middle, last = self._split(state)
+        before_state, core_state, after_state = self._split(state)
         core, inner, flags = self.core, options, self.active_flags(params, options)
-        moved = {name: flags[name] for name in flatten(grads) if name in flags}
+        given_flags = {name: flags[name] for name in flatten(grads) if name in flags}
 
         def unscaled(name: str, grad: Array) -> Array:
             """An unused gradient escapes `found_inf`, so a NaN in it must not reach any norm."""
@@ -95,19 +96,21 @@ class Chained(Optimizer):
             return jnp.where(jnp.isfinite(grad) | flag, grad, 0)
 
         # If an earlier member wraps the rule, that one takes `active` and `hyperparams`.
-        if rule_is_earlier := isinstance(core, Optax) and holds_rule(first):
+        if rule_is_earlier := isinstance(core, Optax) and holds_rule(before_state):
             core, inner = core.with_hyperparams(None), replace(inner, active=None)
         if self.before:
             grads = map_named(unscaled, grads)  # The other members would clip scaled gradients.
-            grads, first = self._update(self.before, grads, first, params, options)
+            grads, before_state = self._update(self.before, grads, before_state, params, options)
             inner, norm = replace(inner, grad_scale=None), None
         if self.after or rule_is_earlier:
-            updates, middle = core.apply(grads, params, middle, inner, norm, as_updates=True)
-            updates, last = self._update(self.after, updates, last, params, options)
-            results = apply_masked_updates(updates, params, moved, options, as_updates)
+            updates, core_state = core.apply(
+                grads, params, core_state, inner, norm, as_updates=True
+            )
+            updates, after_state = self._update(self.after, updates, after_state, params, options)
+            results = apply_masked_updates(updates, params, given_flags, options, as_updates)
         else:
-            results, middle = core.apply(grads, params, middle, inner, norm, as_updates)
-        return results, (*first, middle, *last)
+            results, core_state = core.apply(grads, params, core_state, inner, norm, as_updates)
+        return results, (*before_state, core_state, *after_state)
 
     def _update(
         self, members: Members, updates: PyTree, state: tuple, params: PyTree, options: StepOptions
@@ -140,11 +143,11 @@ class Chained(Optimizer):
         ]
 
     def dump(self, state: tuple, params: PyTree) -> StateDict:
-        first, middle, last = self._split(state)
-        saved = self.core.dump(middle, params)
+        before_state, core_state, after_state = self._split(state)
+        saved = self.core.dump(core_state, params)
         if group := next((group for group in saved["param_groups"] if group["params"]), None):
             # A chain within this one has already put the leaves of its own members there.
-            leaves = flatten({_nesting(self.core): first + last})
+            leaves = flatten({_nesting(self.core): before_state + after_state})
             group["chain"] = {**group.get("chain", {}), **leaves}
         return saved
 

@@ -24,11 +24,11 @@ def check_nothing_dropped(optimizer: Optimizer, saved: SavedState, params: PyTre
         )
 
 
-def drift(
+def differences_from_saved(
     optimizer: RuleOptimizer, saved: SavedState, params: Leaves, overrides: Values
 ) -> list[str]:
     """Describes each difference that the user has not asked for with `overrides`."""
-    found = changed_settings(optimizer, saved, params, intended=overrides)
+    found = changed_settings(optimizer, saved, params, overridden=overrides)
     found += [*dict.fromkeys(_lost_schedules(optimizer, saved, params, overrides))]
     found += _lost_ties(saved, params)
     values = saved.hyperparameters(optimizer.rule)
@@ -43,15 +43,15 @@ def drift(
 
 
 def changed_settings(
-    optimizer: Optimizer, saved: SavedState, params: Leaves, intended: Collection[str] = ()
+    optimizer: Optimizer, saved: SavedState, params: Leaves, overridden: Collection[str] = ()
 ) -> list[str]:
-    """Names each saved value that `optimizer` contradicts, but for `intended` constants."""
+    """Names each saved value that `optimizer` contradicts, but for `overridden` constants."""
     found: dict[str, str] = {}
     for part, leaves in optimizer.parts(params):
         if isinstance(part, RuleOptimizer):
             share = saved if part is optimizer else saved.part(leaves)
-            for name, ours, group in _pairs(part, share, leaves):
-                for text in _changes(ours, group, share.count, intended):
+            for name, ours, group in _overlapping_groups(part, share, leaves):
+                for text in _changes(ours, group, share.count, overridden):
                     found.setdefault(text, name)
     changes = [f"for {name!r}, {text}" for text, name in found.items()]
     if isinstance(optimizer, Partition) and saved.joint_norm() not in (
@@ -64,7 +64,7 @@ def changed_settings(
     return changes
 
 
-def _pairs(
+def _overlapping_groups(
     optimizer: RuleOptimizer, saved: SavedState, params: Leaves
 ) -> Iterator[tuple[str, Values, Values]]:
     """For each saved group and group of ours that overlap: a name, our settings and the saved."""
@@ -76,15 +76,15 @@ def _pairs(
             yield name, {**shared, **optimizer.rule.spelled_out(resolved[index])}, group | values
 
 
-def _changes(ours: Values, group: Values, count: int, intended: Collection[str]) -> Iterator[str]:
+def _changes(ours: Values, group: Values, count: int, overridden: Collection[str]) -> Iterator[str]:
     for key, value in ours.items():
         if key not in group or has_schedule(group[key]):
             continue
         if key == "rounding":
-            if key not in intended and (value == "nearest") != (group[key] == "nearest"):
+            if key not in overridden and (value == "nearest") != (group[key] == "nearest"):
                 yield f"rounding is {value}, but was saved as {group[key] or 'stochastic'}"
         elif not has_schedule(value):
-            if key not in intended and not _same(value, group[key]):
+            if key not in overridden and not _same(value, group[key]):
                 yield f"{key} is {value}, but was saved as {group[key]}"
         # A PyTorch scheduler leaves `initial_lr` in the group, and its next rate as `lr`.
         elif key == "lr" and "initial_lr" in group:
@@ -104,9 +104,9 @@ def _same(ours: Any, saved: Any) -> bool:
 def _lost_schedules(
     optimizer: RuleOptimizer, saved: SavedState, params: Leaves, overrides: Values
 ) -> Iterator[str]:
-    """Names each value that had followed a schedule, and that nothing moves from now on."""
+    """Names each value that had followed a schedule, and would now stay constant."""
     given = {*overrides, *(key for g in overrides.get("groups", ()) for key, _ in g.overrides)}
-    for _, ours, group in _pairs(optimizer, saved, params):
+    for _, ours, group in _overlapping_groups(optimizer, saved, params):
         scheduled = {*group.get("schedules", ()), *(["lr"] if "initial_lr" in group else [])}
         if "max_momentum" in group:  # From OneCycleLR or CyclicLR.
             scheduled.add("betas" if "betas" in ours else "momentum")

@@ -256,7 +256,7 @@ class NamedOptimizer:
             for group, new in zip(groups, values, strict=True):
                 group.update(new)
 
-        _uninterrupted(tuple, keep)
+        _uninterrupted(lambda: None, keep)
 
 
 def _as_tree(params: PyTree) -> PyTree:

@@ -33,7 +33,7 @@ from fnopt.optim.groups import Leaves
 from fnopt.optim.hyperparameters import Values, number
 from fnopt.optim.options import STATIC, StepOptions, grad_norm
 from fnopt.optim.rules import RULES
-from fnopt.optim.state import has_hidden_sharding, sharded_as
+from fnopt.optim.state import has_hidden_sharding, shard_like_param
 from fnopt.optim.state_dict import SavedState, StateDict
 
 _STATE_TYPES = tuple(rule.state_type for rule in RULES.values())
@@ -110,7 +110,7 @@ def init_state(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
             return x
         if is_offloaded(leaves[owner]):
             return jax.device_put(x, x.sharding.with_memory_kind(OFFLOADED))
-        return sharded_as(leaves[owner], x)
+        return shard_like_param(leaves[owner], x)
 
     state = tx.init(jax.tree.map(on_device, params))
     owners = mirrors(state, leaves)
@@ -336,8 +336,8 @@ class Optax(Optimizer):
 def _slots(state: PyTree, params: PyTree) -> dict[str, tuple[str | None, str]]:
     """For each leaf of an optax state: its parameter, if any, and its key in a state dict."""
     found = mirrors(state, flatten(params))
-    # The first `mu` in a chain is just that, and a second keeps its position, as in `2.mu`. So no
-    # slot changes its name when a later member comes or goes.
+    # The first `mu` in a chain has the key "mu", and a second keeps its position, as in "2.mu". So
+    # no key changes when a later member is added or removed.
     short = {key: ".".join(k for k in key if not k.isdigit()) for _, key in found.values()}
     first = {text: key for key, text in reversed(short.items()) if text}
     return {

@@ -119,6 +119,17 @@ class Optimizer(ABC):
         """The saved state, in new buffers. A parameter that was not saved is at step 0."""
 
 
+def prepare(
+    optimizer: Optimizer, state: PyTree, keywords: Values, call: str, takes_extras: bool = False
+) -> tuple[Optimizer, StepOptions]:
+    """Checks a call's arguments. Returns the optimizer with its `hyperparams`, and its options."""
+    optimizer.check_state(state, call)
+    options = StepOptions.of(
+        {k: x for k, x in keywords.items() if k != "hyperparams"}, takes_extras
+    )
+    return optimizer.with_hyperparams(keywords.get("hyperparams")), options
+
+
 def check_type(state: PyTree, fits: bool, expected: str, call: str) -> None:
     """The error for a state of another type, which usually means swapped arguments."""
     if not fits:

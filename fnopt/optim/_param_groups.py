@@ -143,7 +143,8 @@ def with_groups(
         ]
         return part.with_arguments(groups=[*keys, others])
 
-    return base.map_parts(regroup, params), np.argsort(np.argsort(members, kind="stable"))
+    ranks = np.argsort(np.argsort(members, kind="stable"))  # Where a stable sort puts each group.
+    return base.map_parts(regroup, params), ranks
 
 
 def _optax_for(part: Optax, group: ParamGroup) -> Optax:
@@ -174,7 +175,7 @@ def adopt_settings(base: Optimizer, saved: SavedState, params: Leaves) -> Optimi
     if isinstance(base, Chained):
         return replace(base, core=adopt_settings(base.core, saved, params))
     if isinstance(base, Partition):
-        pairs = zip(base.members, base.shares(params), strict=True)
+        pairs = zip(base.members, base.params_by_member(params), strict=True)
         members = tuple(adopt_settings(m, saved.part(share), share) for m, share in pairs)
         return replace(
             base, members=members, max_grad_norm=saved.joint_norm() or base.max_grad_norm

@@ -19,7 +19,7 @@ from fnopt.optim.options import STATIC, StepOptions, clip_factor, joint_norm
 from fnopt.optim.state_dict import JOINT_NORM, SavedState, StateDict
 
 
-def one_each(what: str, values: object, members: int) -> list:
+def per_member(what: str, values: object, members: int) -> list:
     """Returns `values` if it is a list with one value for each member."""
     if not isinstance(values, list) or len(values) != members:
         raise ValueError(
@@ -29,7 +29,7 @@ def one_each(what: str, values: object, members: int) -> list:
     return values
 
 
-def only(tree: PyTree, names: Leaves) -> PyTree:
+def keep_leaves(tree: PyTree, names: Leaves) -> PyTree:
     """`tree` with the leaves of `names`, and `None` in place of all others."""
     return map_named(lambda name, _: names.get(name), tree)
 
@@ -39,8 +39,8 @@ def only(tree: PyTree, names: Leaves) -> PyTree:
 class Partition(Optimizer):
     """A member sees the whole tree, with `None` in place of the others' parameters."""
 
-    # The patterns of each member. One more member takes the rest. A frozen key may follow the last
-    # member's, for parameters that have no member.
+    # The patterns of each member. If there is one more member, it takes all other parameters. If
+    # there is one more key, it is a frozen group of the parameters that have no member.
     keys: tuple[Group, ...] = field(metadata=STATIC)
     members: tuple[Optimizer, ...]
     max_grad_norm: Scalar | None = None
@@ -49,7 +49,7 @@ class Partition(Optimizer):
     def takes_extras(self) -> bool:
         return any(member.takes_extras for member in self.members)
 
-    def shares(self, params: Leaves, *, whole: bool = True) -> list[dict]:
+    def params_by_member(self, params: Leaves, *, whole: bool = True) -> list[dict]:
         """The parameters of each member."""
         shares: list[dict] = [{} for _ in range(len(self.keys) + 1)]
         member_of = assign(self.keys, params, whole=whole, noun="members")
@@ -64,7 +64,7 @@ class Partition(Optimizer):
 
     def _views(self, params: PyTree) -> Iterator[tuple[Optimizer, PyTree]]:
         """Each member with its view of `params`."""
-        views = (only(params, share) for share in self.shares(flatten(params)))
+        views = (keep_leaves(params, share) for share in self.params_by_member(flatten(params)))
         return zip(self.members, views, strict=True)
 
     def _inputs(
@@ -74,7 +74,7 @@ class Partition(Optimizer):
         given, flags = grads_by_name(grads, params), match_active(options.active, params)
         for member, view in self._views(params):
             active = {name: flags[name] for name in flatten(view) if name in flags}
-            yield member, only(view, given), view, replace(options, active=active or None)
+            yield member, keep_leaves(view, given), view, replace(options, active=active or None)
 
     def with_hyperparams(self, hyperparams: Values | None) -> "Partition":
         """A list has a value for each member, and any other value is for all of them."""
@@ -84,7 +84,7 @@ class Partition(Optimizer):
                 self, members=tuple(m.with_hyperparams(hyperparams) for m in self.members)
             )
         lists = {
-            key: one_each(f"{key} in hyperparams", x, size) if isinstance(x, list) else [x] * size
+            key: per_member(f"{key} in hyperparams", x, size) if isinstance(x, list) else [x] * size
             for key, x in hyperparams.items()
         }
         members = (
@@ -153,7 +153,7 @@ class Partition(Optimizer):
     ) -> tuple[PyTree, ...]:
         if self.max_grad_norm is not None:
             raise ValueError("step_param cannot clip: max_grad_norm needs all gradients at once.")
-        for i, share in enumerate(self.shares({name: unboxed(name, param)}, whole=False)):
+        for i, share in enumerate(self.params_by_member({name: unboxed(name, param)}, whole=False)):
             if share:
                 param, new, *metrics = self.members[i].step_param(
                     name, grad, param, state[i], options
@@ -165,7 +165,7 @@ class Partition(Optimizer):
         self, function: Callable[[Optimizer, Leaves], Optimizer], params: Leaves
     ) -> "Partition":
         """The result has names for keys, so that no predicate sees the parameters again."""
-        shares = self.shares(params)
+        shares = self.params_by_member(params)
         members = (m.map_parts(function, x) for m, x in zip(self.members, shares, strict=True))
         return Partition(keys_for(shares, params), tuple(members), self.max_grad_norm)
 

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt.optim import factories
-from fnopt.optim._drift import drift
-from fnopt.optim._partition import one_each, only
+from fnopt.optim._drift import differences_from_saved
+from fnopt.optim._partition import keep_leaves, per_member
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Group, NameSet
 from fnopt.optim.hyperparameters import Values
@@ -56,20 +56,20 @@ def from_state_dict(
     """
     leaves = flatten(params)
     if isinstance(saved, list | tuple):
-        given = [None] * len(saved) if names is None else one_each("names=", names, len(saved))
+        given = [None] * len(saved) if names is None else per_member("names=", names, len(saved))
         parsed = [read(one, leaves, its_names) for one, its_names in zip(saved, given, strict=True)]
     else:
         parsed = [read(saved, leaves, cast(Names, names))]
     if not (parts := [part for one in parsed for part in one.members()]):
         raise ValueError("The list of state dicts is empty.")
     size = len(parts)
-    counts = one_each("count=", count, size) if isinstance(count, list) else [count] * size
+    counts = per_member("count=", count, size) if isinstance(count, list) else [count] * size
     parts = list(map(SavedState.with_count, parts, counts))
     if size == 1 and not parts[0].is_of_partition():
         return _rebuild(parts[0], params, overrides, strict)
 
     norm = overrides.pop("max_grad_norm", parsed[0].joint_norm())
-    lists = {k: one_each(f"{k}=", x, size) if size > 1 else [x] for k, x in overrides.items()}
+    lists = {k: per_member(f"{k}=", x, size) if size > 1 else [x] for k, x in overrides.items()}
     shares = [{name: leaves[name] for name in part.names()} for part in parts]
     for first, second in itertools.combinations(shares, 2):
         if twice := first.keys() & second.keys():
@@ -79,7 +79,7 @@ def from_state_dict(
     members, states = [], []
     for i, part in enumerate(parts):
         its_overrides = {key: values[i] for key, values in lists.items() if values[i] is not None}
-        member, state = _rebuild(part, only(params, shares[i]), its_overrides, strict)
+        member, state = _rebuild(part, keep_leaves(params, shares[i]), its_overrides, strict)
         members.append(member)
         states.append(state)
     keys = (tuple(map(glob.escape, share)) for share in shares[:-1])
@@ -110,7 +110,7 @@ def _rebuild(
     tx = getattr(factories, rule.name)(**arguments)
     optimizer = cast(RuleOptimizer, optimizer_of(tx))
     state = optimizer.restore(saved, params)
-    if strict and (differences := drift(optimizer, saved, leaves, overrides)):
+    if strict and (differences := differences_from_saved(optimizer, saved, leaves, overrides)):
         raise ValueError(
             f"This would not continue the saved run: {'; '.join(differences)}. "
             "To go on all the same, pass strict=False."

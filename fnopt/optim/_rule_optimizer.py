@@ -24,9 +24,9 @@ from fnopt.optim.options import StepOptions, clip_factor, grad_norm, scalar_dtyp
 from fnopt.optim.rules import Moments, Rule, State
 from fnopt.optim.state import (
     counter,
-    first_moments,
     moments_by_name,
     on_device_of,
+    one_moment_each,
     with_moments,
     zeros_for,
 )
@@ -40,13 +40,17 @@ from fnopt.optim.state import (
 )
 @dataclass(frozen=True)
 class RuleOptimizer(Optimizer):
-    """`variants`, `schedules` and `numbers` have an entry for each group, then one for the rest."""
+    """What `fnopt.adamw` and its kin hold: a rule, with hyperparameters for each group.
+
+    `variants`, `schedules` and `numbers` have an entry for each group, and one more for the
+    parameters that are in none. A scalar is one number of a hyperparameter, such as `betas[0]`.
+    """
 
     rule: Rule
     selectors: tuple[Group, ...]  # The groups without their hyperparameters.
-    variants: tuple[Hashable, ...]
+    variants: tuple[Hashable, ...]  # The settings that are compiled in, such as `amsgrad`.
     schedules: tuple[tuple[Callable | None, ...], ...]  # For each scalar, `None` for a number.
-    layout: Any  # The tree structure that the scalars have as a dict of hyperparameters.
+    layout: Any  # Turns the list of scalars back into {"betas": (_, _), "lr": _, ...}.
     encoding: Encoding
     fused: bool | None
     numbers: PyTree = field(compare=False)  # Indexed by scalar, field of `Number`, and group.
@@ -136,12 +140,12 @@ class RuleOptimizer(Optimizer):
         """The moments that the parameters of a group have."""
         return self.rule.slots_of(self.variants[group])
 
-    def with_slots(self, group_of: Mapping[str, int]) -> list[str]:
+    def names_with_moments(self, group_of: Mapping[str, int]) -> list[str]:
         """The parameters that have moments, and with them an element of `steps`."""
         return [name for name, group in group_of.items() if self.slots(group)]
 
     def listed_groups(self, group_of: Mapping[str, int]) -> list[int]:
-        """The groups of the state dict: those with a parameter, and any empty list of names."""
+        """The state dict's groups: those with a parameter, and PyTorch's empty param groups."""
         empty = (i for i, group in enumerate(self.selectors) if group == Group(NameSet()))
         return sorted({*group_of.values(), *empty})
 
@@ -173,7 +177,9 @@ class RuleOptimizer(Optimizer):
             used = any(slot in self.rule.slots_of(variant) for variant in self.variants)
             return map_named(moment, params) if used or slot == self.rule.slots[0] else None
 
-        steps = counter(params, (max(1, len(self.with_slots(group_of))),))  # Orbax refuses size 0.
+        steps = counter(
+            params, (max(1, len(self.names_with_moments(group_of))),)
+        )  # Orbax refuses size 0.
         return self.rule.state_type(counter(params, ()), steps, *map(tree, self.rule.slots))
 
     def check_state(self, state: PyTree, call: str) -> None:
@@ -206,9 +212,11 @@ class RuleOptimizer(Optimizer):
             return self._apply(grads, params, state, options, norm, as_updates)
         try:
             # One cached dispatch for any numbers, with the names checked only while tracing.
-            return _apply(self, grads, params, state, replace(options, extras={}), norm, as_updates)
+            return _jitted_apply(
+                self, grads, params, state, replace(options, extras={}), norm, as_updates
+            )
         except TypeError:
-            as_arrays(params)  # For a leaf that is no array, jit would advise static_argnums.
+            as_arrays(params)  # Raises a clearer error than jit does for a leaf that is no array.
             raise
 
     def _apply(
@@ -278,12 +286,15 @@ class RuleOptimizer(Optimizer):
         if options.found_inf is not None:
             active = active & ~options.skipped()
         position = {name: i for i, name in enumerate(group_of)}
-        order, counted = np.array([position[name] for name in names]), self.with_slots(group_of)
+        order, counted = (
+            np.array([position[name] for name in names]),
+            self.names_with_moments(group_of),
+        )
         if len(counted) == len(group_of):
             t, advances = _take(_increment(state.steps), order), active
         else:  # A parameter without moments has no element in `steps`, and goes by `count`.
             row_of = {name: row for row, name in enumerate(counted)}
-            rows = np.array([row_of.get(name, -1) for name in names])
+            rows = np.array([row_of.get(name, -1) for name in names])  # -1 is `count`, below.
             t = _take(_increment(jnp.append(state.steps, state.count)), rows)
             advances = active[np.array([position[name] for name in counted])] if counted else False
         return t, _take(active, order), jnp.where(advances, _increment(state.steps), state.steps)
@@ -307,7 +318,7 @@ class RuleOptimizer(Optimizer):
     ) -> dict[str, Moments]:
         """The moments of each trained parameter, if `init` could have made them."""
         found = moments_by_name(state)
-        if difference := name_difference(expected=self.with_slots(group_of), found=found):
+        if difference := name_difference(expected=self.names_with_moments(group_of), found=found):
             raise ValueError(f"The state was made for other parameters or groups: {difference}.")
         for name, moments in found.items():
             if difference := name_difference(expected=self.slots(group_of[name]), found=moments):
@@ -341,7 +352,7 @@ class RuleOptimizer(Optimizer):
         flags = match_active(options.active, getattr(state, self.rule.slots[0]))
         grad, array, found = unboxed(name, grad), unboxed(name, param), moments_by_name(state)
         group = assign(self.selectors, {name: array}, whole=False).get(name)
-        if group is not None and name not in (known := first_moments(state)):
+        if group is not None and name not in (known := one_moment_each(state)):
             raise ValueError(f"No parameter is named {name!r}. The state has {listing(known)}.")
         if group is None or grad is None:
             return skip_param(param, state, options)
@@ -399,7 +410,7 @@ class RuleOptimizer(Optimizer):
         return state_dict.restore_rule(self, saved, params)
 
 
-_apply = jax.jit(RuleOptimizer._apply, static_argnames="as_updates")
+_jitted_apply = jax.jit(RuleOptimizer._apply, static_argnames="as_updates")
 
 
 @jax.jit(inline=True)

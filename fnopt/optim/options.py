@@ -47,7 +47,7 @@ class StepOptions:
     extras: Values = field(default_factory=dict)  # The keywords that are meant for optax.
     # If the parameters are one row of stacked ones, its index. It positions the rounding noise.
     row: Array | None = None
-    auto: bool = field(default=False, metadata=STATIC)  # Whether `found_inf` was "auto".
+    auto: bool = field(default=False, metadata=STATIC)  # `found_inf` follows from the norm.
     metrics: bool = field(default=False, metadata=STATIC)
     # For a parameter or subtree, the mesh axes of `shard_map` over which it is split.
     axis_name: tuple[tuple[str, tuple], ...] | None = field(default=None, metadata=STATIC)
@@ -61,7 +61,8 @@ class StepOptions:
             raise TypeError(
                 f"A step has no option {listing(wrong)}. It takes {', '.join(OPTIONS)}."
             )
-        if takes_extras and not isinstance(known.get("metrics", False), bool | Array):
+        kind = getattr(known.get("metrics"), "dtype", type(known.get("metrics", False)))
+        if takes_extras and kind not in (bool, np.dtype(bool)):
             extras["metrics"] = known.pop("metrics")  # It is meant for an optax member.
         if not isinstance(metrics := known.get("metrics", False), bool):
             raise TypeError(

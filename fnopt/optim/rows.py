@@ -14,8 +14,8 @@ from fnopt._common.optimizer_state import mirrors
 from fnopt._common.transfers import is_offloaded
 from fnopt.optim._chained import Chained
 from fnopt.optim._optax import Optax
-from fnopt.optim._optimizer import Optimizer
-from fnopt.optim._partition import Partition, only
+from fnopt.optim._optimizer import Optimizer, prepare
+from fnopt.optim._partition import Partition, keep_leaves
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Leaves
 from fnopt.optim.options import StepOptions
@@ -37,16 +37,15 @@ class RowSteps:
     def __init__(
         self, tx: optax.GradientTransformation, params: PyTree, state: PyTree, **options: Any
     ) -> None:
-        optimizer = optimizer_of(tx).with_hyperparams(options.pop("hyperparams", None))
-        for part in _nested(optimizer):
+        for part in _nested(optimizer := optimizer_of(tx)):
             if isinstance(part, Optax) or (isinstance(part, Chained) and part.before + part.after):
                 raise TypeError(
                     "step_in_backward cannot use an optax transformation, such as a chain's member "
                     "or optax.MultiSteps, which needs all gradients at once. Use tx.step."
                 )
-        optimizer.check_state(state, "step_in_backward(tx, loss, params, state)")
+        call = "step_in_backward(tx, loss, params, state)"
+        optimizer, self._options = prepare(optimizer, state, options, call)
         self._optimizer, self._params, self._state = optimizer, params, state
-        self._options = StepOptions.of(options)
         self._by_name = optimizer.map_parts(RuleOptimizer.with_fixed_groups, flatten(params))  # type: ignore[arg-type]
         self.trained = optimizer.active_flags(params, self._options).keys()
         clips = (getattr(part, "max_grad_norm", None) is not None for part in _nested(optimizer))
@@ -70,7 +69,7 @@ class RowSteps:
     def squares(self, grads: Leaves) -> PyTree:
         """The squared norm of some gradients or of their rows, for each member that has a norm."""
         params = map_named(grads.get, self._params)  # A norm reads only its shapes and dtypes.
-        norm = self._by_name.norm(only(self._params, grads), params, self._options)
+        norm = self._by_name.norm(keep_leaves(self._params, grads), params, self._options)
         return jax.tree.map(jnp.square, norm)
 
     def step_row(
@@ -88,7 +87,10 @@ class RowSteps:
     def finish(
         self, grads: Leaves, stacks: Leaves, moments: Leaves, counts: Leaves, norm: PyTree
     ) -> tuple[PyTree, ...]:
-        """Steps the other parameters, and returns what `tx.step` does. `counts` is a row's."""
+        """Steps the other parameters, and returns what `tx.step` does.
+
+        `counts` has the state's counts as the step of a row has left them.
+        """
         params, state, *metrics = self._step(
             self._optimizer, grads, stacks, moments, self._options, norm
         )
@@ -106,7 +108,7 @@ class RowSteps:
         norm: PyTree,
     ) -> tuple[PyTree, ...]:
         trees = map_named(params.get, self._params), map_named(state.get, self._state)
-        return optimizer.step(only(self._params, grads), *trees, options, norm)
+        return optimizer.step(keep_leaves(self._params, grads), *trees, options, norm)
 
 
 def _nested(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -27,10 +27,10 @@ def on_device_of(leaf: object) -> contextlib.AbstractContextManager[None]:
 
 def zeros_for(param: Array, dtype: np.dtype) -> Array:
     """A new moment, in the shards and the memory of `param`."""
-    if is_offloaded(param) and _is_committed(param):
+    if is_offloaded(param) and _has_placement(param):
         # `zeros_like` would fail on a mesh of one device, and without a mesh forget the memory.
         return to_device(np.broadcast_to(np.zeros((), dtype), param.shape), param.sharding)
-    return sharded_as(param, jnp.zeros_like(param, dtype))
+    return shard_like_param(param, jnp.zeros_like(param, dtype))
 
 
 def has_hidden_sharding(param: object) -> bool:
@@ -39,16 +39,16 @@ def has_hidden_sharding(param: object) -> bool:
     return mesh is not None and bool(mesh.auto_axes) and not mesh.manual_axes
 
 
-def sharded_as(param: Array, moment: Array) -> Array:
+def shard_like_param(param: Array, moment: Array) -> Array:
     """Under `jit`, tells XLA to shard a new moment as its parameter is."""
     fits = has_hidden_sharding(param) and jnp.shape(moment) == param.shape
     return backends.shard_like(moment, param) if fits else moment
 
 
 def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
-    """Zeros, replicated where `params` are. Anywhere else, the second step would trace again."""
+    """Zero counts, replicated on the devices of `params`, so that no second step traces again."""
     for leaf in (leaves := jax.tree.leaves(params)):
-        if _is_committed(leaf):
+        if _has_placement(leaf):
             sharding = leaf.sharding
             sharding = sharding.with_memory_kind("device") if is_offloaded(leaf) else sharding
             if isinstance(sharding, jax.NamedSharding):
@@ -58,7 +58,7 @@ def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
         return jnp.zeros(shape, jnp.int32)
 
 
-def _is_committed(leaf: object) -> bool:
+def _has_placement(leaf: object) -> bool:
     """Whether a leaf is tied to its devices, or stands for an array in their host's memory."""
     if isinstance(leaf, Array):
         return not isinstance(leaf, jax.core.Tracer) and leaf.committed
@@ -88,7 +88,7 @@ def with_moments(state: S, count: Array, steps: Array, moments: Mapping[str, Mom
     return type(state)(count, steps, *trees)  # type: ignore[call-arg]
 
 
-def first_moments(state: State) -> dict[str, Array | None]:
-    """The first moment of each trained parameter, or `None` if its rule keeps no moment."""
+def one_moment_each(state: State) -> dict[str, Array | None]:
+    """One of the moments of each trained parameter, or `None` if its rule keeps no moment."""
     leaves = index(getattr(state, state._fields[2]), lambda x: isinstance(x, optax.EmptyState))
     return {name: None if isinstance(x, tuple) else x for name, (_, x) in leaves.items()}

@@ -19,7 +19,7 @@ from fnopt.optim.encoding import values_of
 from fnopt.optim.groups import Leaves, assign
 from fnopt.optim.hyperparameters import Scalar, Values, at_count, checked, has_schedule, number
 from fnopt.optim.rules import RULES, Moments, Rule, State
-from fnopt.optim.state import first_moments, moments_by_name, with_moments
+from fnopt.optim.state import moments_by_name, one_moment_each, with_moments
 
 if TYPE_CHECKING:
     from fnopt.optim._rule_optimizer import RuleOptimizer
@@ -259,10 +259,12 @@ def dump_rule(optimizer: "RuleOptimizer", state: State, params: PyTree) -> State
         name: {"step": step, **dict(zip(slots, values_of((*slots.values(),)), strict=True))}
         for step, (name, slots) in zip(steps, moments_by_name(state).items(), strict=False)
     }
-    stand_ins = {n: _NoMoment() if x is None else x for n, x in first_moments(state).items()}
+    stand_ins = {n: _NoMoment() if x is None else x for n, x in one_moment_each(state).items()}
     leaves = stand_ins if params is None else flatten(params)
     group_of = assign(optimizer.groups, leaves, whole=False)
-    if difference := name_difference(expected=optimizer.with_slots(group_of), found=entries):
+    if difference := name_difference(
+        expected=optimizer.names_with_moments(group_of), found=entries
+    ):
         raise ValueError(
             f"The state was made for other parameters or groups: {difference}. "
             "If a group's predicate looks at dtypes, call state_dict(state, params)."
@@ -298,7 +300,7 @@ def restore_rule(optimizer: "RuleOptimizer", saved: SavedState, params: PyTree) 
     rule, encoding = optimizer.rule, optimizer.encoding
     leaves, entries = flatten(params), saved.entries
     if saved.before_edit:
-        entries = {name: rule.with_optional_slots(entry) for name, entry in entries.items()}
+        entries = {name: rule.fill_optional_moments(entry) for name, entry in entries.items()}
     else:
         saved.check(rule)
     if any(map(any, optimizer.schedules)) and not (saved.has_count or rule.torch_counts_steps):

@@ -1,7 +1,7 @@
 """The optax transformations that users hold, each a shell around an `Optimizer`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
@@ -15,12 +15,12 @@ from fnopt._common.patterns import Pattern
 from fnopt.optim._chained import Chained
 from fnopt.optim._drift import changed_settings, check_nothing_dropped
 from fnopt.optim._optax import Optax, is_transformation
-from fnopt.optim._optimizer import Optimizer
+from fnopt.optim._optimizer import Optimizer, prepare
 from fnopt.optim._partition import Partition
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Group
 from fnopt.optim.hyperparameters import Scalar, Values, number
-from fnopt.optim.options import Metrics, StepOptions
+from fnopt.optim.options import Metrics
 from fnopt.optim.state_dict import Names, StateDict, read
 
 S = TypeVar("S")
@@ -47,14 +47,12 @@ class _Update:
         self, updates: PyTree, state: PyTree, params: PyTree = None, **options: Any
     ) -> PyTree:
         call = "update(grads, state, params)"
-        self.optimizer.check_state(state, call)
+        # optax.chain sends every keyword to every member.
+        optimizer, parsed = prepare(self.optimizer, state, options, call, takes_extras=True)
         if params is None:
             raise ValueError(f"The optimizer needs the parameters: call {call}.")
-        optimizer = self.optimizer.with_hyperparams(options.pop("hyperparams", None))
-        # optax.chain sends every keyword to every member, and `update` cannot return metrics.
-        foreign = {"metrics": options.pop("metrics")} if "metrics" in options else {}
-        parsed = StepOptions.of(options, takes_extras=True)
-        parsed = replace(parsed, extras={**parsed.extras, **foreign})
+        if parsed.metrics:
+            raise TypeError("update cannot return metrics. Call step.")
         return optimizer.step(updates, params, state, parsed, as_updates=True)
 
     def __reduce__(self) -> tuple:
@@ -70,9 +68,9 @@ def step(
     **options: Any,
 ) -> PyTree:
     """`Transform.step` for any transformation."""
-    optimizer = optimizer_of(tx).with_hyperparams(options.pop("hyperparams", None))
-    optimizer.check_state(state, "step(grads, params, state)")
-    return optimizer.step(grads, params, state, StepOptions.of(options, optimizer.takes_extras))
+    optimizer, call = optimizer_of(tx), "step(grads, params, state)"
+    optimizer, parsed = prepare(optimizer, state, options, call, optimizer.takes_extras)
+    return optimizer.step(grads, params, state, parsed)
 
 
 class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
@@ -144,9 +142,9 @@ class Transform(_Shell[S]):
 
         It leaves `state.count` alone, and reads schedules at the parameter's own count.
         """
-        optimizer = optimizer_of(self).with_hyperparams(options.pop("hyperparams", None))
-        optimizer.check_state(state, "step_param(name, grad, param, state)")
-        return optimizer.step_param(name, grad, param, state, StepOptions.of(options))
+        call = "step_param(name, grad, param, state)"
+        optimizer, parsed = prepare(optimizer_of(self), state, options, call)
+        return optimizer.step_param(name, grad, param, state, parsed)
 
     def state_dict(self, state: S, params: PyTree = None) -> StateDict:
         """Returns `{"state": ..., "param_groups": ...}` as PyTorch has it, keyed by name.

@@ -14,7 +14,7 @@ from fnopt.optim.rows import RowSteps
 from fnopt.training._cut import Operands, Pieces, cut
 
 Leaves: TypeAlias = Mapping[str, Array]
-# Takes a layer's index, its gradients, the stacks and a value of its own. Returns the last two.
+# Takes a layer's index, its gradients, the stacks and an accumulator. Returns the new last two.
 Visit: TypeAlias = Callable[[Array, Leaves, Leaves, PyTree], tuple[Leaves, PyTree]]
 
 
@@ -42,7 +42,7 @@ def step_in_backward(
             `scan_layers`, unchanged, and use it nowhere else.
         layers: The name of that subtree in `params`.
         has_aux: Whether `loss` returns `(value, aux)`.
-        **options: Those of `tx.step`.
+        **options: Those of `tx.step`. Bind keywords for `loss` with `functools.partial`.
 
     Returns:
         The new `params`, the new `state` and what `loss` returned. With `metrics=True`, the
@@ -60,26 +60,29 @@ def step_in_backward(
     steps, leaves = RowSteps(tx, params, state, **options), flatten(params)
     pieces, structure = _trace(loss, params, args, layers, has_aux)
     positions = {name: i for name, i in pieces.positions.items() if name in steps.trained}
-    stacks = {name: jnp.asarray(leaves[name]) for name in positions}
+    stacks: Leaves = {name: jnp.asarray(leaves[name]) for name in positions}
     others = {name: leaves[name] for name in steps.trained if name not in stacks}
     moments, counts = steps.state_of(stacks)
 
     def before(others: Leaves) -> tuple[Operands, list[Array]]:
         return pieces.before([*{**leaves, **others}.values()])
 
-    def after(carry: list[Array], kept: list[Array]) -> tuple[Array, list[Array]]:
-        results = pieces.after(carry, kept)
+    def after(carry: list[Array], residuals: list[Array]) -> tuple[Array, list[Array]]:
+        results = pieces.after(carry, residuals)
         return results[0], results
 
-    (operands, kept), pull_before = jax.vjp(before, others)
+    (operands, residuals), pull_before = jax.vjp(before, others)
     last, inputs = _forward(pieces, operands)
-    value, pull_after, results = jax.vjp(after, last, kept, has_aux=True)
-    d_last, d_kept = pull_after(jnp.ones_like(value))
+    value, pull_after, results = jax.vjp(after, last, residuals, has_aux=True)
+    d_last, d_residuals = pull_after(jnp.ones_like(value))
 
     def backward(visit: Visit, start: PyTree) -> tuple[Leaves, Leaves, PyTree]:
         """Returns the other parameters' gradients, and what `visit` has made of the layers."""
-        d_operands, *visited = _backward(pieces, operands, inputs, d_last, positions, visit, start)
-        return *pull_before((d_operands, d_kept)), *visited  # type: ignore[return-value]
+        d_operands, stacks, accumulated = _backward(
+            pieces, operands, inputs, d_last, positions, visit, start
+        )
+        (grads,) = pull_before((d_operands, d_residuals))
+        return grads, stacks, accumulated
 
     def add_squares(total: PyTree, grads: Leaves) -> PyTree:
         return jax.tree.map(jnp.add, total, steps.squares(grads))
@@ -87,13 +90,13 @@ def step_in_backward(
     def measure(_: Array, grads: Leaves, stacks: Leaves, total: PyTree) -> tuple[Leaves, PyTree]:
         return stacks, add_squares(total, grads)
 
-    def step(i: Array, grads: Leaves, stacks: Leaves, carried: PyTree) -> tuple[Leaves, PyTree]:
-        moments, _, total = carried
+    def step(i: Array, grads: Leaves, stacks: Leaves, accumulated: PyTree) -> tuple[Leaves, PyTree]:
+        moments, _, total = accumulated
 
         def step_row(rows: Leaves, state_rows: Leaves) -> tuple[Leaves, Leaves]:
             return steps.step_row(i, grads, rows, state_rows, norm)
 
-        rows, state_rows = _unfused(step_row, i, _row(stacks, i), _row(moments, i) | counts)
+        rows, state_rows = _unfused(step_row, i, _row(stacks, i), {**_row(moments, i), **counts})
         total = add_squares(total, grads) if steps.reports_norm and norm is None else total
         new_counts = {name: state_rows[name] for name in counts}
         return _set_row(stacks, i, rows), (_set_row(moments, i, state_rows), new_counts, total)
@@ -159,7 +162,7 @@ def _backward(
     """
 
     def body(loop: tuple, scanned: tuple) -> tuple[tuple, list]:
-        (d_shared, d_carry, stacks, carried), (i, carry, rows) = loop, scanned
+        (d_shared, d_carry, stacks, accumulated), (i, carry, rows) = loop, scanned
         for name, row in _row(stacks, i).items():
             rows[positions[name]] = row[0]
         _, pull = jax.vjp(pieces.layer, Operands(operands.shared, carry, rows))
@@ -169,15 +172,19 @@ def _backward(
         d_shared = jax.tree.map(jnp.add, d_shared, d.shared)
         d_rows = [None if k in positions.values() else x for k, x in enumerate(d.stacks)]
         d_carry, grads, stacks = lax.optimization_barrier((d.carry, grads, stacks))
-        return (d_shared, d_carry, *visit(i, grads, stacks, carried)), d_rows
+        return (d_shared, d_carry, *visit(i, grads, stacks, accumulated)), d_rows
 
     stacks = {name: operands.stacks[position] for name, position in positions.items()}
-    fixed = [None if k in positions.values() else x for k, x in enumerate(operands.stacks)]
+    read_only = [None if k in positions.values() else x for k, x in enumerate(operands.stacks)]
     d_shared = [jnp.zeros_like(x) if _is_float(x) else None for x in operands.shared]
     loop = d_shared, _without_float0(d_last), stacks, start
-    scanned = jnp.arange(len(operands.stacks[0])), inputs, fixed
-    (d_shared, d_carry, stacks, carried), d_stacks = lax.scan(body, loop, scanned, reverse=True)
-    return Operands(*map(_with_float0, (d_shared, d_carry, d_stacks), operands)), stacks, carried
+    scanned = jnp.arange(len(operands.stacks[0])), inputs, read_only
+    (d_shared, d_carry, stacks, accumulated), d_stacks = lax.scan(body, loop, scanned, reverse=True)
+    return (
+        Operands(*map(_with_float0, (d_shared, d_carry, d_stacks), operands)),
+        stacks,
+        accumulated,
+    )
 
 
 def _unfused(function: Callable, i: Array, *rows: Leaves) -> PyTree:
@@ -193,7 +200,7 @@ def _unfused(function: Callable, i: Array, *rows: Leaves) -> PyTree:
     return lax.platform_dependent(*rows, cpu=in_condition, default=function)
 
 
-def _row(stacks: Leaves, i: Array) -> dict[str, Array]:
+def _row(stacks: Leaves, i: Array) -> Leaves:
     return {name: lax.dynamic_index_in_dim(x, i) for name, x in stacks.items()}
 
 

@@ -20,9 +20,11 @@ class Operands(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    before: Callable[[list[Array]], tuple[Operands, list[Array]]]  # Also gives what `after` needs.
+    """The residuals are the values from before the scan that are needed after it."""
+
+    before: Callable[[list[Array]], tuple[Operands, list[Array]]]  # Also the residuals.
     layer: Callable[[Operands], list[Array]]  # With one row of each stack, gives the next carry.
-    after: Callable[[list[Array], list[Array]], list[Array]]  # Takes the last carry first.
+    after: Callable[[list[Array], list[Array]], list[Array]]  # Takes the carry and the residuals.
     positions: dict[str, int]  # Where each named input is among `Operands.stacks`.
 
 
@@ -38,11 +40,13 @@ def cut(traced: ClosedJaxpr, stacked: Mapping[str, int]) -> Pieces:
     at = _find_scan(equations, results, names)
     scan, head, tail = equations[at], equations[:at], equations[at + 1 :]
     body = scan.params["jaxpr"]
-    last = len(scan.invars) - _count_stacks(scan)
-    first = last - len(scan.outvars)
+    stacks_start = len(scan.invars) - _count_stacks(scan)
+    carry_start = stacks_start - len(scan.outvars)
 
     needed = {x for eqn in tail for x in _variables(eqn.invars)} | {*_variables(results)}
-    kept = [x for x in (*jaxpr.invars, *(y for eqn in head for y in eqn.outvars)) if x in needed]
+    residuals = [
+        x for x in (*jaxpr.invars, *(y for eqn in head for y in eqn.outvars)) if x in needed
+    ]
 
     def evaluate(eqns: list, inputs: Sequence, outputs: Sequence, values: Sequence) -> list[Array]:
         info = jaxpr.debug_info.with_unknown_names()
@@ -52,16 +56,21 @@ def cut(traced: ClosedJaxpr, stacked: Mapping[str, int]) -> Pieces:
         return jax.core.eval_jaxpr(piece, [], *consts.values(), *values)
 
     def before(inputs: list[Array]) -> tuple[Operands, list[Array]]:
-        out, end = evaluate(head, jaxpr.invars, [*scan.invars, *kept], inputs), len(scan.invars)
-        return Operands(out[:first], out[first:last], out[last:end]), out[end:]
+        out, end = (
+            evaluate(head, jaxpr.invars, [*scan.invars, *residuals], inputs),
+            len(scan.invars),
+        )
+        return Operands(
+            out[:carry_start], out[carry_start:stacks_start], out[stacks_start:end]
+        ), out[end:]
 
     def layer(x: Operands) -> list[Array]:
         return jax.core.eval_jaxpr(body.jaxpr, body.consts, *x.shared, *x.carry, *x.stacks)
 
     def after(carry: list[Array], values: list[Array]) -> list[Array]:
-        return evaluate(tail, [*scan.outvars, *kept], results, [*carry, *values])
+        return evaluate(tail, [*scan.outvars, *residuals], results, [*carry, *values])
 
-    rows = enumerate(scan.invars[last:])
+    rows = enumerate(scan.invars[stacks_start:])
     return Pieces(before, layer, after, {names[x]: i for i, x in rows if _is_in(x, names)})
 
 
@@ -74,6 +83,8 @@ def _inline(
             called = eqn.params["jaxpr"]
             consts.update(zip(called.jaxpr.constvars, called.consts, strict=True))
             arguments = dict(zip(called.jaxpr.invars, eqn.invars, strict=True))
+            # A function that is called twice has one jaxpr, so each copy gets new variables.
+            arguments |= {x: Var(x.aval) for inner in called.jaxpr.eqns for x in inner.outvars}
             body, outputs = _rename(called.jaxpr.eqns, called.jaxpr.outvars, arguments)
             returned = dict(zip(eqn.outvars, outputs, strict=True))
             rest, results = _rename(equations[at + 1 :], results, returned)
@@ -87,10 +98,11 @@ def _rename(
     def renamed(atoms: Sequence) -> list:
         return [new[x] if _is_in(x, new) else x for x in atoms]
 
-    return [eqn.replace(invars=renamed(eqn.invars)) for eqn in equations], renamed(results)
+    copies = [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in equations]
+    return copies, renamed(results)
 
 
-def _find_scan(equations: Sequence[JaxprEqn], results: Sequence, names: Mapping[Var, str]) -> int:
+def _find_scan(equations: Sequence[JaxprEqn], results: Sequence, names: Mapping[Any, str]) -> int:
     """The index of the scan, having checked that the stacks go there and nowhere else."""
     scans, misuses = [], {names[x]: "returns" for x in results if _is_in(x, names)}
     for at, eqn in enumerate(equations):
@@ -98,7 +110,7 @@ def _find_scan(equations: Sequence[JaxprEqn], results: Sequence, names: Mapping[
         if used and eqn.primitive.name == "scan" and SCOPE in str(eqn.source_info.name_stack):
             scans.append(at)
             rows = [x for x in eqn.invars[-_count_stacks(eqn) :] if _is_in(x, names)]
-            misuses |= {names[x]: "reads, beside its row," for x in used if used.count(x) > 1}
+            misuses |= {names[x]: "scans and also reads" for x in used if used.count(x) > 1}
             misuses |= {names[x]: "closes a layer over" for x in used if x not in rows}
         else:
             misuses |= {names[x]: f"applies `{eqn.primitive.name}` to" for x in used}
@@ -119,7 +131,7 @@ def _find_scan(equations: Sequence[JaxprEqn], results: Sequence, names: Mapping[
 def _count_stacks(scan: JaxprEqn) -> int:
     """The scanned operands are those of which the body sees one axis fewer."""
     pairs = zip(scan.invars, scan.params["jaxpr"].in_avals, strict=True)
-    return sum(len(outer.aval.shape) > len(inner.shape) for outer, inner in pairs)
+    return sum(outer.aval.ndim > inner.ndim for outer, inner in pairs)  # type: ignore[attr-defined]
 
 
 def _variables(atoms: Sequence) -> list[Var]:

@@ -9,7 +9,7 @@ from fnopt._common.names import PyTree, flatten
 
 Carry = TypeVar("Carry")
 
-SCOPE = "scan_layers"  # `step_in_backward` finds the scan in a traced loss by this name.
+SCOPE = "fnopt.scan_layers"  # `step_in_backward` finds the scan in a traced loss by this name.
 
 
 def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTree) -> Carry:
@@ -43,7 +43,7 @@ def scan_layers(f: Callable[[Carry, PyTree], Carry], carry: Carry, layers: PyTre
         )
 
     def body(carry: Carry, rows: dict[int, jax.Array]) -> tuple[Carry, None]:
-        layer = structure.unflatten(rows.get(i, x) for i, x in enumerate(leaves))
+        layer = jax.tree.unflatten(structure, [rows.get(i, x) for i, x in enumerate(leaves)])
         before, carry = jax.tree.leaves(layer), f(carry, layer)
         if any(old is not new for old, new in zip(before, jax.tree.leaves(layer), strict=False)):
             raise ValueError(

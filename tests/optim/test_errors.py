@@ -175,3 +175,8 @@ def test_an_nnx_filter_is_no_pattern():
             Group(pattern, frozen=True)
         with pytest.raises(TypeError, match="wrt="):
             fnopt.partition({pattern: fnopt.sgd()})
+
+
+def test_update_refuses_to_return_metrics():
+    with pytest.raises(TypeError, match="Call step"):
+        fnopt.sgd().update(1.0, fnopt.sgd().init(1.0), 1.0, metrics=True)

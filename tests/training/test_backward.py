@@ -126,6 +126,18 @@ def test_the_loss_may_be_jitted_and_vmapped_and_have_keys_and_aux():
     assert_same_run(actual, (*tx.step(grads, PARAMS, tx.init(PARAMS)), result))
 
 
+def test_one_jitted_function_may_be_called_before_and_after_the_scan():
+    scale = jax.jit(lambda params, h: h * params["gain"])
+
+    def twice(params, x):
+        h = scale(params, x.sum())
+        return h + scale(params, scan_layers(lambda h, w: h * w["b"][0], h, params["layers"]))
+
+    tx = fnopt.sgd(0.1)
+    expected, actual = (run([step], PARAMS, tx.init(PARAMS)) for step in both_steps(tx, twice))
+    assert_same_run(actual, expected)
+
+
 def test_an_nnx_model():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -181,6 +193,10 @@ def test_the_whole_gradient_never_exists(settings):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.75 * params["layers"].size
 
 
+def backwards(params):
+    return jax.lax.scan(lambda h, _: (h, None), 0.0, params["layers"], reverse=True)[0]
+
+
 def scan(params, stack=None, extra=lambda: 0):
     layers = params["layers"] if stack is None else stack
     return scan_layers(lambda h, layer: h + layer["w"].sum() + extra(), 0.0, layers)
@@ -194,9 +210,9 @@ def scan(params, stack=None, extra=lambda: 0):
         (lambda p: p["gain"], "0 times"),
         (lambda p: scan(optax.tree.cast(p, "bfloat16")), "Cast or gather"),
         (lambda p: scan(p, {"w": p["layers"]["w"]}, p["layers"]["b"].sum), "closes a layer over"),
-        (lambda p: scan(p, None, p["layers"]["w"].sum), "beside its row"),
+        (lambda p: scan(p, None, p["layers"]["w"].sum), "scans and also reads"),
         (lambda p: jax.checkpoint(scan)(p), "jax.checkpoint"),
-        (lambda p: jax.lax.scan(lambda h, _: (h, None), 0.0, p["layers"])[0], "applies `scan`"),
+        (jax.named_call(backwards, name="my_scan_layers"), "applies `scan`"),
         (lambda p: fnopt.accumulate(loss, 5)(p, BATCH)[0], "fnopt.accumulate"),
         (lambda p: (scan(p), p["layers"]), "returns 'layers"),
         (lambda p: (scan(p), 1), "has_aux=True"),

@@ -80,6 +80,8 @@ def _bind(
         operands: NumPy values among them reach both forms as they are, and compile to constants.
         types: The result, with the `jax.typeof` of each array in its place.
         sharded_like: The result, with the operand whose sharding each array keeps in its place.
+        kind: The step, for the kernel to say whether it can run that.
+        fused: The user's choice of back end.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Only the real operations can tell over which axes their results vary.

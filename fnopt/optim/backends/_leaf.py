@@ -100,7 +100,7 @@ def _widened(
     """The scalars, scaled gradient, parameter and noise, widened and sharded as the moments."""
     dtype = compute_dtype(param.dtype)
     s = jax.tree.map(lambda x: on_mesh_of(param, x.astype(jnp.finfo(dtype).dtype)), s)
-    g, p = (_sharded_like(x, (*moments, param)[0]).astype(dtype) for x in (grad, param))
+    g, p = (_reshard_explicit(x, (*moments, param)[0]).astype(dtype) for x in (grad, param))
     noise = None if key is None else noise_like(p, on_mesh_of(param, key))
     return s, _by_parts(lambda g: g * s.grad_factor, g), p, noise
 
@@ -126,7 +126,7 @@ def _descend(
     else:
         # In this order, adding the update to `p` rounds as `decayed - descent` does.
         result = (difference(p, decayed) if kind.as_updates else decayed) - descent
-    result = _sharded_like(result.astype((grad if kind.as_updates else param).dtype), param)
+    result = _reshard_explicit(result.astype((grad if kind.as_updates else param).dtype), param)
     return _if_active(kind, s, result, no_update(result) if kind.as_updates else param)
 
 
@@ -150,7 +150,7 @@ def on_mesh_of(like: Array, scalar: Array) -> Array:
     return jax.sharding.reshard(scalar, jax.NamedSharding(mesh, jax.P()))
 
 
-def _sharded_like(x: Array, like: Array) -> Array:
+def _reshard_explicit(x: Array, like: Array) -> Array:
     """On Explicit axes, where a sharding is part of the type, gives `x` that of `like`."""
     sharding = jax.typeof(like).sharding
     return x if jax.typeof(x).sharding.spec == sharding.spec else jax.sharding.reshard(x, sharding)

@@ -35,15 +35,15 @@ def step_matrices(
     """Does what `step_leaf` does for each leaf, with its row of `groups`, `table` and `scalars`."""
     variants = [kind.variants[group] for group in groups]
     results: dict[int, tuple[Array, Moments]] = {}
-    under_way: list[int] = []
-    owned = 0
+    unfinished: list[int] = []
+    scratch = 0
     for batch, share in _batches(rule, variants, leaves):
         inputs, variant = {i: leaves[i] for i in batch}, variants[batch[0]]
-        if under_way and owned + share > OWNED_ELEMENTS:
+        if unfinished and scratch + share > OWNED_ELEMENTS:
             # Left to itself, XLA may build every stack before it has used the first.
-            inputs, done = lax.optimization_barrier((inputs, {i: results[i] for i in under_way}))
-            results, under_way, owned = results | done, [], 0
-        under_way, owned = under_way + batch, owned + share
+            inputs, done = lax.optimization_barrier((inputs, {i: results[i] for i in unfinished}))
+            results, unfinished, scratch = results | done, [], 0
+        unfinished, scratch = unfinished + batch, scratch + share
 
         matrices = [matrix_of(rule, kind.encoding, scalars[i][0], *inputs[i]) for i in batch]
         c = jax.tree.map(itemgetter(np.array(batch)), table.coefficients)
@@ -67,11 +67,11 @@ def _batches(
         devices, size = owner_count(sharding.mesh), max(1, math.prod(shape))
         inputs, outputs = rule.sides(variant, len(shape))
         # A leaf that is a stack already may be sharded along that, and so goes alone.
-        plain = len(inputs + outputs) == len(shape)
-        most = devices * max(1, OWNED_ELEMENTS // size) if plain else 1
-        for start in range(0, len(members), most):
-            batch = members[start : start + most]
-            yield batch, size * -(-len(batch) // devices) if plain else size // devices
+        is_matrix = len(inputs + outputs) == len(shape)
+        batch_size = devices * max(1, OWNED_ELEMENTS // size) if is_matrix else 1
+        for start in range(0, len(members), batch_size):
+            batch = members[start : start + batch_size]
+            yield batch, size * -(-len(batch) // devices) if is_matrix else size // devices
 
 
 def owner_count(mesh: AbstractMesh) -> int:
@@ -100,9 +100,9 @@ def _transformed(
     # Until the stack is with its owners, the matrix keeps its axes, and with them their shardings.
     kept = sorted(inputs + outputs)
     stacked = [axis for axis in range(len(shape)) if axis not in kept]
-    each = math.prod(shape[axis] for axis in stacked)
+    per_leaf = math.prod(shape[axis] for axis in stacked)
     stack = jnp.concatenate(
-        [x.transpose(stacked + kept).reshape(each, *(shape[k] for k in kept)) for x in leaves]
+        [x.transpose(stacked + kept).reshape(per_leaf, *(shape[k] for k in kept)) for x in leaves]
     )
 
     def transform(c: tuple[Array, ...], stack: Array) -> Array:
@@ -112,7 +112,7 @@ def _transformed(
         result = rule.transform(variant, c, x.reshape(len(x), *sizes))
         return result.reshape(x.shape).transpose(np.argsort(order))
 
-    c = jax.tree.map(lambda column: column.repeat(each).reshape(-1, 1, 1), c)
+    c = jax.tree.map(lambda column: column.repeat(per_leaf).reshape(-1, 1, 1), c)
     if owner_count(sharding.mesh) == 1:
         stack = transform(c, stack)
     else:
@@ -138,7 +138,7 @@ def _on_owners(
     # Given several at once, it gathers the whole stack on every device.
     free = [jax.P.UNCONSTRAINED] * (stack.ndim - 1)
     may_be_sharded = was_stack and length % mesh.shape[axes[0]] == 0
-    stages = [jax.P(axes[:n] or None, *free) for n in range(may_be_sharded, len(axes))]
+    stages = [jax.P(axes[:n] or None, *free) for n in range(1 if may_be_sharded else 0, len(axes))]
     for spec in stages:
         stack = lax.with_sharding_constraint(stack, jax.NamedSharding(mesh, spec))
     stack = jax.shard_map(function, mesh=mesh, in_specs=jax.P(axes), out_specs=jax.P(axes))(

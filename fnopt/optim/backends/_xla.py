@@ -75,7 +75,8 @@ def _scalars(
     per_leaf = {*kind.rule.per_parameter, *(["active"] if kind.masked else [])}
     scalars = []
     for i, group in enumerate(groups):
-        rows = (i if path[-1].name in per_leaf else groups.index(group) for path, _ in columns)
+        first_of_group = groups.index(group)
+        rows = (i if path[-1].name in per_leaf else first_of_group for path, _ in columns)
         key = None
         if kind.stochastic:
             high, low = (read(len(columns) + k, i).astype(jnp.uint32) for k in (0, 1))

@@ -95,7 +95,7 @@ class AdamW(Rule[Coefficients]):
     def slots_of(self, variant: tuple[bool, ...]) -> tuple[str, ...]:
         return self.slots[: 2 + any(variant)]
 
-    def with_optional_slots(self, entry: Values) -> Values:
+    def fill_optional_moments(self, entry: Values) -> Values:
         return {"max_exp_avg_sq": entry.get("exp_avg_sq"), **entry}
 
     def coefficients(self, h: Values, t: Array) -> Coefficients:

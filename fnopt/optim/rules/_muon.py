@@ -126,7 +126,7 @@ class Muon(MatrixRule[Coefficients]):
                 "axes=(inputs, outputs) in a Group: (0, (1, 2)) for attention's query, key and "
                 "value kernels, ((0, 1), 2) for its output kernel, or (1, 2) for a stack of layers."
             )
-        sides = [x if isinstance(x, tuple) else (x,) for x in variant.axes or _FLAX_KERNEL]
+        sides = _sides(variant)
         distinct = {x % len(shape) for x in sides[0] + sides[1] if -len(shape) <= x < len(shape)}
         if not all(sides) or len(distinct) < len(sides[0] + sides[1]):
             raise ValueError(
@@ -151,10 +151,7 @@ class Muon(MatrixRule[Coefficients]):
         return (c.momentum * moments[0] + c.one_minus_momentum * grad,)
 
     def sides(self, variant: Variant, ndim: int) -> Sides:
-        inputs, outputs = (
-            tuple(x % ndim for x in (side if isinstance(side, tuple) else (side,)))
-            for side in variant.axes or _FLAX_KERNEL
-        )
+        inputs, outputs = (tuple(x % ndim for x in side) for side in _sides(variant))
         return inputs, outputs
 
     def matrix(self, c: Coefficients, grad: Array, moments: Moments) -> Array:
@@ -181,6 +178,10 @@ class Muon(MatrixRule[Coefficients]):
         self, c: Coefficients, grad: Array, param: Array, moments: Moments
     ) -> tuple[Array, Array]:
         return param - c.shrinkage * finite(param), c.lr * grad
+
+
+def _sides(variant: Variant) -> list[tuple[int, ...]]:
+    return [side if isinstance(side, tuple) else (side,) for side in variant.axes or _FLAX_KERNEL]
 
 
 def _frobenius_norm(x: Array) -> Array:

@@ -71,7 +71,7 @@ class Rule(ABC, Generic[C]):
         """A group's hyperparameters as a state dict has them."""
         return values
 
-    def with_optional_slots(self, entry: Values) -> Values:
+    def fill_optional_moments(self, entry: Values) -> Values:
         """A parameter's saved state, with a first value for moments that an edit can switch on."""
         return entry
 
