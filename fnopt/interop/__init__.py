@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fnopt.interop._compare import compare
     from fnopt.interop._optax import from_optax, to_optax
     from fnopt.interop.mapping import Offset, Pad, ParamMap, Reorder, Scale
-    from fnopt.interop.runs import read_run
+    from fnopt.interop.runs._run import read_run
 
 __all__ = [
     "Offset",
@@ -29,7 +29,7 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(["Offset", "Pad", "ParamMap", "Reorder", "Scale"], "mapping"),
     "compare": "_compare",
-    "read_run": "runs",
+    "read_run": "runs._run",
     "from_optax": "_optax",
     "to_optax": "_optax",
 }

@@ -128,9 +128,27 @@ def test_a_quantized_run_goes_on_within_its_own_noise(name, unpack):
     assert ours <= theirs
 
 
+@pytest.mark.parametrize("name", ["bnb-8bit", "torchao-4bit"])
+def test_eight_bit_moments_are_within_half_a_code_of_the_tools_own(name, unpack):
+    """An octave has 4 codes for the second moment, and 16 for the first."""
+    path, expected = unpack(name)
+    _, tx, state = read(name, path).resume(state_dtype="int8")
+    first, second = seen(expected, "exp_avg"), seen(expected, "exp_avg_sq")
+    entries = tx.state_dict(state)["state"]
+    assert entries.keys() == first.keys()
+    for key, entry in entries.items():
+        np.testing.assert_allclose(entry["exp_avg_sq"], second[key], rtol=1 / 8, atol=2**-54)
+        # The first moment's codes are in units of about `root`, and evenly spaced near zero.
+        exact, root, coded = first[key], np.sqrt(second[key]), np.asarray(entry["exp_avg"])
+        is_near = np.abs(coded - exact) <= (np.abs(exact) + root / 4) / 32
+        # They end where Adam's own moments do. Four-bit noise takes a few values past that.
+        is_clipped = (7 * root < np.abs(coded)) & (np.abs(coded) < np.abs(exact))
+        assert (is_near | (is_clipped & (coded * exact > 0) & ("4bit" in name))).all()
+
+
 @pytest.mark.slow
 def test_a_quantized_run_can_keep_eight_bit_moments(unpack):
-    """fnopt's code has noise of its own, but far less than losing the moments would cause."""
+    """fnopt's code is coarser than the tools', so the run leaves the tool's own noise."""
     path, expected = unpack("bnb-8bit")
     params, tx, state = read("bnb-8bit", path).resume(state_dtype="int8")
     assert {x.dtype.name for x in state.exp_avg.values()} == {"int8"}
@@ -143,7 +161,8 @@ def test_a_quantized_run_can_keep_eight_bit_moments(unpack):
 
 def test_deepspeeds_cosine_schedule(unpack):
     path, _ = unpack("zero2-bf16")
-    _, tx, state = interop.read_run(path).resume()
+    _, tx, state = (run := interop.read_run(path)).resume()
+    assert "base=0.003) at (count-1)\n" in repr(run)
     # The scheduler lags a step, and its warmup over 4 steps is logarithmic.
     for count, ratio in {2: 0.5, 12: 1e-4 + (1 - 1e-4) / 2, 30: 1e-4}.items():
         [group] = tx.state_dict(state._replace(count=np.int32(count)))["param_groups"]
@@ -241,8 +260,9 @@ def edit(file, change):
 def test_a_missing_rank_is_named(name, file, cause, unpack):
     path, _ = unpack(name)
     next(path.glob(file)).unlink()
-    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+    with pytest.raises((ValueError, FileNotFoundError), match=cause) as error:
         interop.read_run(path)
+    assert str(error.value).count("Cannot read") == 1
 
 
 def test_a_file_from_another_step_is_named(unpack):
@@ -306,6 +326,16 @@ def test_other_optimizers_of_bitsandbytes_are_named(name, cause, unpack):
         interop.read_run(unpack(name)[0])
 
 
+def test_percentile_clipping_of_bitsandbytes_is_not_dropped(unpack):
+    def clipped(old):
+        return old | {"state": old["state"] | {0: old["state"][0] | {"gnorm_vec": np.ones(100)}}}
+
+    path, _ = unpack("bnb-8bit")
+    edit(path / "optimizer.pt", clipped)
+    with pytest.raises(ValueError, match="its state has .*'gnorm_vec'"):
+        read("bnb-8bit", path)
+
+
 def test_layers_out_of_order_show_in_the_moments(unpack):
     def exchanged(old):
         state = old["optimizer"]["state"]  # The embedding, and then 7 matrices for each layer.
@@ -327,6 +357,10 @@ def test_deepspeed_without_trainer(unpack):
     path, _ = unpack("zero2-fused")
     expected = interop.read_run(path).resume()
     (path / "trainer_state.json").unlink()
+    (path / "latest").rename(path / "aside")
+    with pytest.raises(ValueError, match="Name one, such as 'global_step10'"):
+        interop.read_run(path)
+    (path / "aside").rename(path / "latest")
     for place in (path, path / "global_step10"):
         params, tx, _ = (run := interop.read_run(place)).resume()
         assert (repr(run).startswith("DeepSpeed run at step 10"), tx) == (True, expected[1])

@@ -171,6 +171,15 @@ def test_a_tied_weight_has_one_name_here_and_both_there(path):
     np.testing.assert_array_equal(back["head.weight"], WEIGHTS["h.0.weight"] + 1)
 
 
+def test_an_equal_head_is_tied_unless_its_whole_network_is_a_copy(path):
+    net = tensors({"net.embed.weight": (4, 8), "net.fc.bias": (3,)})
+    net["net.head.weight"] = net["net.embed.weight"].copy()
+    weights = net | {name.replace("net", "target"): x.copy() for name, x in net.items()}
+    names = list(net)[:2]
+    run = interop.read_run(lightning_run(path, optimizer(net, [names]), weights), names=names)
+    assert run.weights.keys() == weights.keys() - {"net.head.weight"}
+
+
 def test_lightnings_order_passes_over_buffers(path):
     norm = tensors(
         {f"bn.{name}": (4,) for name in ("weight", "bias", "running_mean", "running_var")}
@@ -432,6 +441,10 @@ def test_older_versions(path, tmp_path):
     )
     _, tx, state = interop.read_run(folder, names=GROUPS).resume()
     assert (rates(tx, state, 1), "max_grad_norm" in repr(tx)) == ([0.2], False)
+    custom = saved | {"param_groups": [saved["param_groups"][0] | {"params": [0, 1, 2, 3]}]}
+    run = interop.read_run(trainer_run(tmp_path / "custom", custom), names=GROUPS[0] + GROUPS[1])
+    with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
+        run.resume(lr=0.5)
     run = interop.read_run(lightning_run(path, saved))
     with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
         run.resume(lr=0.5, **NO_CLIPPING)
@@ -490,7 +503,7 @@ def test_inspect_shows_a_run_without_its_order(tmp_path, path, capsys):
         "Trainer run at step 10",
         "Optimizer: AdamW",
         *(
-            f"  Group {i}, of 2: lr=0.5, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.1"
+            f"  Group {i}, with 2 tensors: lr=0.5, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.1"
             for i in "01"
         ),
         "Schedule: linear(base=1.0, warmup=0, total=20)",

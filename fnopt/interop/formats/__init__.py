@@ -2,11 +2,22 @@
 
 from fnopt.interop.formats._dcp import flatten_optimizer, is_dcp, is_flattened, nest_optimizer
 from fnopt.interop.formats._files import located, reshaped, row_major
+from fnopt.interop.formats._io import (
+    FILE,
+    FORMATS,
+    entry_points,
+    folder_kind,
+    on_first_process,
+    open_part,
+    open_tree,
+    parse_tree,
+    read,
+    read_json,
+    write,
+)
 from fnopt.interop.formats._pickle import Placeholder
-from fnopt.interop.formats._read import entry_points, open_tree, read, read_json
 from fnopt.interop.formats._torch import revise
 from fnopt.interop.formats._trees import is_array, map_leaves, plain, select
-from fnopt.interop.formats._write import FILE, FORMATS, folder_kind, on_first_process, write
 
 __all__ = [
     "FILE",
@@ -22,7 +33,9 @@ __all__ = [
     "map_leaves",
     "nest_optimizer",
     "on_first_process",
+    "open_part",
     "open_tree",
+    "parse_tree",
     "plain",
     "read",
     "read_json",

@@ -51,6 +51,7 @@ def load(folder: Path) -> Any:
             # Its classes stay placeholders, whose `state` has their fields.
             metadata = build(_torch.parse(open_inside(folder, file)), SAFE_MAKERS).state
         found = _spans(folder, metadata["storage_data"])
+        # One of the optimizer's counts shows which step this rank's files are from.
         counts = (span for (name, _), span in found.items() if ranks and name.endswith(".step"))
         steps |= {np.asarray(_torch.load(span)).item() for span in itertools.islice(counts, 1)}
         spans |= {key: span for key, span in found.items() if key not in spans}
@@ -67,7 +68,7 @@ def load(folder: Path) -> Any:
             else:
                 chunks = [chunk for entry in listed for chunk in entry.state["chunks"]]
                 values[name] = _tensor(name, listed[0].state | {"chunks": chunks}, spans)
-    return _restore(values, paths)
+    return _nested(values, paths)
 
 
 def _spans(folder: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Span]:
@@ -102,7 +103,7 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     overheads = [span.size - math.prod(box.sizes) * dtype.itemsize for box, span in chunks]
     if min(overheads, default=0) < 0:
         raise ValueError("It is damaged: a chunk is larger than the bytes that hold it.")
-    if 0 in overheads:  # The only trace of that format: a `torch.save` file has a header.
+    if 0 in overheads:  # A `torch.save` file has a header, so this chunk is not one.
         raise ValueError("It was saved with `SerializationFormat.SAFETENSORS`. Use the default.")
 
     def fill(wanted: Chunk, out: np.ndarray) -> None:
@@ -119,10 +120,10 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     return LazyArray(shape, dtype, fill)
 
 
-def _restore(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:
+def _nested(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:
     """Nests `values` by their paths, in the order in which the state dict had them."""
 
-    def steps(path: tuple[Any, ...]) -> tuple[Level, ...]:
+    def levels(path: tuple[Any, ...]) -> tuple[Level, ...]:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"It is nested past the limit of {MAX_DEPTH} levels.")
         if not all(isinstance(key, str) or 0 <= key < len(values) + _MAX_GAPS for key in path):
@@ -130,7 +131,7 @@ def _restore(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:
         return tuple(Level("dict" if isinstance(key, str) else "list", key) for key in path)
 
     names = (name for name in paths | values if name in values)
-    return _as_optimizers(nest((steps(paths.get(n, (n,))), values[n]) for n in names))
+    return _as_optimizers(nest((levels(paths.get(n, (n,))), values[n]) for n in names))
 
 
 def _as_optimizers(node: Any) -> Any:

@@ -27,12 +27,38 @@ _BLOCK_BYTES = 2**20  # A block this small stays in the processor's cache while 
 _PAGE_BYTES = 4096
 MAX_EXPANSION_BYTES = 2**30
 
+
+class DtypeNames(NamedTuple):
+    """How the formats spell a dtype."""
+
+    safetensors: str | None
+    storage: str | None = None  # The class in `torch.save`, which only the older dtypes have.
+
+
 # The dtypes that NumPy, with JAX's additions, and PyTorch both have under these names.
-DTYPES = (
-    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-    *("bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
-)
+DTYPES = {
+    "bool": DtypeNames("BOOL", "torch.BoolStorage"),
+    "uint8": DtypeNames("U8", "torch.ByteStorage"),
+    "uint16": DtypeNames("U16"),
+    "uint32": DtypeNames("U32"),
+    "uint64": DtypeNames("U64"),
+    "int8": DtypeNames("I8", "torch.CharStorage"),
+    "int16": DtypeNames("I16", "torch.ShortStorage"),
+    "int32": DtypeNames("I32", "torch.IntStorage"),
+    "int64": DtypeNames("I64", "torch.LongStorage"),
+    "float8_e4m3fn": DtypeNames("F8_E4M3"),
+    "float8_e4m3fnuz": DtypeNames("F8_E4M3FNUZ"),
+    "float8_e5m2": DtypeNames("F8_E5M2"),
+    "float8_e5m2fnuz": DtypeNames("F8_E5M2FNUZ"),
+    "float8_e8m0fnu": DtypeNames("F8_E8M0"),
+    "bfloat16": DtypeNames("BF16", "torch.BFloat16Storage"),
+    "float16": DtypeNames("F16", "torch.HalfStorage"),
+    "float32": DtypeNames("F32", "torch.FloatStorage"),
+    "float64": DtypeNames("F64", "torch.DoubleStorage"),
+    "complex32": DtypeNames(None),
+    "complex64": DtypeNames("C64", "torch.ComplexFloatStorage"),
+    "complex128": DtypeNames(None, "torch.ComplexDoubleStorage"),
+}
 # NumPy has no dtype for these, so they are read as their bits.
 PACKED_DTYPES = {
     **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), "uint8"),
@@ -128,12 +154,14 @@ class View:
             function(out, out=out)
 
     def _copy_block(self, out: np.ndarray, start: int) -> None:
+        """Fills `out` with the elements from the storage's byte `start` on."""
         size = _extent(out.shape, self.strides, self.dtype)
         axis = max(range(out.ndim), key=lambda i: self.strides[i] * (out.shape[i] > 1), default=0)
         if size <= _BLOCK_BYTES:
             span, strides = self.storage.part(start, size), list(self.strides)
             row = size - (out.shape[axis] - 1) * strides[axis] if out.ndim else size
-            if row < size and strides[axis] - row >= _PAGE_BYTES:  # Some columns of wide rows.
+            # Where only some columns of wide rows are wanted, the gaps are not worth reading.
+            if row < size and strides[axis] - row >= _PAGE_BYTES:
                 block: Any = span.read_rows(row, strides[axis])
                 strides[axis] = row
             else:
@@ -213,9 +241,8 @@ def reshaped(array: LazyArray, start: int, shape: Shape) -> LazyArray:
     if start + math.prod(shape) > math.prod(array.shape):
         raise ValueError("It is damaged: a buffer is shorter than the tensors that it holds.")
     view, dtype, size = array.fill, array.dtype, math.prod(shape)
-    if isinstance(view, View) and view.strides == _in_bytes(
-        array.shape, row_major(array.shape), dtype
-    ):
+    contiguous = _in_bytes(array.shape, row_major(array.shape), dtype)
+    if isinstance(view, View) and view.strides == contiguous:
         offset = view.offset // dtype.itemsize + start
         return strided(view.storage, dtype, offset, shape, row_major(shape), view.pending)
 
@@ -250,6 +277,11 @@ def dtype_from_torch(qualified: str) -> np.dtype:
 def row_major(shape: Shape) -> Shape:
     """The strides of a contiguous array, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def byte_size(array: Any) -> int:
+    """The bytes of any array's elements. Not every kind of array has `nbytes`."""
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def raw_bytes(array: Any) -> memoryview:

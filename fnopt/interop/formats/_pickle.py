@@ -170,14 +170,16 @@ def dumps(value: Any, replace: Callable[[Any], Any] = lambda node: node) -> byte
                 module = "__builtin__" if module == "builtins" else module  # As protocol 2 has it.
                 yield pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
             case Placeholder():
-                yield from made(node)
+                yield from call_instructions(node)
             case bytes():
                 # Python pickles empty bytes in another way, which `weights_only` refuses.
-                yield from made(Placeholder("_codecs.encode", (node.decode("latin1"), "latin1")))
+                yield from instructions(
+                    Placeholder("_codecs.encode", (node.decode("latin1"), "latin1"))
+                )
             case _:
                 yield pickle.dumps(node, 2)[2:-1]
 
-    def made(call: Any) -> Iterator[bytes]:
+    def call_instructions(call: Any) -> Iterator[bytes]:
         if call.name == "builtins.dict" and not call.args:
             yield pickle.EMPTY_DICT
         else:
@@ -268,13 +270,10 @@ def _dict(call: Any) -> dict[Any, Any]:
     return dict(*content) | dict(zip(call.items[::2], call.items[1::2], strict=True))
 
 
-def _namespace(cls: type) -> Maker:
-    def make(call: Any) -> Any:
-        namespace = cls()
-        vars(namespace).update(call.state or {})
-        return namespace
-
-    return make
+def _namespace(call: Any) -> Any:
+    namespace = argparse.Namespace() if "argparse" in call.name else types.SimpleNamespace()
+    vars(namespace).update(call.state or {})
+    return namespace
 
 
 def _bytes(call: Any) -> bytes:
@@ -308,10 +307,6 @@ def _numpy_scalar(call: Any) -> Any:
     return np.frombuffer(data, dtype)[0] if isinstance(dtype, np.dtype) and data else call
 
 
-def _path(flavour: type) -> Maker:
-    return lambda call: str(flavour(*call.args))
-
-
 SAFE_MAKERS: dict[str, Maker] = {
     "builtins.dict": _dict,
     "collections.OrderedDict": _dict,
@@ -324,8 +319,8 @@ SAFE_MAKERS: dict[str, Maker] = {
     "builtins.bytes": _bytes,
     "builtins.bytearray": _bytes,
     "_codecs.encode": lambda call: call.args[0].encode("latin1"),
-    "argparse.Namespace": _namespace(argparse.Namespace),
-    "types.SimpleNamespace": _namespace(types.SimpleNamespace),
+    "argparse.Namespace": _namespace,
+    "types.SimpleNamespace": _namespace,
     "torch.Size": lambda call: tuple(*call.args),
     "torch.device": lambda call: ":".join(map(str, call.args)),
     "torch.torch_version.TorchVersion": lambda call: "".join(call.args),
@@ -335,8 +330,6 @@ for _core in ("numpy.core", "numpy._core"):
     SAFE_MAKERS[f"{_core}.multiarray._reconstruct"] = _numpy_reconstruct
     SAFE_MAKERS[f"{_core}.multiarray.scalar"] = _numpy_scalar
     SAFE_MAKERS[f"{_core}.numeric._frombuffer"] = lambda call: _numpy_array(call, *call.args)
-for _module in ("pathlib", "pathlib._local"):
-    for _kind, _flavour in (("Posix", PurePosixPath), ("Windows", PureWindowsPath)):
-        SAFE_MAKERS[f"{_module}.{_kind}Path"] = SAFE_MAKERS[f"{_module}.Pure{_kind}Path"] = _path(
-            _flavour
-        )
+for _module, _pure in itertools.product(("pathlib", "pathlib._local"), ("", "Pure")):
+    SAFE_MAKERS[f"{_module}.{_pure}PosixPath"] = lambda call: str(PurePosixPath(*call.args))
+    SAFE_MAKERS[f"{_module}.{_pure}WindowsPath"] = lambda call: str(PureWindowsPath(*call.args))

@@ -9,33 +9,11 @@ from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt.interop.formats import _files
-from fnopt.interop.formats._files import Span, checked_sizes
+from fnopt.interop.formats._files import Span, byte_size, checked_sizes
 from fnopt.interop.formats._trees import is_array, named_leaves
 
 MAX_JSON_BYTES = 100_000_000
-
-# The code that a header has for each dtype.
-CODES = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-    "float64": "F64",
-    "complex64": "C64",
-}
+CODES = {name: x.safetensors for name, x in _files.DTYPES.items() if x.safetensors}
 _NAMES = {code: name for name, code in CODES.items()} | {"F4": "float4_e2m1fn_x2"}
 _METADATA = "__metadata__"
 
@@ -72,7 +50,7 @@ def save(tree: Any, path: Path) -> None:
     header: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for name, array in arrays:
-        start, end = end, end + _size(array)
+        start, end = end, end + byte_size(array)
         code = CODES[array.dtype.name]
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
@@ -88,11 +66,11 @@ def save_shards(tree: Any, folder: Path, max_bytes: float, stem: str) -> None:
     shards: list[dict[str, Any]] = [{}]
     sizes = [0]
     for name, leaf in _arrays(tree).items():
-        if shards[-1] and sizes[-1] + _size(leaf) > max_bytes:
+        if shards[-1] and sizes[-1] + byte_size(leaf) > max_bytes:
             shards.append({})
             sizes.append(0)
         shards[-1][name] = leaf
-        sizes[-1] += _size(leaf)
+        sizes[-1] += byte_size(leaf)
     if len(shards) == 1:
         save(shards[0], folder / f"{stem}.safetensors")
         return
@@ -105,17 +83,21 @@ def save_shards(tree: Any, folder: Path, max_bytes: float, stem: str) -> None:
 
 
 def _arrays(tree: Any) -> dict[str, Any]:
-    leaves = named_leaves(tree)
-    if unfit := [name for name, leaf in leaves.items() if not _fits(name, leaf)]:
+    """Returns the leaves by name, if a file can hold them all."""
+    arrays, unfit = {}, []
+    for name, leaf in named_leaves(tree):
+        if name in arrays:
+            raise ValueError(f"Two leaves have the name {name!r}. Rename one of the keys.")
+        if is_array(leaf) and leaf.dtype.name in CODES and name != _METADATA:
+            arrays[name] = leaf
+        elif leaf is not None:
+            unfit.append(name)
+    if unfit:
         raise ValueError(
             f"safetensors cannot hold {listing(unfit)}: it takes only arrays, and no complex128. "
             "Select the weights, or choose another format."
         )
-    return leaves
-
-
-def _size(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+    return arrays
 
 
 def _array(entry: dict[str, Any], data: Span) -> LazyArray:
@@ -128,7 +110,3 @@ def _array(entry: dict[str, Any], data: Span) -> LazyArray:
     if stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"It is damaged: {dtype}{list(shape)} is not {stop - start:,} bytes.")
     return _files.strided(data.part(start, stop - start), dtype, 0, shape, _files.row_major(shape))
-
-
-def _fits(name: str, leaf: Any) -> bool:
-    return name != _METADATA and is_array(leaf) and leaf.dtype.name in CODES

@@ -22,15 +22,8 @@ import numpy as np
 
 from fnopt._common.lazy import LazyArray
 from fnopt.interop.formats import _files, _pickle
-from fnopt.interop.formats._files import Checksum, Span, strided
-from fnopt.interop.formats._pickle import (
-    PERSISTENT_ID,
-    SAFE_MAKERS,
-    Call,
-    Maker,
-    Placeholder,
-    build,
-)
+from fnopt.interop.formats._files import Checksum, Span, byte_size, strided
+from fnopt.interop.formats._pickle import PERSISTENT_ID, SAFE_MAKERS, Call, Placeholder, build
 from fnopt.interop.formats._trees import is_array
 
 MAGIC = b"PK\x03\x04"
@@ -44,34 +37,19 @@ _ZIP64_EXTRA_BYTES = 20
 _ALIGNMENT = 64
 _REBUILD = "torch._utils._rebuild_tensor"
 _REBUILD_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
-# PyTorch's older dtypes each have a class of storage. The rest lie in an untyped one.
-_STORAGES = {
-    "bool": "torch.BoolStorage",
-    "uint8": "torch.ByteStorage",
-    "int8": "torch.CharStorage",
-    "int16": "torch.ShortStorage",
-    "int32": "torch.IntStorage",
-    "int64": "torch.LongStorage",
-    "bfloat16": "torch.BFloat16Storage",
-    "float16": "torch.HalfStorage",
-    "float32": "torch.FloatStorage",
-    "float64": "torch.DoubleStorage",
-    "complex64": "torch.ComplexFloatStorage",
-    "complex128": "torch.ComplexDoubleStorage",
-}
 _UNTYPED_STORAGE = "torch.storage.UntypedStorage"
-_STORAGE_DTYPES = {storage: np.dtype(name) for name, storage in _STORAGES.items()}
+_STORAGE_DTYPES = {x.storage: np.dtype(name) for name, x in _files.DTYPES.items() if x.storage}
 _FLAGS: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
 
 
 def load(file: Span) -> Any:
     """Returns what was saved, with its tensors still on disk."""
-    locate = _records(file)
-    return build(parse(locate("data.pkl")), _makers(lambda key: locate("data/" + key)))
+    pickled, find_storage = _open_zip(file)
+    return build(parse(pickled), _makers(find_storage))
 
 
-def _records(file: Span) -> Callable[[str], Span]:
-    """Opens a zip, and returns the function that finds a record in it."""
+def _open_zip(file: Span) -> tuple[Span, Callable[[str], Span]]:
+    """Returns the pickle, and the function that finds a storage by its key."""
     with zipfile.ZipFile(cast(BinaryIO, _Window(file))) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
@@ -91,7 +69,7 @@ def _records(file: Span) -> Callable[[str], Span]:
 
     if "byteorder" in records and locate("byteorder").head(8) != b"little":
         raise ValueError("It is not little-endian.")
-    return locate
+    return locate("data.pkl"), lambda key: locate("data/" + key)
 
 
 def load_legacy(file: Span) -> Any:
@@ -103,7 +81,7 @@ def load_legacy(file: Span) -> Any:
     if not build(system, SAFE_MAKERS)["little_endian"]:
         raise ValueError("It is not little-endian.")
 
-    # A length counts elements, whose size only the references in the pickle tell.
+    # Each storage's length counts elements, and only the pickle says how large those are.
     references: list[Any] = []
     build(parsed, {PERSISTENT_ID: lambda call: references.append(call.args)})
     classes = {args[2]: args[1] for args in references if args[0] == "storage"}
@@ -135,13 +113,13 @@ def revise(source: Path, path: Path, edit: Callable[[Any], Any]) -> None:
     The parts that `edit` leaves unchanged are pickled exactly as they were, including objects
     that `load` could only give as placeholders.
     """
-    locate = _records(_files.open_file(source))
-    if locate("data.pkl").head(2) != pickle.PROTO + b"\x02":
+    pickled, find_storage = _open_zip(_files.open_file(source))
+    if pickled.head(2) != pickle.PROTO + b"\x02":
         raise ValueError(f"{source} was saved with another pickle protocol than PyTorch's own, 2.")
-    parsed = parse(locate("data.pkl"))
-    old = build(parsed, _makers(lambda key: locate("data/" + key)))
+    parsed = parse(pickled)
+    old = build(parsed, _makers(find_storage))
     with path.open("wb") as file:
-        dump(_revised(parsed, old, edit(old)), file, lambda key: locate("data/" + key))
+        dump(_revised(parsed, old, edit(old)), file, find_storage)
 
 
 def _revised(parsed: Any, old: Any, new: Any) -> Any:
@@ -188,7 +166,7 @@ def dump(tree: Any, file: BinaryIO, find_storage: Callable[[str], Span] | None =
                 record.write(_files.raw_bytes(array))
 
 
-def _makers(find_storage: Callable[[str], Span]) -> dict[str, Maker]:
+def _makers(find_storage: Callable[[str], Span]) -> dict[str, _pickle.Maker]:
     """The makers for a pickle whose storages `find_storage` locates by key."""
 
     def storage(call: Any) -> Any:
@@ -214,18 +192,11 @@ def _storage_dtype(cls: Placeholder) -> np.dtype:
 def _rebuild_call(array: Any, key: str) -> Placeholder:
     """The call that makes `array` of the storage `key`, which holds its elements in order."""
     name, shape = array.dtype.name, tuple(array.shape)
-    typed = name in _STORAGES
-    cls = Placeholder(_STORAGES.get(name, _UNTYPED_STORAGE))
-    length = math.prod(shape) * (1 if typed else array.dtype.itemsize)
-    storage = Placeholder(PERSISTENT_ID, ("storage", cls, key, "cpu", length))
-    args = (
-        storage,
-        0,
-        shape,
-        _files.row_major(shape),
-        False,
-        Placeholder("collections.OrderedDict", ()),
-    )
+    typed = _files.DTYPES[name].storage
+    cls, length = (typed, math.prod(shape)) if typed else (_UNTYPED_STORAGE, byte_size(array))
+    storage = Placeholder(PERSISTENT_ID, ("storage", Placeholder(cls), key, "cpu", length))
+    hooks = Placeholder("collections.OrderedDict", ())
+    args = storage, 0, shape, _files.row_major(shape), False, hooks
     if typed:
         return Placeholder(f"{_REBUILD}_v2", args)
     return Placeholder(f"{_REBUILD}_v3", (*args, Placeholder(f"torch.{name}")))
@@ -243,7 +214,7 @@ def _untyped(call: Any) -> Any:
     return _tensor(call.args, _files.dtype_from_torch(dtype), *call.args[7:])
 
 
-_TENSORS: dict[str, Maker] = {
+_TENSORS: dict[str, _pickle.Maker] = {
     _REBUILD: lambda call: _tensor(call.args, call.args[0].dtype),
     f"{_REBUILD}_v2": lambda call: _tensor(call.args, call.args[0].dtype, *call.args[6:]),
     f"{_REBUILD}_v3": _untyped,

@@ -42,17 +42,10 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
     return function(name, tree)
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Returns the leaves by name. `None` is no leaf."""
-    leaves: dict[str, Any] = {}
-
-    def add(name: str, leaf: Any) -> None:
-        if name in leaves:
-            raise ValueError(f"Two leaves have the name {name!r}. Rename one of the keys.")
-        if leaf is not None:
-            leaves[name] = leaf
-
-    map_leaves(add, tree)
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """Returns each leaf with its name. Keys that have dots can make two names equal."""
+    leaves: list[tuple[str, Any]] = []
+    map_leaves(lambda name, leaf: leaves.append((name, leaf)), tree)
     return leaves
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fnopt._common.errors import decoding
 from fnopt._storage import PathLike
 from fnopt.interop.formats import located
-from fnopt.interop.runs import _deepspeed, _fsdp, _lightning, _loop, _trainer
+from fnopt.interop.runs import _deepspeed, _lightning, _loop, _trainer
 from fnopt.interop.runs._record import SavedRun, Source
 from fnopt.interop.runs._schedules import Schedule, UnknownScheduleError, rate_schedules
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 __all__ = ["Run", "Schedule", "describe", "read_run"]
 
 # A reader returns nothing for a path that is not in its layout. It returns several runs if the
-# files do not say which was trained, as with several PEFT adapters. The first to answer counts.
-_READERS = [_trainer.read, _lightning.read, _deepspeed.read, _fsdp.read, _loop.read]
+# files do not say which was trained, as with several PEFT adapters. They are tried in order.
+_READERS = [_trainer.read, _lightning.read, _deepspeed.read, _loop.read_fsdp, _loop.read]
 
 
 def open_runs(source: Source) -> list[SavedRun]:
@@ -32,13 +32,14 @@ def open_runs(source: Source) -> list[SavedRun]:
         beside = [repr(other.name) for other in _trainer.checkpoints_in(source.path.parent)]
         others = f" Its folder has {', '.join(beside[-5:])}." if beside else ""
         raise FileNotFoundError(errno.ENOENT, f"It does not exist.{others}")
-    if runs := _first_answer(source):
+    if runs := _parse(source):
         return runs
-    if found := _trainer.checkpoints_in(source.path):
+    kinds = "checkpoint-*", "global_step*", "*.ckpt"
+    if found := [path for kind in kinds for path in _trainer.checkpoints_in(source.path, kind)]:
         raise ValueError(f"It holds checkpoints. Name one, such as {found[-1].name!r}.")
     raise ValueError(
-        "It does not hold a model and its optimizer. For a checkpoint of several files, name "
-        "the folder. For weights alone, use `interop.read`."
+        "It does not hold a model and its optimizer. If it is one part of a checkpoint, name "
+        "the folder that has them all. For weights alone, use `interop.read`."
     )
 
 
@@ -51,7 +52,7 @@ def describe(path: PathLike) -> list[str]:
         return []
     try:
         with decoding("This run cannot be resumed"):
-            return [line for run in _first_answer(source)[:1] for line in summary(run)]
+            return [line for run in _parse(source)[:1] for line in summary(run)]
     except (ValueError, OSError) as error:
         return [str(error)]
 
@@ -66,7 +67,7 @@ def summary(run: SavedRun) -> Iterator[str]:
             shown = (
                 f"{k}={x:g}" if isinstance(x, float) else f"{k}={x}" for k, x in values.items()
             )
-            yield f"  Group {i}, of {len(group['params'])}: {', '.join(shown)}"
+            yield f"  Group {i}, with {len(group['params'])} tensors: {', '.join(shown)}"
         try:
             schedules = rate_schedules(optimizer.schedulers, optimizer.groups, run.step)
             yield from dict.fromkeys(f"Schedule: {x}" for x in schedules) or ["Schedule: none"]
@@ -75,7 +76,7 @@ def summary(run: SavedRun) -> Iterator[str]:
     yield f"Clipping: {run.settings.get('max_grad_norm', 'not recorded') or 'none'}"
 
 
-def _first_answer(source: Source) -> list[SavedRun]:
+def _parse(source: Source) -> list[SavedRun]:
     return next(filter(None, (read(source) for read in _READERS)), [])
 
 

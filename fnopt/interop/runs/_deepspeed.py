@@ -17,7 +17,7 @@ import numpy as np
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape, intersect, slices
-from fnopt.interop.formats import is_array, open_tree, reshaped, row_major
+from fnopt.interop.formats import is_array, open_part, reshaped, row_major
 from fnopt.interop.runs import _loop, _record, _schedules
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, Source, StateDict
 from fnopt.interop.runs._schedules import Clock, Schedule, Scheduler, UnknownScheduleError
@@ -34,7 +34,7 @@ def read(source: Source) -> list[SavedRun]:
     elif not any(folder.glob("*_model_states.pt")):
         return []
     stem = "zero_pp_rank_0_mp_rank_00" if any(folder.glob("zero_*_model_*")) else "mp_rank_00"
-    saved = open_tree(folder / f"{stem}_model_states.pt")
+    saved = open_part(folder / f"{stem}_model_states.pt")
     _refuse_model_parallelism(folder, saved)
     config, step = saved["ds_config"], saved["global_steps"]
     kind = config.get("optimizer", {}).get("type", "Adam")
@@ -49,8 +49,9 @@ def read(source: Source) -> list[SavedRun]:
         if count != counts[0] or (count and count + saved["skipped_steps"] - step not in (0, 1)):
             raise ValueError(f"The file of rank {rank} is from step {count}, and not from {step}.")
     weights, optimizer = saved["module"], optimizers[0]
-    if "param_groups" not in ranks[0]:  # Otherwise it has no masters, and is PyTorch's own.
-        masters, optimizer = _joined(saved, ranks, optimizers)
+    # At stage 0 in float32, the state is PyTorch's own, and the model's weights are the masters.
+    if "param_groups" not in ranks[0]:
+        masters, optimizer = _by_parameter(saved, ranks, optimizers)
         weights = _weights(folder, saved, masters, len(ranks))
 
     states = [saved["lr_scheduler"]] if saved.get("lr_scheduler") else []
@@ -59,7 +60,7 @@ def read(source: Source) -> list[SavedRun]:
         scheduler = Scheduler(states.pop(), clock, functools.partial(_schedule, config))
         optimizer = optimizer._replace(schedulers=[scheduler])
     run = _loop.run_of("DeepSpeed", source, weights, optimizer, states, step)
-    # The default has changed between versions, so it is never assumed.
+    # DeepSpeed's default clipping has changed between versions, so it is never assumed.
     norm = ranks[0].get("clip_grad", config.get("gradient_clipping"))
     return [run if norm is None else run._replace(settings={"max_grad_norm": norm or None})]
 
@@ -82,7 +83,7 @@ def _rank_states(folder: Path) -> list[StateDict]:
         path = folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
         if not path.exists():
             raise ValueError(f"The optimizer's file of rank {rank} is missing: {path.name}.")
-        return open_tree(path)["optimizer_state_dict"]
+        return open_part(path)["optimizer_state_dict"]
 
     first = of_rank(0)
     return [first, *map(of_rank, range(1, np.max(first["partition_count"])))]
@@ -94,7 +95,8 @@ def _optimizer(state: StateDict, config: StateDict) -> SavedOptimizer:
     if not isinstance(saved, dict):
         raise ValueError("It was saved with `elastic_checkpoint`, which is not supported.")
     groups, decoupled = saved["param_groups"], None
-    # FusedAdam and CPUAdam add these keys, and never update that `step`. LAMB adds a norm too.
+    # FusedAdam and CPUAdam add these keys to a group, whose `step` they never update. FusedLamb's
+    # groups also have "max_grad_norm". They are left as they are, and so refused.
     added = "bias_correction", "step"
     if all(g.get("bias_correction") and "max_grad_norm" not in g for g in groups):
         groups = [{"amsgrad": False} | {k: g[k] for k in g if k not in added} for g in groups]
@@ -104,7 +106,7 @@ def _optimizer(state: StateDict, config: StateDict) -> SavedOptimizer:
     return _record.parse_optimizer(saved | {"param_groups": groups}, decoupled=decoupled)
 
 
-def _joined(
+def _by_parameter(
     saved: StateDict, ranks: list[StateDict], optimizers: list[SavedOptimizer]
 ) -> tuple[StateDict, SavedOptimizer]:
     """Cuts the buffers into parameters. Returns the master weights, and the optimizer by name."""
@@ -139,7 +141,10 @@ def _joined(
 
 
 def _contents_by_value(buffers: list[LazyArray], module: StateDict) -> list[dict[str, Shape]]:
-    """Without ZeRO, no file lists a buffer's parameters. But each is its master, rounded."""
+    """Returns the names and shapes in each buffer, which no file lists at stage 0.
+
+    Each of the model's weights is its master rounded to 16 bits, so it is found by its values.
+    """
     ties = _record.shared_arrays(module)
     unused = {x: n for n, x in module.items() if is_array(x) and x.nbytes and n not in ties}
     contents, doubtful = [], set()
@@ -176,7 +181,7 @@ def _weights(folder: Path, saved: StateDict, masters: StateDict, ranks: int) -> 
     # Under ZeRO 3 the model's parameters are empty, and each rank has a part of the frozen ones.
     found, shapes = dict(masters), saved.get("frozen_param_shapes") or {}
     files = [folder / f"zero_pp_rank_{i}_mp_rank_00_model_states.pt" for i in range(ranks)]
-    fragments = [open_tree(file)["frozen_param_fragments"] for file in files if shapes]
+    fragments = [open_part(file)["frozen_param_fragments"] for file in files if shapes]
     for name, shape in shapes.items():
         share = -(-math.prod(shape) // ranks)
         found[name] = _parameter([x[name] for x in fragments], shape, 0, share, 0)

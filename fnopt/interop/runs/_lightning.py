@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from fnopt.interop.formats import FILE, open_tree, revise
+from fnopt.interop.formats import FILE, open_part, revise
 from fnopt.interop.runs import _record
 from fnopt.interop.runs._record import Missing, SavedOptimizer, SavedRun, Source, StateDict, Writer
 from fnopt.interop.runs._schedules import Clock, Scheduler, advanced, position
@@ -45,7 +45,7 @@ def read(source: Source) -> list[SavedRun]:
             "state_dict": saved.get("state_dict", saved.get("model")),
             "optimizer_states": [x for key, x in saved.items() if key.startswith("optimizer_")],
         }
-        saved = open_tree(file := file / "meta.pt") | shards
+        saved = open_part(file := file / "meta.pt") | shards
     if "pytorch-lightning_version" not in saved:
         return []
     if not (states := saved.get("optimizer_states")):
@@ -85,6 +85,7 @@ def _took_every_step(optimizer: SavedOptimizer, step: int, saved: StateDict) -> 
 
 
 def _progress(loop: StateDict, step: int, given_length: int | None) -> _Progress | None:
+    """Reads the counters of the fit loop. `given_length` is the caller's `steps_per_epoch`."""
     if _AUTOMATIC not in loop:  # Before Lightning 2.
         return None
     batches, epochs = loop[_BATCHES], loop[_EPOCHS]["total"]
@@ -106,7 +107,7 @@ def _progress(loop: StateDict, step: int, given_length: int | None) -> _Progress
 
 
 def _clock(at: int, step: int, progress: _Progress | None, given_length: int | None) -> Clock | str:
-    """No file has a scheduler's `interval`, but its position equals the steps or the epochs."""
+    """Finds a scheduler's unsaved `interval`: its position `at` counts either steps or epochs."""
     if at == step > 0:
         return Clock(0)
     if progress is None or at != progress.epochs or not step:
@@ -125,7 +126,7 @@ def _owners(number: int, optimizers: list[StateDict]) -> list[int]:
     if number in (len(marked), len(everyone)):
         return marked if number == len(marked) else list(everyone)
     if len(everyone) > 1 and number:
-        raise ValueError(f"It does not tell which optimizer each of {number} schedulers has.")
+        raise ValueError(f"It does not say which optimizer each of {number} schedulers is for.")
     return [0] * number
 
 

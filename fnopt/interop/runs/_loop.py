@@ -1,4 +1,7 @@
-"""Reads what a training loop of one's own saved: one model and one optimizer, in a file or DCP."""
+"""Reads what a training loop of one's own saved: one model, one optimizer and any schedulers.
+
+They are in one file or DCP folder, or in the several that Accelerate writes under FSDP.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from fnopt._common.names import listing
-from fnopt.interop.formats import is_array
+from fnopt.interop.formats import is_array, open_part
 from fnopt.interop.runs import _record
 from fnopt.interop.runs._record import Missing, SavedOptimizer, SavedRun, Source, StateDict
 from fnopt.interop.runs._schedules import Clock, Scheduler, position
 
 _MODEL_KEYS = "model", "state_dict", "model_state_dict", "model_state", "module", "net"
 _TOP = "the top level"
-_NO_WRITER = "only the loop knows its counters. Use `ParamMap` and `interop.write`"
+_NO_WRITER = "only the loop knows what else it saves. Use `ParamMap` and `interop.write`"
 
 
 def read(source: Source) -> list[SavedRun]:
@@ -37,6 +40,32 @@ def read(source: Source) -> list[SavedRun]:
     return [run_of("PyTorch", source, models[found[0]], optimizer, schedulers)]
 
 
+def read_fsdp(source: Source) -> list[SavedRun]:
+    """Parses Accelerate's folder under FSDP: two DCP folders, or two files for a full state."""
+    folder = source.path
+    if not any(folder.glob("pytorch_model_fsdp*")):
+        return []
+    if any(folder.glob("pytorch_model_fsdp*rank*")):
+        raise ValueError("FSDP saved it as a file for each rank. Save a sharded or a full state.")
+    if (folder / "pytorch_model_fsdp_0").is_dir():
+        weights = open_part(folder / "pytorch_model_fsdp_0")["model"]
+        saved = open_part(folder / "optimizer_0")["optimizer"]
+    else:
+        weights = open_part(folder / "pytorch_model_fsdp.bin")
+        saved = open_part(folder / "optimizer.bin")
+    optimizer = _record.parse_optimizer(saved)
+    schedulers = list(map(open_part, folder.glob("scheduler.bin")))
+    run = run_of("FSDP", source, weights, optimizer, schedulers)
+    # DCP spreads the counts over the ranks' files, so one from another step shows in them.
+    if len(steps := optimizer.steps()) > 1:
+        text = (
+            f"The parameters are at the steps {sorted(steps)[-5:]}, so a rank's file may be from "
+            "another step. If some parameters only went without gradients, pass strict=False."
+        )
+        run = run._replace(missing=[*run.missing, Missing(text, ("strict",))])
+    return [run]
+
+
 def run_of(
     framework: str,
     source: Source,
@@ -45,8 +74,9 @@ def run_of(
     schedulers: list[StateDict],
     step: int | None = None,
 ) -> SavedRun:
-    """Returns the run of a loop that no framework drives, so that little of it is recorded."""
-    step, missing = max(optimizer.steps(), default=None) if step is None else step, []
+    """Returns a run from its parts, and lists the settings that only the loop's code has."""
+    step = max(optimizer.steps(), default=None) if step is None else step
+    missing = []
     if step is None:
         missing.append(Missing("The number of steps is not saved. Pass count=.", ("count",)))
     if not (schedulers or optimizer.schedulers or "initial_lr" in optimizer.groups[0]):

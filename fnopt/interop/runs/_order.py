@@ -31,7 +31,7 @@ _REMEDY = (
     "Pass model=, the torch module with `requires_grad` as in the run (the meta device will do), "
     "or names=, in the order in which the optimizer got the parameters."
 )
-_STATISTICS = "running_mean", "running_var"
+_BATCH_NORM_BUFFERS = "running_mean", "running_var"
 _EMBEDDINGS = re.compile(r"embed|wte|shared|head|output|decoder")
 _MOST_ASSIGNMENTS_TRIED = 10**6
 # How much of the data the test of an order reads.
@@ -88,6 +88,7 @@ def match(runs: list[SavedRun], names: Names | None, model: Any) -> NamedRun:
 
 
 def _match(run: SavedRun, names: Names | None, model: Any) -> NamedRun:
+    """Takes the order from the first source that has one. `read_run` lists them."""
     groups = [group for optimizer in run.optimizers for group in optimizer.groups]
     shapes = [
         [_state_shape(optimizer.state.get(key, {})) for key in group["params"]]
@@ -95,19 +96,19 @@ def _match(run: SavedRun, names: Names | None, model: Any) -> NamedRun:
         for group in optimizer.groups
     ]
     recorded: list[Any] = [group.get("param_names", group["params"]) for group in groups]
-    is_named, no_model = all(isinstance(name, str) for name in _flat(recorded)), ""
-    order = "state_dict" if model is None else "model="
+    has_names = all(isinstance(name, str) for name in _flat(recorded))
     given = None if names is None else _by_group(names, shapes)
+    origin, build_error = "state_dict" if model is None else "model=", ""
     # Names need no model, unless transformers converts them between the model and its file.
-    listed, in_file = recorded if is_named else given, {_plain_name(n, run) for n in run.weights}
-    is_settled = listed and all(_plain_name(name, run) in in_file for name in _flat(listed))
-    if model is None and run.config_folder and not is_settled:
+    listed, in_file = recorded if has_names else given, {_plain_name(n, run) for n in run.weights}
+    names_fit = listed and all(_plain_name(name, run) in in_file for name in _flat(listed))
+    if model is None and run.config_folder and not names_fit:
         try:
             model = _transformers.build(run.config_folder, run.adapter)
-            order = "the model of config.json"
+            origin = "the model of config.json"
         except Exception as error:  # Whatever a model's code raises, the remedy is the same.
-            no_model = f"{type(error).__name__}: {error!s:.300}"
-    if is_named:
+            build_error = f"{type(error).__name__}: {error!s:.300}"
+    if has_names:
         try:
             return _named(run, recorded, model, "the names in the file", "")
         except ValueError:  # They may be the names within a submodule.
@@ -115,17 +116,16 @@ def _match(run: SavedRun, names: Names | None, model: Any) -> NamedRun:
                 raise
     if given:
         return _named(run, given, model, "names=", "names= may be out of order.")
-    if not no_model:
-        named = _named(run, _in_model_order(run, model, shapes), model, order, _REMEDY)
+    if not build_error:
+        assumed = _in_model_order(run, model, shapes)
     elif run.adapter and (found := _in_adapter_order(run)):
-        named = _named(
-            run, _by_group(dict(enumerate(found)), shapes), None, "the adapter's own files", _REMEDY
-        )
+        assumed, origin = _by_group(dict(enumerate(found)), shapes), "the adapter's own files"
     else:
         raise ValueError(
             "The optimizer only numbers its parameters, and the model cannot be built from its "
-            f"config ({no_model}). {_REMEDY}"
+            f"config ({build_error}). {_REMEDY}"
         )
+    named = _named(run, assumed, model, origin, _REMEDY)
     if sum(map(_evidence_against, _evidence_tables(named))) > _CONCLUSIVE:
         raise ValueError(
             "The optimizer only numbers its parameters, and its moments show that they are not "
@@ -139,6 +139,7 @@ def _state_shape(entry: StateDict) -> Shape | None:
 
 
 def _by_group(names: Names, shapes: Shapes) -> list[list[str]]:
+    """Checks any form of `names=`, and divides it into the optimizer's groups."""
     sizes, given = list(map(len, shapes)), names
     names = list(names.values()) if isinstance(names, Mapping) else names
     flat = [name for item in names for name in ([item] if isinstance(item, str) else item)]
@@ -161,7 +162,7 @@ def _in_model_order(run: SavedRun, model: Any, shapes: Shapes) -> list[list[str]
         order = {
             name: x.shape
             for name, x in run.weights.items()
-            if name not in ties and not name.endswith(_STATISTICS)
+            if name not in ties and not name.endswith(_BATCH_NORM_BUFFERS)
             if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)
         }
     else:
@@ -192,7 +193,7 @@ def _in_adapter_order(run: SavedRun) -> list[str] | None:
     """
     [optimizer], ties = run.optimizers, _record.shared_arrays(run.weights)
     modules: dict[str, list[str]] = {}
-    for name in sorted(run.weights.keys() - ties.keys(), key=_natural):
+    for name in sorted(run.weights.keys() - ties.keys(), key=_numeric_sort_key):
         modules.setdefault(name.partition(".lora_")[0], []).append(name)
     by_shapes: dict[tuple[Shape, ...], list[list[str]]] = {}
     for names in modules.values():
@@ -210,7 +211,7 @@ def _in_adapter_order(run: SavedRun) -> list[str] | None:
             moments = [[x[optimizer.rule.slots[0]] for x in entries[i : i + 2]] for i in starts]
             table = _evidence([names[:2] for names in candidates], run.weights, moments)
             second, best = np.sort(table)[:, -2:].T
-            unclear = np.sum(best - second < _luck(table))  # One may follow from the others.
+            unclear = np.sum(best - second < _noise_level(table))  # One is settled by elimination.
             if unclear > 1 or len(set(table.argmax(-1))) < len(table):
                 return None
             starts = [starts[j] for j in table.argmax(-1)]
@@ -219,7 +220,7 @@ def _in_adapter_order(run: SavedRun) -> list[str] | None:
     return order if all(order) else None
 
 
-def _natural(name: str) -> list[str | int]:
+def _numeric_sort_key(name: str) -> list[str | int]:
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -305,7 +306,8 @@ def _copied_embeddings(
 ) -> dict[str, str]:
     """Finds the ties that DCP and PEFT save as two copies, of which the optimizer has one.
 
-    Rows that training has moved can equal those of another matrix only if the two are tied.
+    Rows that training has moved equal those of another matrix only if the two are tied, or if a
+    whole network has just been copied, as a target network or a teacher is.
     """
     moments, ties = _first_moments(optimizers), {}
     listed = set(_flat(group["params"] for x in optimizers for group in x.groups))
@@ -314,9 +316,24 @@ def _copied_embeddings(
         for name in (n for n in tables if n in moments and tables[n].shape == tables[copy].shape):
             arrays = tables[name], tables[copy], moments[name]
             rows, copied, moment = (_last_rows(x, _CHANNELS) for x in arrays)
-            if moment.any() and np.array_equal(rows, copied):
+            is_equal = moment.any() and np.array_equal(rows, copied)
+            if is_equal and not _in_copied_network(copy, name, run.weights, listed):
                 ties[copy] = name
     return ties
+
+
+def _in_copied_network(copy: str, name: str, weights: StateDict, trained: set[str]) -> bool:
+    """Whether `copy` is in an untrained module that has the same tensors as one around `name`."""
+
+    def modules_around(name: str) -> list[str]:
+        return [name[: dot.end()] for dot in re.finditer(r"\.", name)]
+
+    def tensors(module: str, names: Iterable[str]) -> set[str]:
+        return {x.removeprefix(module) for x in names if x.startswith(module)}
+
+    untrained = [tensors(x, weights) for x in modules_around(copy) if not tensors(x, trained)]
+    originals = (tensors(module, weights) for module in modules_around(name))
+    return any(len(original) > 1 and original in untrained for original in originals)
 
 
 def _first_moments(optimizers: list[SavedOptimizer]) -> dict[str, LazyArray]:
@@ -347,7 +364,8 @@ def _evidence_tables(run: NamedRun) -> Iterator[np.ndarray]:
         while len(layer) > 1:
             second, first = layer.pop(), layer[-1]
             a, b, is_lora = weights[first].shape, weights[second].shape, "lora_" in first
-            # LoRA's pair meets at its rank. Any other must lead back to the size that it began at.
+            # LoRA's A and B share their rank, as GPT-2's pairs share a size in the same place. In
+            # any other pair, the second matrix maps back to the size of the first one's input.
             if a[0] == b[1] if is_lora or _is_conv1d(first, a) else a[1] == b[0]:
                 by_shape.setdefault((a, b, is_lora), []).append((layer.pop(), second))
     for pairs in by_shape.values():
@@ -404,10 +422,10 @@ def _agreement(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _evidence_against(table: np.ndarray) -> float:
     """Sums up how much better some weights fit other moments than the ones that they were given."""
     given, best = np.diagonal(table), table.max(-1)
-    return float(np.maximum(best - given - _luck(table), 0)[best > 4 * given].sum())
+    return float(np.maximum(best - given - _noise_level(table), 0)[best > 4 * given].sum())
 
 
-def _luck(table: np.ndarray) -> float:
+def _noise_level(table: np.ndarray) -> float:
     """Returns the evidence that chance seldom gives to the best of all the pairs in a table."""
     return math.log(table.size) + 1
 

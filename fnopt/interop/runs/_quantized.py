@@ -13,6 +13,7 @@ from fnopt._common.tiling import Chunk, Shape, intersect, slices, tile_shape, ti
 from fnopt.interop.formats import Placeholder, reshaped
 
 _BNB_STATE = "__bnb_optimizer_quant_state__"
+_BNB_FIELDS = _BNB_STATE, "state", "qmap", "absmax"  # The last three end in 1 or 2.
 _BNB_BLOCKS = 256, 2048  # The size is not saved. It was 2,048 before version 0.44.
 _TILE_ELEMENTS = 2**17  # Decoding needs about 40 bytes for each element of a tile.
 
@@ -44,7 +45,9 @@ def _from_bitsandbytes(entry: dict[str, Any]) -> dict[str, Any]:
             raise ValueError("Its bitsandbytes state is not quantized in blocks of 256 or 2,048.")
         return _dequantized(codes.shape, codes, entry[f"qmap{number}"], scales, blocks[0])
 
-    return {"step": entry["step"], "exp_avg": moment(1), "exp_avg_sq": moment(2)}
+    # Any other field, such as that of percentile clipping, is kept so that the state is refused.
+    others = {key: x for key, x in entry.items() if key.rstrip("12") not in _BNB_FIELDS}
+    return others | {"exp_avg": moment(1), "exp_avg_sq": moment(2)}
 
 
 def _from_torchao(value: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._storage import Kind
-from fnopt.interop.formats import is_dcp, map_leaves, open_tree
+from fnopt.interop.formats import is_dcp, map_leaves, parse_tree
 from fnopt.interop.runs import _quantized
 from fnopt.interop.runs._schedules import Scheduler
 
@@ -34,7 +34,7 @@ class Source:
     @functools.cached_property
     def tree(self) -> StateDict:
         """The dict in a file or a DCP folder. It is parsed once for all the readers."""
-        tree = open_tree(self.path) if self.path.is_file() or is_dcp(self.path) else None
+        tree = parse_tree(self.path) if self.path.is_file() or is_dcp(self.path) else None
         return tree if isinstance(tree, dict) else {}
 
 
@@ -90,7 +90,7 @@ def parse_optimizer(
 
     `decoupled` is the kind of weight decay for an Adam whose groups do not record it.
     """
-    # These are slow to import, and only a run needs them.
+    # These are slow to import, and `fnopt inspect` needs them only if a path is a run.
     from fnopt.optim.rules import RULES
     from fnopt.optim.state_dict import rule_of
 

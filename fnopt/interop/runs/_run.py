@@ -62,18 +62,18 @@ def read_run(
     """
     if steps_per_epoch is not None and not (type(steps_per_epoch) is int and steps_per_epoch > 0):
         raise ValueError(f"steps_per_epoch must be a positive int, not {steps_per_epoch!r}.")
+    with naming(f"Cannot read {path}"):
+        path = located(path)
 
     def open_named() -> NamedRun:
         with decoding(f"Cannot read {path}"):
-            runs = open_runs(Source(located(path), steps_per_epoch))
+            runs = open_runs(Source(path, steps_per_epoch))
         with naming(f"Cannot read {path}"):
             if not (chosen := [run for run in runs if adapter in (None, run.adapter)]):
                 found = listing(run.adapter for run in runs if run.adapter) or "none"
                 raise ValueError(f"It has no adapter {adapter!r}. It has {found}.")
             return match(chosen, names, model)
 
-    with naming(f"Cannot read {path}"):
-        path = located(path)
     return Run(path, open_named)
 
 
@@ -86,7 +86,7 @@ class Run:
         self._open()
 
     def _open(self) -> None:
-        self._run, self._version = self._open_named(), _version(self._path)
+        self._run, self._version = self._open_named(), _modified_at(self._path)
 
     @property
     def step(self) -> int:
@@ -129,20 +129,23 @@ class Run:
             arrays = {name: x for name, x in self.weights.items() if is_array(x)}
             like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
         saved, optimizers = self._run.saved, self._run.optimizers
-        paired, settings = self._paired(like, mapping), {**saved.settings, **overrides}
+        param_map, settings = self._mapping_for(like, mapping), {**saved.settings, **overrides}
         missing = [x.message for x in saved.missing if overrides.keys().isdisjoint(x.overrides)]
         if "max_grad_norm" not in settings:
             missing.append("The clipping is not saved. Pass max_grad_norm=, which may be None.")
         state_dicts = [
-            _continued(optimizer, self.step, _share(overrides, i, len(optimizers)), missing)
+            _scheduled_state_dict(
+                optimizer, self.step, _overrides_for(overrides, i, len(optimizers)), missing
+            )
             for i, optimizer in enumerate(optimizers)
         ]
         with naming(f"Cannot resume {self._path}"):
             raise_all(list(dict.fromkeys(missing)))
-        moved: Any = list(map(paired.optimizer_from_torch, state_dicts))
-        params = paired.params_from_torch(self.weights, like)
+        converted: Any = list(map(param_map.optimizer_from_torch, state_dicts))
+        params = param_map.params_from_torch(self.weights, like)
         settings = {key: value for key, value in settings.items() if key not in _RUN_OVERRIDES}
-        tx, state = fnopt.from_state_dict(moved if moved[1:] else moved[0], params, **settings)
+        converted = converted if len(converted) > 1 else converted[0]
+        tx, state = fnopt.from_state_dict(converted, params, **settings)
         self._mapping = mapping
         return params, tx, state
 
@@ -177,13 +180,13 @@ class Run:
             raise ValueError(f"This {run.saved.framework} run cannot go back, since {writer}.")
 
         def convert_and_publish(tree: tuple[dict[str, Any], StateDict]) -> None:
-            if _version(self._path) != self._version:
+            if _modified_at(self._path) != self._version:
                 raise ValueError(f"{self._path} has changed since `read_run` opened it.")
             leaves, state_dict = tree
-            paired = self._paired(leaves, mapping or self._mapping)
-            new = self.weights | paired.params_to_torch(leaves)
+            param_map = self._mapping_for(leaves, mapping or self._mapping)
+            new = self.weights | param_map.params_to_torch(leaves)
             weights = {name: new[run.ties.get(name, name)] for name in run.saved.weights}
-            optimizers = _to_torch(run, state_dict, paired, step)
+            optimizers = _to_torch(run, state_dict, param_map, step)
             with location.stage(writer.kind, overwrite=overwrite) as draft:
                 stale.extend(writer.save(draft.path, step, weights, optimizers))
                 draft.publish()
@@ -214,30 +217,31 @@ class Run:
         lines = *summary(self._run.saved), f"Order: from {self._run.order}"
         return "\n".join(map(printable, lines))
 
-    def _paired(self, like: PyTree, mapping: ParamMap | None) -> ParamMap:
+    def _mapping_for(self, like: PyTree, mapping: ParamMap | None) -> ParamMap:
         """Returns `mapping`, or else the map between equal names."""
         if isinstance(mapping, ParamMap):
             return mapping
         if mapping is not None:
             raise TypeError(f"`mapping` must be a ParamMap, but is a {type(mapping).__name__}.")
         others = [name for name, x in self.weights.items() if not is_array(x)]
-        with naming(_NEEDS_MAPPING):  # The run's ties are known, so other equal weights are apart.
+        # `weights` has a tied weight only once, so any two that are equal are not tied.
+        with naming(_NEEDS_MAPPING):
             return ParamMap(self.weights, like, ignore=list(map(bare, others)), untied="*")
 
 
-def _share(overrides: Mapping[str, Any], index: int, number: int) -> dict[str, Any]:
+def _overrides_for(overrides: Mapping[str, Any], index: int, number: int) -> dict[str, Any]:
     """Returns the overrides for one optimizer. With several, a list has a value for each."""
     lists = {key: x for key, x in overrides.items() if isinstance(x, list) and number > 1}
     share = {key: x[index] for key, x in lists.items() if x[index:] and x[index] is not None}
     return {key: x for key, x in overrides.items() if key not in lists} | share
 
 
-def _continued(
+def _scheduled_state_dict(
     optimizer: SavedOptimizer, step: int, given: Mapping[str, Any], missing: list[str]
 ) -> StateDict:
     """Returns the state dict with its schedules, and adds to `missing` what has to be passed."""
     rule, name = optimizer.rule, optimizer.rule.name
-    groups = list(map(dict.__or__, optimizer.groups, _schedules(optimizer, step, given, missing)))
+    groups = _scheduled_groups(optimizer, step, given, missing)
 
     if DECOUPLED in given and DECOUPLED in rule.markers:
         name = "adamw" if given[DECOUPLED] else "adam"
@@ -248,7 +252,8 @@ def _continued(
             "and False if it used Adam."
         )
 
-    # No file records `requires_grad`. SGD without momentum has no state to tell by.
+    # A parameter without state was frozen or unused, and no file says which. SGD without
+    # momentum never has any state.
     stateful = [group for group in groups if optimizer.state and group.get("momentum") != 0]
     unused = {n for group in stateful for n in group["params"] if n not in optimizer.state}
     if unused and given.keys().isdisjoint(("freeze_unused", "groups")):
@@ -259,19 +264,18 @@ def _continued(
     for group in groups:
         kept = [n for n in group["params"] if n not in unused or not given.get("freeze_unused")]
         group |= {"params": kept, "rule": name, "count": step}
-        # `from_state_dict` takes a scheduler's marks as a sign of a schedule to check or to miss.
+        # These keys make `from_state_dict` ask for a schedule, which has been settled here.
         group.pop("max_momentum", None)
         if callable(group["lr"]) or "lr" in given:
             group.pop("initial_lr", None)
     return {"state": with_numbers(optimizer.state, "step"), "param_groups": groups}
 
 
-def _schedules(
+def _scheduled_groups(
     optimizer: SavedOptimizer, step: int, given: Mapping[str, Any], missing: list[str]
 ) -> list[StateDict]:
-    """Returns the settings of each group that follow a schedule."""
-    groups, lr_lambda = optimizer.groups, given.get("lr_lambda", "trainer")
-    found: list[StateDict] = [{} for _ in groups]
+    """Returns copies of the groups, with a schedule for each setting that follows one."""
+    groups, lr_lambda = list(map(dict, optimizer.groups)), given.get("lr_lambda", "trainer")
     if not (callable(lr_lambda) or lr_lambda == "trainer"):
         raise TypeError(f"lr_lambda must be a function or 'trainer', but is {lr_lambda!r}.")
     try:
@@ -280,21 +284,22 @@ def _schedules(
             rates = [Schedule.of("LambdaLR", base=base, lr_lambda=lr_lambda) for base in bases]
         else:
             rates = [] if "lr" in given else rate_schedules(optimizer.schedulers, groups, step)
-        # New groups all start from the first saved one, so they must bring rates that differ.
+        # With `groups=`, every group defaults to the first saved one. If the saved schedules
+        # differ, none is passed on, so that `from_state_dict` asks for each group's rate.
         if rates and ("groups" not in given or len(set(rates)) == 1):
-            found = [{"lr": rate} for rate in rates]
+            groups = [group | {"lr": rate} for group, rate in zip(groups, rates, strict=True)]
     except UnknownScheduleError as reason:
         if "groups" not in given:
             missing.append(f"The schedule is not known, since {reason}. Pass lr= or lr_lambda=.")
     key = "betas" if "betas" in groups[0] else "momentum"
-    for group, settings in zip(groups, found, strict=True):
+    for group in groups:
         try:
             if "max_momentum" in group and key not in given:
                 cycle = momentum_schedule(optimizer.schedulers, group, step)
-                settings[key] = (cycle, group[key][1]) if key == "betas" else cycle
+                group[key] = (cycle, group[key][1]) if key == "betas" else cycle
         except UnknownScheduleError as reason:
             missing.append(f"The momentum's cycle is not known, since {reason}. Pass {key}=.")
-    return found
+    return groups
 
 
 def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> list[StateDict]:
@@ -305,7 +310,8 @@ def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> l
         groups = mapping.optimizer_from_torch(old | {"state": {}})["param_groups"]
         taken = {name: left.pop(name) for g in groups for name in g["params"] if name in left}
         new = mapping.optimizer_to_torch(ours | {"state": taken}, old)
-        # Most schedulers scale the rate that they find, so an override would stay for good.
+        # Most schedulers multiply the group's current rate. An overridden rate would distort all
+        # later ones, so the schedule's own is written.
         with contextlib.suppress(UnknownScheduleError):
             rates = rate_schedules(optimizer.schedulers, optimizer.groups, run.saved.step)
             for group, rate in zip(new["param_groups"], rates, strict=False):
@@ -316,7 +322,7 @@ def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> l
     return state_dicts
 
 
-def _version(path: Path) -> int:
+def _modified_at(path: Path) -> int:
     """Returns when a checkpoint's own files last changed."""
     files = (*path.glob("*.pt"), *path.glob("*.json")) if path.is_dir() else (path,)
     return max((file.stat().st_mtime_ns for file in files), default=0)

@@ -40,16 +40,20 @@ class Schedule:
         return jnp.asarray(_FORMULAS[self.name](jnp.asarray(count), **dict(self.arguments)), float)
 
     def __repr__(self) -> str:
+        if self.name == "clocked":
+            schedule, shift, period = (value for _, value in self.arguments)
+            count = f"(count{shift:+})" if shift else "count"
+            return f"{schedule} at {count}" + (f" // {period}" if period > 1 else "")
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.arguments)})"
 
 
 def _power(base: float, exponent: Array) -> Array:
-    """Takes the logarithm in float64. A float32 0.99999 is 0.3% off after 100,000 steps."""
+    """`base ** exponent`, with a float64 logarithm: in float32, 0.99999 ** 100,000 is 0.3% off."""
     return jnp.exp(exponent * math.log(base)) if base > 0 else jnp.where(exponent == 0, 1.0, 0.0)
 
 
 def _half_cosine(progress: ArrayLike) -> Array:
-    """Falls from 1 to 0. Written as a square, it stays precise near the end."""
+    """`(1 + cos(pi * progress)) / 2`, written as a square so that it stays precise near 0."""
     return jnp.sin(math.pi / 2 * (1 - jnp.asarray(progress))) ** 2
 
 
@@ -131,7 +135,7 @@ _PYTORCH: dict[str, Formula] = {
 }
 
 
-def _warmed(t: Array, base: float, warmup: int, factor: ArrayLike) -> Array:
+def _with_warmup(t: Array, base: float, warmup: int, factor: ArrayLike) -> Array:
     return base * jnp.where(t < warmup, t / max(warmup, 1), factor)
 
 
@@ -143,7 +147,7 @@ def _cosine(
     t: Array, base: float, warmup: int, total: int, num_cycles: float = 0.5, min_lr_rate: float = 0
 ) -> Array:
     factor = _between(min_lr_rate, 1, _half_cosine(2 * num_cycles * _progress(t, warmup, total)))
-    return _warmed(t, base, warmup, factor)
+    return _with_warmup(t, base, warmup, factor)
 
 
 def _cosine_with_restarts(
@@ -152,7 +156,7 @@ def _cosine_with_restarts(
     # The remainder is taken of whole numbers, or rounding could move a restart by a step.
     span = max(total - warmup, 1)
     factor = _half_cosine(num_cycles * (t - warmup) % span / span)
-    return _warmed(t, base, warmup, jnp.where(t - warmup < span, factor, 0))
+    return _with_warmup(t, base, warmup, jnp.where(t - warmup < span, factor, 0))
 
 
 def _cosine_warmup_with_min_lr(
@@ -175,12 +179,12 @@ def _polynomial(
     t: Array, base: float, warmup: int, total: int, min_lr_rate: float, power: float = 1.0
 ) -> Array:
     left = jnp.maximum(total - t, 0) / max(total - warmup, 1)
-    return _warmed(t, base, warmup, _between(min_lr_rate, 1, left**power))
+    return _with_warmup(t, base, warmup, _between(min_lr_rate, 1, left**power))
 
 
 def _inverse_sqrt(t: Array, base: float, warmup: int, timescale: int | None = None) -> Array:
     scale = timescale or warmup or 10_000
-    return _warmed(t, base, warmup, (1 + jnp.maximum(t - warmup, 0) / scale) ** -0.5)
+    return _with_warmup(t, base, warmup, (1 + jnp.maximum(t - warmup, 0) / scale) ** -0.5)
 
 
 def _warmup_stable_decay(
@@ -211,7 +215,7 @@ def _warmup_stable_decay(
 # By `lr_scheduler_type`. After `base`, `warmup` and `total` come `lr_scheduler_kwargs`.
 TRAINER: dict[str, Formula] = {
     "constant": lambda _, base: base,
-    "constant_with_warmup": lambda t, base, warmup: _warmed(t, base, warmup, 1),
+    "constant_with_warmup": lambda t, base, warmup: _with_warmup(t, base, warmup, 1),
     "linear": lambda t, base, warmup, total: _polynomial(t, base, warmup, total, 0),
     "cosine": _cosine,
     "cosine_with_min_lr": _cosine,
@@ -419,10 +423,8 @@ def advanced(state: State, steps: int, groups: Sequence[State]) -> State:
     """Returns a scheduler's state after further `steps`, which left the optimizer with `groups`."""
     if not steps:
         return state
-    new = {
-        **state,
-        **{key: state[key] + steps for key in ("last_epoch", "_step_count") if key in state},
-    }
+    counters = state.keys() & {"last_epoch", "_step_count"}
+    new = dict(state) | {key: state[key] + steps for key in counters}
     if "_last_lr" in state:
         new["_last_lr"] = [group["lr"] for group in groups]
     if "_milestones" in state:

@@ -14,8 +14,8 @@ import numpy as np
 from fnopt._common.errors import decoding
 from fnopt._common.names import listing
 from fnopt.interop import formats
-from fnopt.interop.formats import FORMATS, Placeholder, open_tree, read_json
-from fnopt.interop.runs import _deepspeed, _fsdp, _record, _schedules
+from fnopt.interop.formats import FORMATS, Placeholder, open_part, read_json
+from fnopt.interop.runs import _deepspeed, _loop, _record, _schedules
 from fnopt.interop.runs._record import Missing, SavedRun, Source, StateDict, Writer
 from fnopt.interop.runs._schedules import TRAINER, Clock, Schedule, Scheduler, UnknownScheduleError
 
@@ -34,13 +34,13 @@ _TRAINING_STATE = "*model*.safetensors*", "*model*.bin*", "optimizer*", "schedul
 _SHARDED_STATE = "latest", "global_step*", "zero_to_*", "*_fsdp*", *_TRAINING_STATE
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
+def checkpoints_in(folder: Path, pattern: str = "checkpoint-*") -> list[Path]:
     """Returns the checkpoints in an `output_dir`, with the latest last."""
-    return sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+    return sorted(folder.glob(pattern), key=lambda path: (len(path.name), path.name))
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """An `output_dir` has a state too, after `Trainer.save_state`, and must never be replaced."""
+    """Tells a checkpoint from an `output_dir`, which may also have a trainer_state.json."""
     is_whole = all((folder / name).is_file() for name in (_STATE, _OPTIMIZER))
     return is_whole and not checkpoints_in(folder)
 
@@ -55,23 +55,25 @@ def read(source: Source) -> list[SavedRun]:
         raise ValueError("It was saved with PyTorch/XLA's FSDP. Consolidate it with XLA's tools.")
     if (folder / _OPTIMIZER).exists():
         runs = _unsharded(folder, progress["global_step"], arguments)
-    elif not (runs := _deepspeed.read(source) or _fsdp.read(source)):
+    elif not (runs := _deepspeed.read(source) or _loop.read_fsdp(source)):
         raise ValueError(f"It has no {_OPTIMIZER}, as with `save_only_model`. Use `interop.read`.")
-    return [_completed(run, folder, progress, arguments) for run in runs]
+    return [_with_trainer_state(run, folder, progress, arguments) for run in runs]
 
 
 def _unsharded(folder: Path, step: int, arguments: StateDict) -> list[SavedRun]:
-    saved, optim = open_tree(folder / _OPTIMIZER), arguments.get("optim", "")
-    # torchao's Adam and AdamW look alike, and `optim` says nothing of a custom optimizer.
-    is_torchao = formats.is_array(saved["param_groups"][0]["lr"]) and "bit" not in optim
-    decoupled = ("adamw" in optim and not is_torchao) or None
+    saved, optim = open_part(folder / _OPTIMIZER), arguments.get("optim", "")
+    # `optim` names the algorithm only if Trainer made the optimizer, which then has two groups.
+    # torchao's, whose rate is a tensor, is not Trainer's unless `optim` is a low-bit one.
+    groups = saved["param_groups"]
+    is_custom = len(groups) != 2 or (formats.is_array(groups[0]["lr"]) and "bit" not in optim)
+    decoupled = True if "adamw" in optim and not is_custom else None
     optimizer = _record.parse_optimizer(saved, decoupled=decoupled)
     # PEFT saves the adapter "default" in the folder itself, and each other one in a subfolder.
     places = [folder, *sorted(path.parent for path in folder.glob(f"*/{_ADAPTER_CONFIG}"))]
     runs = []
     for file in filter(None, map(_weights_file, places)):
         adapter = "default" if file.parent == folder else file.parent.name
-        run = SavedRun("", step, open_tree(file), [optimizer], "", config_folder=file.parent)
+        run = SavedRun("", step, open_part(file), [optimizer], "", config_folder=file.parent)
         if not file.name.startswith("adapter"):
             return [run]
         runs.append(run._replace(adapter=adapter))
@@ -84,7 +86,9 @@ def _weights_file(folder: Path) -> Path | None:
     return next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
 
 
-def _completed(run: SavedRun, folder: Path, progress: StateDict, arguments: StateDict) -> SavedRun:
+def _with_trainer_state(
+    run: SavedRun, folder: Path, progress: StateDict, arguments: StateDict
+) -> SavedRun:
     """Adds what Trainer's own files record to a run's weights and optimizer."""
     step, is_deepspeed = progress["global_step"], run.framework == "DeepSpeed"
     may_skip_steps = arguments.get("fp16") or (folder / "scaler.pt").exists()
@@ -93,26 +97,27 @@ def _completed(run: SavedRun, folder: Path, progress: StateDict, arguments: Stat
     has_lora = any(".lora_" in name for name in run.weights)
     if run.adapter or (run.framework and (has_lora or (folder / _ADAPTER_CONFIG).exists())):
         run = _as_adapter(run, run.config_folder or folder)
-    if "max_grad_norm" in arguments and not is_deepspeed:  # That clips by its own config.
-        run = run._replace(
-            settings={"max_grad_norm": max(arguments["max_grad_norm"] or 0, 0) or None}
-        )
+    if "max_grad_norm" in arguments and not is_deepspeed:  # DeepSpeed clips by its own config.
+        norm = arguments["max_grad_norm"]
+        run = run._replace(settings={"max_grad_norm": norm if norm and norm > 0 else None})
 
     # Trainer's own optimizer has two groups. DeepSpeed drops an adapter's second, which is empty.
     [optimizer] = run.optimizers
     is_custom = len(optimizer.groups) != 2 - bool(run.adapter and is_deepspeed)
-    writer: Writer | str = _writer(folder, run)
+    writer: Writer | str = _writer(folder, run, progress)
     if is_deepspeed and (optimizer.schedulers or is_custom):
         writer = "Trainer cannot load the optimizer or the scheduler of DeepSpeed's config"
     if (folder / _SCHEDULER).exists():
-        state = _record.with_numbers(open_tree(folder / _SCHEDULER))
+        state = _record.with_numbers(open_part(folder / _SCHEDULER))
         formula = functools.partial(_schedule, state, arguments, progress["max_steps"])
         # The scheduler is behind by the steps that a loss scaler skipped.
         clock = Clock(_schedules.position(state) - step)
         scheduler = Scheduler(state, clock, formula if "lr_lambdas" in state else None)
-        doubts = _doubts(state, arguments, progress, is_custom=is_custom and not is_deepspeed)
+        questions = _schedule_questions(
+            state, arguments, progress, is_custom=is_custom and not is_deepspeed
+        )
         optimizers = [optimizer._replace(schedulers=[scheduler])]
-        run = run._replace(optimizers=optimizers, missing=[*run.missing, *doubts])
+        run = run._replace(optimizers=optimizers, missing=[*run.missing, *questions])
     tools = " and ".join(filter(None, (run.framework, run.adapter and "PEFT")))
     framework = f"Trainer with {tools}" if tools else "Trainer"
     return run._replace(framework=framework, step=step, writer=writer)
@@ -131,7 +136,7 @@ def _progress(path: Path) -> StateDict:
 def _arguments(path: Path) -> StateDict:
     """Returns the fields of the pickled `TrainingArguments`, with each enum as its value."""
     with decoding(repr(path.name)):
-        fields = open_tree(path).state.items() if path.exists() else ()
+        fields = formats.parse_tree(path).state.items() if path.exists() else ()
     return {k: x.args[0] if isinstance(x, Placeholder) and x.args else x for k, x in fields}
 
 
@@ -143,7 +148,7 @@ def _as_adapter(run: SavedRun, folder: Path) -> SavedRun:
             "With `ensure_weight_tying`, the LoRA matrices of its embedding and its head share "
             "their memory but have separate moments. No optimizer here can step them that way."
         )
-    # DeepSpeed saves the names that they have in the model.
+    # DeepSpeed saves an adapter's weights under the model's names, which include ".default".
     weights = {_record.without_adapter(name, "default"): x for name, x in run.weights.items()}
     # After the vocabulary is resized, a module in `modules_to_save` is in the file twice.
     first = {name: name.replace(".modules_to_save.", ".") for name in weights}
@@ -152,10 +157,10 @@ def _as_adapter(run: SavedRun, folder: Path) -> SavedRun:
     return run._replace(weights=weights, adapter=run.adapter or "default")
 
 
-def _doubts(
+def _schedule_questions(
     state: StateDict, arguments: StateDict, progress: StateDict, *, is_custom: bool
 ) -> Iterator[Missing]:
-    """Yields the reasons why Trainer's formula may not hold, though it gives the saved rate."""
+    """Yields what the caller must settle, even if Trainer's formula gives the saved rate."""
     if "lr_lambdas" not in state or (name := arguments.get("lr_scheduler_type")) not in TRAINER:
         return
     if is_custom or not np.allclose(state["base_lrs"], arguments["learning_rate"], atol=0):
@@ -194,7 +199,7 @@ def _schedule(state: StateDict, arguments: StateDict, total: int, group: int) ->
     return Schedule.of(name, **{key: known[key] for key in taken if key in known})
 
 
-def _writer(source: Path, run: SavedRun) -> Writer:
+def _writer(source: Path, run: SavedRun, progress: StateDict) -> Writer:
     """Returns the writer of an ordinary checkpoint, even for a sharded or a quantized run."""
     default = source / ("adapter_model.safetensors" if run.adapter else "model.safetensors")
     file = (run.config_folder and _weights_file(run.config_folder)) or default
@@ -206,7 +211,7 @@ def _writer(source: Path, run: SavedRun) -> Writer:
     kept = [str(name) for name in names if not any(map(Path(name.parts[0]).match, dropped))]
 
     def save(path: Path, step: int, weights: StateDict, optimizers: list[StateDict]) -> list[str]:
-        shards, progress = dict.fromkeys(file_of.values()), _progress(source / _STATE)
+        shards = dict.fromkeys(file_of.values())
         for name in kept:
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             # Only the content is copied, since an old file may be read-only, or a link.
@@ -216,21 +221,22 @@ def _writer(source: Path, run: SavedRun) -> Writer:
             write = FORMATS["safetensors" if shard.endswith(".safetensors") else "torch"]
             write({name: weights[name] for name in weights if file_of[name] == shard}, path / shard)
         groups = (optimizer := _record.numbered(optimizers[0]))["param_groups"]
-        if has_lost_group := run.framework == "DeepSpeed" and len(groups) == 1:
+        # Trainer expects the empty second group that DeepSpeed dropped, in the scheduler too.
+        if lacks_empty_group := run.framework == "DeepSpeed" and len(groups) == 1:
             groups.append(groups[0] | {"params": [], "weight_decay": 0.0})
         FORMATS["torch"](optimizer, path / _OPTIMIZER)
 
         def advanced(state: StateDict) -> Any:
-            lists = {k: 2 * x for k, x in state.items() if isinstance(x, list) and has_lost_group}
+            lists = {
+                k: 2 * x for k, x in state.items() if isinstance(x, list) and lacks_empty_group
+            }
             return _schedules.advanced(state | lists, step - progress["global_step"], groups)
 
         if (source / _SCHEDULER).exists():
             formats.revise(source / _SCHEDULER, path / _SCHEDULER, advanced)
         epoch = (progress.get("epoch") or 0) * step / max(progress["global_step"], 1)
-        text = json.dumps(
-            progress | {"global_step": step, "epoch": epoch}, indent=2, sort_keys=True
-        )
-        (path / _STATE).write_text(text + "\n")
+        new = progress | {"global_step": step, "epoch": epoch}
+        (path / _STATE).write_text(json.dumps(new, indent=2, sort_keys=True) + "\n")
         return []
 
     written = *_TRAINING_STATE, *map(glob.escape, kept)

@@ -1,11 +1,15 @@
-"""Writes a tree in any of the formats, atomically, from one process or from a whole job."""
+"""Reads and writes any of the formats.
+
+Reading tells them apart by their content. Writing is atomic, from one process or a whole job.
+"""
 
 import errno
 import functools
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -13,16 +17,29 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from fnopt._common.errors import naming
+from fnopt._common.errors import decoding, naming, warn
 from fnopt._common.lazy import LazyArray
+from fnopt._common.names import listing
+from fnopt._common.patterns import Pattern
 from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
 from fnopt._common.transfers import summed_over_processes, to_host
 from fnopt._storage import Kind, PathLike, on_disk
-from fnopt.interop.formats import _dcp, _safetensors, _torch
-from fnopt.interop.formats._files import DTYPES
-from fnopt.interop.formats._read import open_tree
-from fnopt.interop.formats._trees import is_array, map_leaves, plain
+from fnopt.interop.formats import _dcp, _files, _safetensors, _torch
+from fnopt.interop.formats._files import DTYPES, Span, View, located, open_file, open_inside
+from fnopt.interop.formats._pickle import Placeholder
+from fnopt.interop.formats._trees import is_array, map_leaves, named_leaves, plain, select
 
+_READING_THREADS = 4
+# The files from which a folder is read, in order of preference.
+_ENTRY_POINTS = (
+    _dcp.METADATA,
+    f"__*{_dcp.METADATA}",
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "*.index.json",
+    "pytorch_model.bin",
+    "adapter_model.bin",
+)
 # For each format, the function that writes plain data at a path.
 FORMATS: dict[str, Callable[[Any, Path], None]] = {
     "torch": _torch.save,
@@ -30,9 +47,150 @@ FORMATS: dict[str, Callable[[Any, Path], None]] = {
     "safetensors": _safetensors.save,
 }
 FILE = Kind("file", False, lambda taken: taken.path.is_file())
+# The files of a model's folder that hold its weights. The stem is "model" or "adapter_model".
 _WEIGHTS = "{}.safetensors", "{}-*-of-*.safetensors", "{}.safetensors.index.json"
 _MESSAGE_BYTES = 4096
 _ERROR_CHARACTERS = 300  # JSON needs at most 12 bytes for a character.
+
+
+def read(
+    path: PathLike, *, keys: Pattern | Iterable[Pattern] | None = None, mmap: bool = False
+) -> Any:
+    """Reads a PyTorch checkpoint as plain containers of NumPy arrays, without torch.
+
+    No code from the file is run. An object of an unknown class becomes a placeholder
+    with its `name`, `args` and `state`, and causes a warning.
+
+    The arrays own their memory, and those of a `torch.save` file are verified against the
+    file's checksums. Tensors that shared a storage still share their memory.
+
+    Args:
+        path: A `torch.save` file, a DCP folder, a safetensors file, an index of
+            shards, or a folder with one such index or safetensors file.
+        keys: Names, prefixes or patterns to read. The result keeps its nesting.
+        mmap: Whether to map a `torch.save` or safetensors file, so that each array is read when
+            it is first used. Nothing is verified then, and rewriting the file in place, as
+            `torch.save` does, changes the arrays or crashes the process.
+
+    Raises:
+        ValueError: If the checkpoint is damaged or past a limit, or a key matches nothing.
+        OSError: If one of its files is missing or cannot be read.
+    """
+    tree = open_tree(path)
+    with naming(f"Cannot read {path}"):
+        tree = tree if keys is None else select(tree, keys)
+    leaves: list[Any] = []
+    _map_all(leaves.append, tree)
+    if unknown := {leaf.name for leaf in leaves if isinstance(leaf, Placeholder)}:
+        warn(f"{path} refers to {listing(unknown)}. Each is a placeholder, since no code is run.")
+    lazy = dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, LazyArray))
+    views = {x: x.fill for x in lazy if isinstance(x.fill, View) and not x.fill.pending}
+    with naming(f"Cannot read {path}"):
+        buffers = _buffers({view.storage for view in views.values()}, mmap=mmap)
+    arrays = {x: np.asarray(x) for x in lazy if x not in views}
+    for x, view in views.items():
+        arrays[x] = np.ndarray(x.shape, x.dtype, buffers[view.storage], view.offset, view.strides)
+    return _map_all(lambda leaf: arrays[leaf] if isinstance(leaf, LazyArray) else leaf, tree)
+
+
+def _buffers(storages: set[Span], *, mmap: bool) -> dict[Span, Any]:
+    """Reads or maps each storage once, however many tensors are views of it."""
+    if mmap:
+        mapped = functools.cache(_files.map_file)
+        return {s: np.frombuffer(mapped(s.path), np.uint8, s.size, s.start) for s in storages}
+    # Checksums take as long as reading, so the storages are dealt out to several threads.
+    by_size = sorted(storages, key=lambda storage: storage.size)
+    shares = [by_size[i::_READING_THREADS] for i in range(_READING_THREADS)]
+    with ThreadPoolExecutor(_READING_THREADS) as threads:
+        found = threads.map(lambda share: {storage: storage.read() for storage in share}, shares)
+        return {storage: data for share in found for storage, data in share.items()}
+
+
+def _map_all(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_leaves`, but it also reaches the leaves within each placeholder."""
+
+    def visit(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, Placeholder):
+            leaf = Placeholder(leaf.name, *_map_all(function, (leaf.args, leaf.state, leaf.items)))
+        return function(leaf)
+
+    return map_leaves(visit, tree)
+
+
+def open_tree(path: PathLike) -> Any:
+    """Returns what a checkpoint holds, with each tensor as a `LazyArray`."""
+    with decoding(f"Cannot read {path}"):
+        return parse_tree(located(path))
+
+
+def parse_tree(path: Path) -> Any:
+    """Like `open_tree`, for a caller that names the path in errors itself."""
+    if not path.is_dir():
+        return _open_any(open_file(path))
+    if not (found := entry_points(path)):
+        raise ValueError(
+            "The folder has no .metadata, which DCP writes last, and no safetensors file. "
+            "For torch.save, name the file."
+        )
+    if _dcp.is_dcp(path):
+        return _dcp.load(path)
+    if len(found) > 1:
+        raise ValueError(f"The folder has {listing(p.name for p in found)}. Name one file.")
+    return open_part(found[0])
+
+
+def open_part(path: Path) -> Any:
+    """Opens one of a checkpoint's files or subfolders. An error has only its last name."""
+    with decoding(repr(path.name)):
+        return parse_tree(path)
+
+
+def read_json(path: Path) -> Any:
+    """Parses a JSON file that is within the limit of size."""
+    with decoding(repr(path.name)):
+        return _safetensors.load_json(open_file(path))
+
+
+def entry_points(folder: Path) -> list[Path]:
+    """The files from which a folder could be read."""
+    for pattern in _ENTRY_POINTS:
+        # macOS leaves a "._" file beside each one that it copies to a foreign disk.
+        if found := [path for path in folder.glob(pattern) if not path.name.startswith("._")]:
+            return found
+    return []
+
+
+def _open_any(file: Span) -> Any:
+    return _open_index(file) if file.path.suffix == ".json" else _open_data(file)
+
+
+def _open_data(file: Span) -> Any:
+    head = file.head(32)
+    if file.path.suffix == ".distcp" or file.path.name.endswith(_dcp.METADATA):
+        raise ValueError("It is one part of a DCP checkpoint. Name its folder.")
+    if head.startswith(_torch.MAGIC):
+        return _torch.load(file)
+    if head[8:9] == b"{":
+        return _safetensors.load(file)
+    if any(magic in head for magic in _torch.LEGACY_MAGICS):
+        return _torch.load_legacy(file)
+    raise ValueError("It is neither from torch.save nor safetensors." if head else "It is empty.")
+
+
+def _open_index(file: Span) -> dict[str, Any]:
+    """Joins the shards of a model, given the JSON file that says which has each array."""
+    index = _safetensors.load_json(file)
+    if "weight_map" not in index:
+        raise ValueError("It is JSON without a 'weight_map', so it is no index of shards.")
+    shards, arrays = {}, {}
+    for name, shard in index["weight_map"].items():
+        with decoding(repr(shard)):
+            if shard not in shards:
+                shards[shard] = _open_data(open_inside(file.path.parent, shard))
+            if name not in shards[shard]:
+                raise ValueError(f"It lacks {name!r}, which the index lists.")
+            arrays[name] = shards[shard][name]
+    return arrays
 
 
 def folder_kind(noun: str, is_one: Callable[[Path], bool], written: Sequence[str]) -> Kind:
@@ -111,10 +269,11 @@ def write(
                     open_tree(draft.path)
                 draft.publish()
 
-        if _is_spread(tree):
-            on_first_process(publish, tree)
-        else:
+        arrays = (leaf for _, leaf in named_leaves(tree) if isinstance(leaf, jax.Array))
+        if all(x.is_fully_addressable or x.is_fully_replicated for x in arrays):
             publish(tree)
+        else:
+            on_first_process(publish, tree)
 
 
 def _is_model(folder: Path) -> bool:
@@ -176,7 +335,7 @@ def on_first_process(work: Callable[[Any], None], tree: Any) -> None:
     def deferred(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array):
             return leaf
-        # Each name counts, since processes may differ in which arrays are one object.
+        # Arrays are numbered by position: two that are one object here may be two elsewhere.
         arrays.append(leaf)
         read = functools.partial(fill, len(arrays) - 1)
         return lazy.setdefault(id(leaf), LazyArray(leaf.shape, leaf.dtype, read))
@@ -216,47 +375,23 @@ def _gather(array: jax.Array, chunk: Chunk) -> np.ndarray:
     """Brings one chunk to the host, such as one layer of a stack.
 
     A slice of the global array would gather all of it on each device first. So each shard is
-    cut on its own device, to a window of a common size that covers its part of the chunk.
+    cut on its own device. Each process has zeros for the others' parts, and their bytes are summed.
     """
     if chunk == whole(array.shape):
         return to_host(array)
-    shard_shape = np.array(array.sharding.shard_shape(array.shape))
-    sizes = np.minimum(shard_shape, chunk.sizes)
-
-    def window(shard: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        """Where a shard begins, and where its window begins within it."""
-        origin = np.array(shard.offsets)
-        return origin, np.clip(chunk.offsets - origin, 0, shard_shape - sizes)
-
-    def at(offsets: np.ndarray) -> Chunk:
-        return Chunk(tuple(offsets.tolist()), tuple(sizes.tolist()))
-
-    # An offloaded array cannot be cut in the host's memory.
-    memory = array.addressable_shards[0].device.default_memory().kind
-    cuts = []
-    with jax.set_mesh(None):
-        for local in array.addressable_shards:
-            data = jax.device_put(local.data, local.data.sharding.with_memory_kind(memory))
-            cuts.append(_slice(data, *at(window(from_slices(local.index, array.shape))[1])))
-    shape = tuple((array.shape // shard_shape * sizes).tolist())
-    sharding = array.sharding.with_memory_kind(memory)
-    windows = to_host(jax.make_array_from_single_device_arrays(shape, sharding, cuts))
-    out = np.empty(chunk.sizes, array.dtype)
-    indices = array.sharding.devices_indices_map(array.shape).values()
-    for shard in {from_slices(index, array.shape) for index in indices}:
-        origin, start = window(shard)
-        if min((part := intersect(at(origin + start), chunk)).sizes) > 0:
-            own = windows[slices(at(origin // shard_shape * sizes), whole(windows.shape))]
-            out[slices(part, chunk)] = own[slices(part, at(origin + start))]
-    return out
+    out = np.zeros(chunk.sizes, array.dtype)
+    for shard in array.addressable_shards:
+        box = from_slices(shard.index, array.shape)
+        if shard.replica_id == 0 and min((part := intersect(box, chunk)).sizes) > 0:
+            # An offloaded array cannot be cut in the host's memory.
+            on_device = shard.data.sharding.with_memory_kind(shard.device.default_memory().kind)
+            starts = tuple(np.subtract(part.offsets, box.offsets).tolist())
+            with jax.set_mesh(None):
+                cut = _slice(jax.device_put(shard.data, on_device), starts, part.sizes)
+            out[slices(part, chunk)] = to_host(cut)
+    if array.is_fully_addressable:
+        return out
+    return summed_over_processes(out.view(np.uint8)).view(array.dtype)
 
 
 _slice = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
-
-
-def _is_spread(tree: Any) -> bool:
-    """Whether some array in plain data is split over several processes."""
-    leaves: list[Any] = []
-    map_leaves(lambda _, leaf: leaves.append(leaf), tree)
-    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
-    return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
