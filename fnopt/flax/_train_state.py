@@ -93,12 +93,15 @@ def _step_with_fp8(
     /,
     **options: Any,
 ) -> tuple:
-    parsed = StepOptions.of({key: x for key, x in options.items() if key != "hyperparams"}, True)
-    options["metrics"] = parsed.metrics or parsed.auto  # They tell what "auto" has found.
+    """Steps the parameters, and replaces the scales with their gradient unless it is skipped."""
+    found_inf, wants_metrics = options.get("found_inf"), options.get("metrics") is True
+    if isinstance(found_inf, str):  # Only the metrics tell what "auto" has found.
+        options["metrics"] = True
     inner, state, *metrics = step(tx, grads["params"], params["params"], state, **options)
-    overflow = StepOptions(found_inf=metrics[0].skipped) if metrics else parsed
+    overflow = StepOptions(found_inf=metrics[0].skipped if metrics else found_inf)
     scales = overflow.unless_skipped(*(tree[OVERWRITE_WITH_GRADIENT] for tree in (grads, params)))
-    return {"params": inner, OVERWRITE_WITH_GRADIENT: scales}, state, *metrics[: parsed.metrics]
+    params = {"params": inner, OVERWRITE_WITH_GRADIENT: scales}
+    return (params, state, *metrics) if wants_metrics else (params, state)
 
 
 def _has_fp8(tree: PyTree) -> bool:

@@ -44,7 +44,7 @@ def fully_shard(params: PyTree, plan: Plan, *, sync: bool = False) -> PyTree:
     # Collectives pair up by their order, and an ordered dict may differ between processes.
     values = ((name, _from_process_zero(x) if sync else x) for name, x in sorted(arrays.items()))
     placed = {name: to_device(x, placements[name].sharding) for name, x in values}
-    return _model.rebuilder(params)(placed)
+    return _model.rebuild(params, placed)
 
 
 def materialize(init_fn: Callable[..., PyTree], *args: PyTree, plan: Plan) -> PyTree:
@@ -63,12 +63,12 @@ def materialize(init_fn: Callable[..., PyTree], *args: PyTree, plan: Plan) -> Py
         merged = [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
         return init_fn(*jax.tree.unflatten(structure, merged))
 
-    rebuilders = []
+    templates = []  # The result without its arrays. Only the trace shows its classes.
 
     def build(inputs: Mapping[int, Array]) -> dict[str, Shaped]:
         tree = call(inputs)
-        plan._match(_model.arrays(tree))
-        rebuilders.append(_model.rebuilder(tree))
+        plan._match(arrays := _model.arrays(tree))
+        templates.append(_model.rebuild(tree, dict.fromkeys(arrays, 0)))
         if (nnx := sys.modules.get("flax.nnx")) and _model.annotations(tree):
             # NNX's eager sharding would make each Variable with only its annotated axes.
             # Variables record that setting, so the result takes the first call's structure.
@@ -77,7 +77,7 @@ def materialize(init_fn: Callable[..., PyTree], *args: PyTree, plan: Plan) -> Py
         return _model.arrays(tree)
 
     arrays = _compute_in_shards(build, inputs, require_plan(plan))
-    return rebuilders[0](arrays)
+    return _model.rebuild(templates[0], arrays)
 
 
 def fill(
@@ -112,7 +112,7 @@ def fill(
 
     made = _compute_in_shards(build, {}, plan)
     moved = {name: to_device(x, placements[name].sharding) for name, x in sorted(existing.items())}
-    return _model.rebuilder(tree)(made | moved)
+    return _model.rebuild(tree, made | moved)
 
 
 def init_optimizer(
@@ -135,42 +135,41 @@ def init_optimizer(
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values())
     if plan is not None:
         placements = require_plan(plan)._match(arrays, whole=False)
-        mirrors = {name: placement.state_sharding for name, placement in placements.items()}
-        replicated: Sharding = NamedSharding(plan.mesh, jax.P())
+        shardings = {name: placement.state_sharding for name, placement in placements.items()}
     else:
-        shardings = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
-        mirrors = {name: s for name, s in shardings.items() if isinstance(s, NamedSharding)}
-        if mirrors:
-            replicated = NamedSharding(next(iter(mirrors.values())).mesh, jax.P())
-        elif any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
-            raise ValueError(
-                "Traced parameters do not show their shardings. Call init_optimizer outside jit, "
-                "or pass plan=. For an abstract state, pass it abstract parameters."
-            )
-        elif offload and len(devices := _devices_of(arrays)) == 1:
-            # An abstract array's type has its memory kind only if the array is on a mesh.
-            alone = NamedSharding(Mesh(devices, "device"), jax.P())
-            replicated = alone if is_abstract else make_single_device_sharding(*devices)
-        else:
-            raise ValueError(
-                "No parameter is on a mesh. Pass the result of fully_shard, or plan=. "
-                "On one device and without offload, call tx.init."
-            )
+        found = {name: getattr(x, "sharding", None) for name, x in arrays.items()}
+        shardings = {name: s for name, s in found.items() if isinstance(s, NamedSharding)}
+    if mesh := plan.mesh if plan else next((s.mesh for s in shardings.values()), None):
+        replicated: Sharding = NamedSharding(mesh, jax.P())
+    elif any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
+        raise ValueError(
+            "Traced parameters do not show their shardings. Call init_optimizer outside jit, "
+            "or pass plan=. For an abstract state, pass it abstract parameters."
+        )
+    elif offload and len(devices := _devices_of(arrays)) == 1:
+        # An abstract array's type has its memory kind only if the array is on a mesh.
+        on_mesh = NamedSharding(Mesh(devices, "device"), jax.P())
+        replicated = on_mesh if is_abstract else make_single_device_sharding(*devices)
+    else:
+        raise ValueError(
+            "No parameter is on a mesh. Pass the result of fully_shard, or plan=. "
+            "On one device and without offload, call tx.init."
+        )
 
     state = jax.eval_shape(tx.init, params)
-    leaves, moments = flatten(state), set()
+    leaves, offloaded = flatten(state), set()
     targets = dict.fromkeys(leaves, replicated)
-    for name, (owner, stacked) in _model.owners(state, params).items():
-        if stacked is None:
+    for name, (param, extra_axes) in _model.owners(state, params).items():
+        if extra_axes is None:  # It has another shape than its parameter, and stays replicated.
             continue
-        if owner in mirrors:
-            spec = jax.P(*[None] * stacked, *mirrors[owner].spec)
-            targets[name] = mirrors[owner].update(spec=spec)
+        if param in shardings:
+            spec = jax.P(*[None] * extra_axes, *shardings[param].spec)
+            targets[name] = shardings[param].update(spec=spec)
         # A step count stays on the device, even if a parameter is named `count` too.
         if offload and leaves[name].dtype != jnp.int32:
             targets[name] = _offloaded(targets[name])
-            moments.add(name)
-    _check_can_fetch(tx, state, moments)
+            offloaded.add(name)
+    _check_can_fetch(tx, state, offloaded)
 
     def abstract(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=targets[name], weak_type=x.weak_type)
@@ -178,7 +177,7 @@ def init_optimizer(
     def init(params: PyTree) -> dict[str, Array]:
         # Without a mesh, `out_shardings` alone would leave the memory out of the results' types.
         return {
-            name: jax.device_put(x, jax.memory.Space.Host) if name in moments else x
+            name: jax.device_put(x, jax.memory.Space.Host) if name in offloaded else x
             for name, x in flatten(tx.init(params)).items()
         }
 
@@ -205,8 +204,8 @@ def _check_can_fetch(tx: optax.GradientTransformation, state: PyTree, moments: S
     """Refuses to offload state that the step would not copy back to the devices."""
     if not moments or hasattr(tx, "step"):
         return
-    rules = tuple(name.removesuffix("steps") for name in vector_names(state))
-    if foreign := [name for name in moments if not name.startswith(rules)]:
+    fnopt_states = tuple(name.removesuffix("steps") for name in vector_names(state))
+    if foreign := [name for name in moments if not name.startswith(fnopt_states)]:
         raise ValueError(
             f"offload=True would put {listing(foreign)} in the host's memory, from where an optax "
             "transformation cannot fetch them. Wrap it as fnopt.chain(tx), which can."
@@ -216,6 +215,7 @@ def _check_can_fetch(tx: optax.GradientTransformation, state: PyTree, moments: S
 def _compute_in_shards(
     build: Callable[[PyTree], Mapping[str, Shaped]], inputs: Mapping[int, Array], plan: Plan
 ) -> dict[str, Array]:
+    """Runs `build(inputs)` under `jit`, with each result made where the plan puts it."""
     # On Explicit axes each array would be made whole, as its type says, and only then be cut.
     # On Auto axes the partitioner carries a result's sharding back to where it is made.
     auto = Mesh(plan.mesh.devices, plan.mesh.axis_names)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -58,21 +57,20 @@ def owners(state: PyTree, tree: PyTree) -> dict[str, tuple[str, int | None]]:
     return found
 
 
-def rebuilder(tree: PyTree, live: bool = False) -> Callable[[Mapping[str, object]], PyTree]:
-    """Returns a function that gives `tree` other arrays, and keeps its classes and other leaves.
+def rebuild(tree: PyTree, arrays: Mapping[str, object], *, share_state: bool = False) -> PyTree:
+    """Returns a copy of `tree` with other arrays, and with its classes and its other leaves.
 
-    With `live`, the result shares the NNX Variables that a layer updates as it runs.
+    With `share_state`, the result shares the NNX Variables that a layer updates as it runs.
     """
     state, merge = _split(tree)
     nnx = sys.modules.get("flax.nnx")
-    shared = (nnx.RngState, nnx.BatchStat, nnx.Cache) if live and nnx else ()
+    shared = (nnx.RngState, nnx.BatchStat, nnx.Cache) if share_state and nnx else ()
 
-    def rebuild(arrays: Mapping[str, object]) -> PyTree:
-        new = map_named(arrays.get, state)
-        keep = partial(jax.tree.map, is_leaf=lambda node: isinstance(node, shared))
-        return merge(keep(lambda old, new: old if isinstance(old, shared) else new, state, new))
+    def choose(old: PyTree, new: PyTree) -> PyTree:
+        return old if isinstance(old, shared) else new
 
-    return rebuild
+    new = map_named(arrays.get, state)
+    return merge(jax.tree.map(choose, state, new, is_leaf=lambda node: isinstance(node, shared)))
 
 
 def subtrees(tree: PyTree, key: Key = ()) -> dict[Key, PyTree]:

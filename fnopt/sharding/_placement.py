@@ -35,12 +35,13 @@ class Placement(NamedTuple):
     shape: Shape
     sharding: NamedSharding
     state_sharding: NamedSharding
-    gathered: NamedSharding
+    gathered: NamedSharding  # While a layer computes with it.
     reason: str | None  # Why the parameter is not split over its unit's axes.
 
     def gather(self, x: Any, dtype: DTypeLike | None) -> Array:
         """Gathers the parameter, or one layer of it, and sends its gradient back in shards."""
-        stored_dtype, sliced = x.dtype, len(self.shape) - x.ndim
+        stored_dtype = x.dtype
+        sliced = len(self.shape) - x.ndim  # The leading axes that a scan has removed.
 
         def to(x: Array, sharding: NamedSharding) -> Array:
             return _constrained(x, sharding.mesh, [_axes_of(e) for e in sharding.spec[sliced:]])
@@ -62,8 +63,8 @@ class Placement(NamedTuple):
         return gather(x)
 
 
-def validated(mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: int) -> Settings:
-    """Validates a unit's settings. `taken` has the axes over which the model is split already."""
+def validated(mesh: Mesh, used: Set[str], strategy: str, axis: Axis, min_size: int) -> Settings:
+    """Validates a unit's settings. `used` has the axes over which the model is split already."""
     if strategy not in STRATEGIES:
         raise ValueError(f"Unknown strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}.")
     if not isinstance(min_size, Real) or min_size < 0:
@@ -75,7 +76,7 @@ def validated(mesh: Mesh, taken: Set[str], strategy: str, axis: Axis, min_size: 
     elif len(mesh.axis_names) == 1:
         axes = tuple(mesh.axis_names)
     else:
-        free = tuple(name for name in mesh.axis_names if name not in taken)
+        free = tuple(name for name in mesh.axis_names if name not in used)
         if not free:
             raise ValueError(
                 f"The model is split over all of {mesh.axis_names} already. "
@@ -134,7 +135,7 @@ def place(
 ) -> Placement:
     """Adds the unit's axes to the ones that the array is split over already."""
     axes = tuple(axis for axis in unit.axes if not any(axis in entry for entry in existing))
-    candidates = range(stacked, len(shape))
+    candidates = range(1 if stacked else 0, len(shape))
     divisible = [d for d in candidates if shape[d] % _size(mesh, existing[d] + axes) == 0]
     split, reason = existing, None
     if axes and math.prod(shape) < unit.min_size:
@@ -147,12 +148,13 @@ def place(
         best = min(divisible, key=lambda d: bool(existing[d]))
         split = [entry + axes if d == best else entry for d, entry in enumerate(existing)]
     gathered = [tuple(axis for axis in entry if axis not in unit.axes) for entry in existing]
-    whole = existing if annotated else gathered
-    state = whole if unit.strategy == "replicate" else split
+    param = state = split
     if unit.strategy in ("replicate", "optimizer_state"):
-        split, gathered, reason = whole, whole, f"strategy {unit.strategy!r}"
-    stored = _sharding(mesh, split), _sharding(mesh, state)
-    return Placement(shape, *stored, _sharding(mesh, gathered), reason)
+        # An annotation is the model's own, and stays. An earlier plan's axes are dropped.
+        param = gathered = existing if annotated else gathered
+        state = param if unit.strategy == "replicate" else split
+        reason = f"strategy {unit.strategy!r}"
+    return Placement(shape, *(_sharding(mesh, x) for x in (param, state, gathered)), reason)
 
 
 def _constrained(x: Array, mesh: Any, entries: list[Axes]) -> Array:

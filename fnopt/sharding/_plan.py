@@ -41,7 +41,6 @@ class _Model(NamedTuple):
 
     tree: PyTree  # With abstract arrays.
     annotations: Mapping[str, jax.P]  # Kept, as logical axis rules may be gone by a later `wrap`.
-    itemsizes: Mapping[str, int]
     sharded_state: Counter[str]  # Bytes of optimizer state for each element of a parameter.
     replicated_state: Counter[str]  # Bytes of a parameter's state that has another shape.
 
@@ -58,11 +57,11 @@ class Plan:
         self, model: _Model, mesh: Mesh, defaults: Overrides, overrides: Mapping[Key, Overrides]
     ) -> None:
         self.mesh, self._model, self._defaults, self._overrides = mesh, model, defaults, overrides
-        arrays = _model.arrays(model.tree)
+        self._arrays = arrays = _model.arrays(model.tree)
         existing = _placement.existing_specs(arrays, model.annotations, mesh)
-        taken = {axis for entries in existing.values() for entry in entries for axis in entry}
+        used_axes = {axis for entries in existing.values() for entry in entries for axis in entry}
         self._settings = {
-            key: _placement.validated(mesh, taken, **defaults | overrides[key])
+            key: _placement.validated(mesh, used_axes, **defaults | overrides[key])
             for key in _model.subtrees(model.tree)
             if key in overrides
         }
@@ -70,7 +69,7 @@ class Plan:
         self._placements: dict[str, Placement] = {}
         keys, stacked = _model.keys(model.tree), _placement.stacked_names(arrays)
         for name, array in arrays.items():
-            key = keys[name]
+            key = keys[name]  # The array follows the innermost unit on its path.
             unit = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in members)
             members[unit].append(name)
             settings, annotated = self._settings[unit], name in model.annotations
@@ -83,14 +82,14 @@ class Plan:
     def shardings(self) -> PyTree:
         """The model's tree with a `NamedSharding` for each array, as `out_shardings` takes it."""
         shardings = {name: placement.sharding for name, placement in self._placements.items()}
-        return _model.rebuilder(self._model.tree)(shardings)
+        return _model.rebuild(self._model.tree, shardings)
 
     @property
     def abstract(self) -> PyTree:
         """The model's tree with a sharded `jax.ShapeDtypeStruct` for each array."""
-        arrays = _model.arrays(self._model.tree).items()
+        arrays = self._arrays.items()
         sharded = {name: _model.abstract(x, self._placements[name].sharding) for name, x in arrays}
-        return _model.rebuilder(self._model.tree)(sharded)
+        return _model.rebuild(self._model.tree, sharded)
 
     def gather(self, tree: PyTree, name: str = "", *, dtype: DTypeLike | None = None) -> PyTree:
         """Returns weights as a layer computes with them: cast, and whole on every device.
@@ -127,7 +126,7 @@ class Plan:
             )
         placements = {leaf: self._placements[full_name(name, leaf)] for leaf in arrays}
         gathered = {leaf: placements[leaf].gather(x, dtype) for leaf, x in arrays.items()}
-        return _model.rebuilder(tree, live=True)(gathered)
+        return _model.rebuild(tree, gathered, share_state=True)
 
     def wrap(self, pattern: Selector, **overrides: Any) -> "Plan":
         """Returns a plan in which the subtrees that match are units with these options.
@@ -151,7 +150,8 @@ class Plan:
         param_bytes = state_bytes = 0
         for name in names:
             shape, sharding, state_sharding, *_ = self._placements[name]
-            param_bytes += math.prod(sharding.shard_shape(shape)) * self._model.itemsizes[name]
+            itemsize = self._arrays[name].dtype.itemsize
+            param_bytes += math.prod(sharding.shard_shape(shape)) * itemsize
             elements = math.prod(state_sharding.shard_shape(shape))
             state_bytes += elements * self._model.sharded_state[name]
             state_bytes += self._model.replicated_state[name]
@@ -160,7 +160,7 @@ class Plan:
         return Unit(".".join(key), strategy, axes, tuple(names), shapes, param_bytes, state_bytes)
 
     def _match(self, arrays: Mapping[str, Shaped], *, whole: bool = True) -> dict[str, Placement]:
-        """Returns the placements of `arrays`, if the plan was made for them."""
+        """Returns the placements of `arrays`. Without `whole`, they may be part of the model."""
         expected = self._placements.keys() if whole else self._placements.keys() & arrays.keys()
         difference = name_difference(expected=expected, found=arrays) or "; ".join(
             f"{name!r} has shape {array.shape}, not {self._placements[name].shape}"
@@ -172,8 +172,9 @@ class Plan:
         return {name: self._placements[name] for name in arrays}
 
     def __eq__(self, other: object) -> bool:
-        same_units = isinstance(other, Plan) and self.units == other.units
-        return same_units and self._placements == vars(other)["_placements"]
+        if not isinstance(other, Plan):
+            return False
+        return (self.units, self._placements) == (other.units, other._placements)
 
     def __hash__(self) -> int:
         return hash(self.units)
@@ -239,9 +240,8 @@ def plan(
             "For a Linen module, pass jax.eval_shape(module.init, ...)."
         )
     defaults = {"strategy": strategy, "axis": axis, "min_size": min_size}
-    tree = _model.rebuilder(params)(abstract)
-    itemsizes = {name: array.dtype.itemsize for name, array in abstract.items()}
-    model = _Model(tree, _model.annotations(params), itemsizes, *_state_bytes(tx, tree))
+    tree = _model.rebuild(params, abstract)
+    model = _Model(tree, _model.annotations(params), *_state_bytes(tx, tree))
     return Plan(model, mesh, defaults, {(): {}})._wrapped(policy)
 
 
@@ -298,7 +298,7 @@ def _overrides(selector: Selector, given: object) -> Overrides:
 
 
 def _state_bytes(tx: optax.GradientTransformation | None, tree: PyTree) -> tuple[Counter, Counter]:
-    """Returns the two counts of state in `_Model`. They leave out step counts and the like."""
+    """Returns `_Model.sharded_state` and `replicated_state`. Step counts are left out."""
     params = _model.arrays(trainable := _model.trainable(tree))
     if tx is None:
         return Counter({n: 2 * max(4, x.dtype.itemsize) for n, x in params.items()}), Counter()

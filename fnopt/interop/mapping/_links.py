@@ -101,7 +101,7 @@ class Join(_Region):
 
     @classmethod
     def around(cls, shape: Shape, fused: Shape | None, stacked: Sequence[Shape]) -> "Join":
-        """Takes an axis, an offset and a total size for the fused axis and for each new one."""
+        """Places a tensor of `shape`. `fused` and each of `stacked` are (axis, offset, total)."""
         offsets, sizes, total = [0] * len(shape), list(shape), list(shape)
         if fused:
             axis, offsets[axis], total[axis] = fused
@@ -125,7 +125,8 @@ class Reshape:
         """For each axis of the merged shape, the axes that it is divided into."""
         groups, start = [], 0
         for size in self.merged:
-            stop = start + (self.divided[start : start + 1] == (size,))
+            # An axis that is not divided takes its own place, even if its size is 1.
+            stop = start + 1 if self.divided[start : start + 1] == (size,) else start
             while stop < len(self.divided) and math.prod(self.divided[start:stop]) < size:
                 stop += 1
             groups.append(range(start, stop))
@@ -185,8 +186,8 @@ class Link(NamedTuple):
 
     def shape(self) -> Shape:
         """Returns the shape that the operations so far lead to."""
-        x = as_lazy(self.param, np.broadcast_to(np.float32(0), self.torch_shape), self.torch_shape)
-        return _apply(x, self.operations, "to_jax").shape
+        never_read = LazyArray(self.torch_shape, np.dtype(np.float32), lambda *_: None)
+        return _apply(never_read, self.operations, "to_jax").shape
 
     def __str__(self) -> str:
         source = target = notes = ""

@@ -117,11 +117,11 @@ def _for_moments(links: Links, groups: Mapping[Link, Values]) -> Links:
                 "only the weights, or make this change in the JAX model's code and not in the map."
             )
 
-    def plain(link: Link) -> Link:
+    def without_offsets(link: Link) -> Link:
         steps = tuple(step for step in link.operations if not isinstance(step, Offset))
         return link._replace(operations=steps)
 
-    return {key: tuple(map(plain, parts)) for key, parts in links.items()}
+    return {key: tuple(map(without_offsets, parts)) for key, parts in links.items()}
 
 
 def _links_in(group: Values, links: Links) -> list[Link]:
@@ -152,6 +152,7 @@ def _check_alike(members: Mapping[str, tuple[object, Values]], whole: str) -> No
 
 
 def _slot_from_torch(field: str, values: Mapping[Link, Any]) -> Any:
+    """Returns one moment of a parameter. It is lazy if it is fused, split, stacked or changed."""
     (link, value), *_ = values.items()
     if link.operations == (Transpose(tuple(range(len(link.torch_shape)))),) and field not in _SLOTS:
         return value  # It belongs to an algorithm that fnopt lacks, so any shape may be right.

@@ -108,11 +108,10 @@ class ParamMap:
         self.unmatched_torch = tuple(name for name in weights if bare(name) not in self._links)
         self.unmatched_jax = tuple(name for name in leaves if name not in matched)
         self._untied = sorted(links.keys() - _not_matching(untied, links))
-        loose = _not_matching(ignore, self.unmatched_torch)
-        empty = _not_matching(ignore, self.unmatched_jax)
-        if loose or empty:
-            sides = {n: np.shape(tensors[bare(n)]) for n in loose}, {n: shapes[n] for n in empty}
-            raise self._unmatched_error(*sides, pieces, has_layouts=bool(layouts))
+        in_torch = {n: np.shape(weights[n]) for n in _not_matching(ignore, self.unmatched_torch)}
+        in_jax = {n: shapes[n] for n in _not_matching(ignore, self.unmatched_jax)}
+        if in_torch or in_jax:
+            raise self._unmatched_error(in_torch, in_jax, pieces, has_layouts=bool(layouts))
 
     def params_from_torch(self, weights: Mapping[str, Any], like: PyTree) -> PyTree:
         """Returns `like` with the values of `weights`, in its own dtypes and shardings.
@@ -132,19 +131,21 @@ class ParamMap:
                 f"No tensor fills {listing(empty)}, and `like` has no values for them. Give it "
                 "real arrays there, for example with sharding.fill, or leave them out of it."
             )
-        sources: dict[tuple[Link, ...], tuple[str, LazyArray]] = {}
+        # Tied tensors have the same links, and the first of them stands for all.
+        first_name: dict[tuple[Link, ...], str] = {}
+        sources: dict[str, LazyArray] = {}
         for name in map(bare, self._names):
             parts = self._links[name]
             tensor = _links.as_lazy(repr(name), tensors[name], parts[0].torch_shape)
-            if not _equal(sources.setdefault(parts, (name, tensor))[1], tensor):
+            if not _equal(sources.setdefault(first_name.setdefault(parts, name), tensor), tensor):
                 raise ValueError(f"{name!r} differs from the weight that tied= ties it to.")
-        self._check_no_lost_tie(dict(sources.values()))
-        for name, links in _links.by_param({parts: parts for parts in sources}).items():
+        self._check_no_lost_tie(sources)
+        for name, links in _links.by_param({name: self._links[name] for name in sources}).items():
             with naming(repr(name)):
                 old = params[name]
                 if old.shape != (shape := next(iter(links)).jax_shape):
                     raise ValueError(f"Its shape is {old.shape}, but the map was made for {shape}.")
-                cast = {x: _cast_exactly(sources[key][1], old.dtype) for x, key in links.items()}
+                cast = {x: _cast_exactly(sources[key], old.dtype) for x, key in links.items()}
                 params[name] = to_device_like(_links.build_param(cast), old)
         return map_named(lambda name, _: params[name], like)
 
@@ -157,7 +158,8 @@ class ParamMap:
         """
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating-point type, but it is {dtype!r}.")
-        return _links.build_tensors(self._flattened(params), self._pairs(), dtype=dtype)
+        links = {name: self._links[bare(name)] for name in self._names}
+        return _links.build_tensors(self._flattened(params), links, dtype=dtype)
 
     def lora_to_torch(self, adapter: PyTree) -> dict[str, np.ndarray]:
         """Returns the state dict that PEFT loads, for a LoRA adapter that was trained in JAX.
@@ -228,7 +230,7 @@ class ParamMap:
         return _optimizer.to_torch(state_dict, like, links)
 
     def __repr__(self) -> str:
-        lines = [f"{name!r}{x}" for name, parts in self._pairs().items() for x in parts]
+        lines = [f"{name!r}{link}" for name in self._names for link in self._links[bare(name)]]
         lines += [f"{name!r} -> unmatched" for name in self.unmatched_torch]
         lines += [f"unmatched -> {name!r}" for name in self.unmatched_jax]
         return "\n  ".join(["ParamMap(", *lines]) + "\n)"
@@ -243,9 +245,6 @@ class ParamMap:
         self._links = {n: tuple(_links.unpickled(*x) for x in p) for n, p in state["links"].items()}
         self._names, self._untied = state["names"], state.get("untied", [])
         self.unmatched_torch, self.unmatched_jax = state["unmatched"]
-
-    def _pairs(self) -> dict[str, tuple[Link, ...]]:
-        return {name: self._links[bare(name)] for name in self._names}
 
     def _unmatched_error(
         self,
@@ -289,9 +288,11 @@ class ParamMap:
                 continue
             sample = tensor.read(next(_blocks(tensor.shape, 256)))
             twin = first_with.setdefault((tensor.shape, sample.tobytes()), name)
-            apart = self._links[twin][0].param != self._links[name][0].param
-            suspect = apart and (sample != sample.flat[0]).any() and {name, twin} - {*self._untied}
-            if suspect and _equal(tensors[twin], tensor):
+            is_one_param = self._links[twin][0].param == self._links[name][0].param
+            is_constant = (sample == sample.flat[0]).all()  # As in matrices that start at zero.
+            if is_one_param or is_constant or {name, twin} <= {*self._untied}:
+                continue
+            if _equal(tensors[twin], tensor):
                 raise ValueError(
                     f"{twin!r} and {name!r} are equal, as tied weights are, but would train apart "
                     f"in JAX. Give the JAX model one parameter, and pass tied={{{name!r}: "
@@ -356,6 +357,7 @@ def _lora_of_tensor(link: Link, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarra
     tensor = _links.build_tensors(indices, {0: (link,)})[0]
     rows, columns = link.torch_shape
     edges = [tensor.read(Chunk((0, 0), sizes)).ravel() for sizes in ((rows, 1), (1, columns))]
+    # Of the tensor's first column and first row, one stays within a single input of the kernel.
     along_outputs, along_inputs = sorted(edges, key=lambda edge: np.ptp(edge // outputs))
     layer = along_inputs[0] // (inputs * outputs)
     halves = a[layer, along_inputs // outputs % inputs].T, b[layer][:, along_outputs % outputs].T

@@ -379,6 +379,7 @@ def _with_join(links: dict[Piece, Link]) -> dict[Piece, Link]:
         links = {piece: link.then(region(piece)) for piece, link in links.items()}
     if (joined := links[first].shape()) == wanted:
         return links
+    # A reshape may only divide axes, so each running product of the sizes must still occur.
     ours, theirs = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (joined, wanted))
     if len(joined) >= len(wanted) or ours[-1] != theirs[-1] or not set(ours) <= set(theirs):
         raise ValueError(
