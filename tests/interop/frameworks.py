@@ -24,7 +24,8 @@ torch, transformers, peft, lightning = map(
 
 from fnopt import interop  # noqa: E402
 from fnopt.cli import main  # noqa: E402
-from fnopt.interop.runs import open_runs  # noqa: E402
+from fnopt.interop.mapping._links import as_lazy, build_param  # noqa: E402
+from fnopt.interop.runs import _transformers, open_runs  # noqa: E402
 from fnopt.interop.runs._record import Source  # noqa: E402
 from fnopt.interop.runs._schedules import TRAINER, rate_schedules  # noqa: E402
 from tests.interop import decoder, large_runs, llama  # noqa: E402
@@ -415,6 +416,14 @@ def test_a_model_that_transformers_converts(tmp_path, kind):
         params, _, state = interop.read_run(tmp_path, **source).resume()
         assert params.keys() == interop.read(tmp_path).keys()
         jax.tree.map(np.testing.assert_array_equal, state.exp_avg, params)
+
+
+def test_a_transposed_part_of_a_parameter():
+    param = torch.arange(48.0).reshape(2, 4, 6)
+    for view in (param[1, :, 3:].T, param.permute(1, 2, 0)):
+        [link] = _transformers._part("view", view, (2, 4, 6), param.stride())
+        found = build_param({link: as_lazy("param", param, (2, 4, 6))})
+        np.testing.assert_array_equal(np.asarray(found), view)
 
 
 def test_a_conversion_that_reorders_rows_is_refused(trained):

@@ -18,9 +18,9 @@ from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape
 from fnopt.interop.formats import is_array
 from fnopt.interop.mapping import bare
+from fnopt.interop.mapping._links import Link, build_param, build_tensors
 from fnopt.interop.runs import _record, _transformers
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, StateDict
-from fnopt.interop.runs._transformers import Part
 from fnopt.optim.state_dict import names_by_key
 
 Names: TypeAlias = Sequence[str] | Sequence[Sequence[str]] | Mapping[int, str]
@@ -47,17 +47,20 @@ class NamedRun(NamedTuple):
     optimizers: list[SavedOptimizer]  # Those of `saved`, keyed by the weights' names.
     ties: dict[str, str]  # For each further name of a tied weight, the name that is trained.
     order: str  # Where the order came from.
-    parts: list[dict[Any, list[Part]]]  # For each key of each saved optimizer, its weights.
+    # For each key of each saved optimizer, the links to its weights: one, unless transformers
+    # divides the parameter when it saves it. A link's `param` is the weight's name in the file.
+    parts: list[dict[Any, tuple[Link, ...]]]
 
     def with_saved_keys(self, index: int, named: StateDict) -> StateDict:
         """Returns a state dict of `optimizers[index]` with the keys of the saved optimizer."""
         state = {}
         for key, parts in self.parts[index].items():
-            if all(entries := [named["state"].get(part.name) for part in parts]):
-                slots = (slot for slot, x in entries[0].items() if np.ndim(x))
-                state[key] = entries[0] | {
-                    slot: _transformers.joined(parts, [x[slot] for x in entries]) for slot in slots
-                }
+            entries = {part.param: named["state"].get(part.param, {}) for part in parts}
+            if all(entries.values()):
+                state[key] = dict(entries[parts[0].param])
+                for slot in (slot for slot, x in state[key].items() if np.ndim(x)):
+                    moments = {name: entry[slot] for name, entry in entries.items()}
+                    state[key][slot] = build_tensors(moments, {key: parts})[key]
         groups = zip(self.saved.optimizers[index].groups, named["param_groups"], strict=True)
         merged = [
             old | {k: new[k] for k in old if k in new and k != "params"} for old, new in groups
@@ -264,13 +267,14 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
         in_file = {name: by_id[i] for name, i in ids.items() if i in by_id} | in_file
     converted = _transformers.parts_in_file(model) if run.config_folder and not run.adapter else {}
 
-    def parts_of(name: str) -> list[Part]:
+    def parts_of(name: str) -> tuple[Link, ...]:
         if converted.get(name) == []:
             raise ValueError(f"transformers converts {name!r} in a way that fnopt cannot follow.")
-        if (parts := converted.get(name)) and all(part.name in run.weights for part in parts):
-            return parts
+        if (parts := converted.get(name)) and all(part.param in run.weights for part in parts):
+            return tuple(parts)
         if saved := in_file.get(_plain_name(name, run)):
-            return [Part.whole(saved, np.shape(run.weights[saved]))]
+            shape = np.shape(run.weights[saved])
+            return (Link(saved, shape, shape, ()),)
         raise ValueError(
             f"The optimizer has {name!r}, which the weights lack. They are "
             f"{listing(run.weights, 5)}. Pass names= as the weights are named."
@@ -283,11 +287,13 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
         for group, names in zip(optimizer.groups, remaining, strict=False):
             for key, name in zip(group["params"], names, strict=True):
                 entry, parts[key] = optimizer.state.get(key, {}), parts_of(name)
-                if (other := _state_shape(entry)) not in (None, shape := parts[key][0].param_shape):
+                if (other := _state_shape(entry)) not in (None, shape := parts[key][0].torch_shape):
                     raise ValueError(f"{name!r} is {shape}, but its state would be {other}. {hint}")
-                state |= {part.name: part.of_entry(entry) for part in parts[key] if entry}
+                for part in parts[key] if entry else ():
+                    moments = {k: build_param({part: x}) for k, x in entry.items() if np.ndim(x)}
+                    state[part.param] = entry | moments
             settings = {key: value for key, value in group.items() if key != "param_names"}
-            listed = [part.name for key in group["params"] for part in parts[key]]
+            listed = [part.param for key in group["params"] for part in parts[key]]
             named_groups.append(settings | {"params": listed})
         optimizers.append(optimizer._replace(groups=named_groups, state=state))
         all_parts.append(parts)

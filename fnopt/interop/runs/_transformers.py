@@ -8,15 +8,15 @@ import importlib
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fnopt._common.lazy import LazyArray
-from fnopt._common.tiling import Chunk, Shape, slices, whole
+from fnopt._common.tiling import Shape
 from fnopt.interop.formats import read_json
+from fnopt.interop.mapping._links import Link, Split, Transpose
 
 # Trainer gives no weight decay to these names, nor to what is in an `nn.LayerNorm`.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
@@ -82,54 +82,8 @@ def trainer_groups(model: Any) -> list[list[str]]:
     return groups
 
 
-class Part(NamedTuple):
-    """A tensor of a model's file, as a box within a parameter, such as one expert of a stack."""
-
-    name: str
-    param_shape: Shape
-    box: Chunk
-    axes: tuple[int, ...]  # The parameter's axis for each of the tensor's. The box is 1 on others.
-
-    @classmethod
-    def whole(cls, name: str, shape: Shape) -> "Part":
-        return cls(name, shape, whole(shape), tuple(range(len(shape))))
-
-    def of_entry(self, entry: dict[str, Any]) -> dict[str, Any]:
-        """Returns this part of each moment in a parameter's state, with the same count."""
-        return {field: self._of(x) if np.ndim(x) else x for field, x in entry.items()}
-
-    def _of(self, param: LazyArray) -> LazyArray:
-        def fill(chunk: Chunk, out: np.ndarray) -> None:
-            offsets = list(self.box.offsets)
-            for axis, start in zip(self.axes, chunk.offsets, strict=True):
-                offsets[axis] += start
-            view = self._as_box(out)
-            param.fill(Chunk(tuple(offsets), view.shape), view)
-
-        return LazyArray(tuple(self.box.sizes[axis] for axis in self.axes), param.dtype, fill)
-
-    def _as_box(self, values: np.ndarray) -> np.ndarray:
-        dropped = tuple(axis for axis in range(len(self.param_shape)) if axis not in self.axes)
-        return np.expand_dims(values.transpose(np.argsort(self.axes).tolist()), dropped)
-
-
-def joined(parts: Sequence[Part], tensors: Sequence[Any]) -> LazyArray:
-    """Returns the parameter that has `tensors` as its `parts`."""
-    shape, dtype = parts[0].param_shape, tensors[0].dtype
-    if parts[0] == Part.whole(parts[0].name, shape):
-        return tensors[0]
-
-    def fill(chunk: Chunk, out: np.ndarray) -> None:
-        values = np.empty(shape, dtype)
-        for part, tensor in zip(parts, tensors, strict=True):
-            values[slices(part.box, whole(shape))] = part._as_box(np.asarray(tensor))
-        out[...] = values[slices(chunk, whole(shape))]
-
-    return LazyArray(shape, dtype, fill)
-
-
-def parts_in_file(model: Any) -> dict[str, list[Part]]:
-    """Returns the tensors that `save_pretrained` makes of each parameter.
+def parts_in_file(model: Any) -> dict[str, list[Link]]:
+    """Links each parameter to the tensors that `save_pretrained` makes of it, such as its experts.
 
     It runs transformers' own conversion on the meta device, and keeps it from copying. Each result
     is then a view of a parameter, whose offset and strides say which part it is. A parameter that
@@ -150,19 +104,19 @@ def parts_in_file(model: Any) -> dict[str, list[Part]]:
 
     params = {name: torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
     name_of = {id(x): name for name, x in params.items()}
-    found: dict[str, list[Part]] = {name: [] for name in params}
+    found: dict[str, list[Link]] = {name: [] for name in params}
     with NoCopies():
         tensors = revert(model, params)
     for saved_name, tensor in tensors.items():
         if name := name_of.get(id(tensor if tensor._base is None else tensor._base)):
             shape = tuple(params[name].shape)
             found[name] += _part(saved_name, tensor, shape, params[name].stride())
-    covered = {name: sum(math.prod(x.box.sizes) for x in parts) for name, parts in found.items()}
+    covered = {name: sum(math.prod(x.jax_shape) for x in parts) for name, parts in found.items()}
     return {name: found[name] if covered[name] == x.numel() else [] for name, x in params.items()}
 
 
-def _part(name: str, view: Any, shape: Shape, strides: Shape) -> list[Part]:
-    """Returns the part that a view is of a contiguous parameter, if it is a box."""
+def _part(name: str, view: Any, shape: Shape, strides: Shape) -> list[Link]:
+    """Returns the link from a contiguous parameter to its view, or none unless that is a box."""
     offsets = tuple(map(int, np.unravel_index(view.storage_offset(), shape)))
     axes: list[int] = []
     sizes = [1] * len(shape)
@@ -172,4 +126,7 @@ def _part(name: str, view: Any, shape: Shape, strides: Shape) -> list[Part]:
             return []
         axes.append(axis)
         sizes[axis] = size
-    return [Part(name, shape, Chunk(offsets, tuple(sizes)), tuple(axes))]
+    dropped = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    order = tuple(map(sorted(axes).index, axes))
+    operations = Split(offsets, tuple(sizes), shape, dropped), Transpose(order)
+    return [Link(name, shape, tuple(view.shape), operations)]
