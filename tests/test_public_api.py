@@ -16,7 +16,7 @@ import pytest
 
 import fnopt
 from fnopt.cli._main import make_parser
-from fnopt.interop.runs import Run
+from fnopt.interop.runs._run import Run
 from fnopt.optim import Metrics
 
 HERE = Path(__file__).parent
