@@ -1,13 +1,12 @@
 """Resumes the training runs of PyTorch's frameworks.
 
 Each layout of checkpoint has a reader, which parses it into a `SavedRun`. `_order` then finds the
-weight that each entry of the optimizer belongs to, and `Run` resumes the result.
+weight that each entry of the optimizer belongs to, and `Run` in `_run` resumes the result. Those
+two import the optimizers, so they are left out here: `fnopt inspect` must start quickly.
 """
 
 import errno
-import importlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from fnopt._common.errors import decoding
 from fnopt._storage import PathLike
@@ -16,10 +15,7 @@ from fnopt.interop.runs import _deepspeed, _lightning, _loop, _trainer
 from fnopt.interop.runs._record import SavedRun, Source
 from fnopt.interop.runs._schedules import Schedule, UnknownScheduleError, rate_schedules
 
-if TYPE_CHECKING:
-    from fnopt.interop.runs._run import Run, read_run
-
-__all__ = ["Run", "Schedule", "describe", "read_run"]
+__all__ = ["Schedule", "describe"]
 
 # A reader returns nothing for a path that is not in its layout. It returns several runs if the
 # files do not say which was trained, as with several PEFT adapters. They are tried in order.
@@ -78,10 +74,3 @@ def summary(run: SavedRun) -> Iterator[str]:
 
 def _parse(source: Source) -> list[SavedRun]:
     return next(filter(None, (read(source) for read in _READERS)), [])
-
-
-def __getattr__(name: str) -> object:
-    # These import the optimizers, which `fnopt inspect` needs only for a path that is a run.
-    if name in ("Run", "read_run"):
-        return getattr(importlib.import_module(f"{__name__}._run"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
