@@ -154,7 +154,8 @@ def place(
         param = gathered = existing if annotated else gathered
         state = param if unit.strategy == "replicate" else split
         reason = f"strategy {unit.strategy!r}"
-    return Placement(shape, *(_sharding(mesh, x) for x in (param, state, gathered)), reason)
+    stored = _sharding(mesh, param), _sharding(mesh, state)
+    return Placement(shape, *stored, _sharding(mesh, gathered), reason)
 
 
 def _constrained(x: Array, mesh: Any, entries: list[Axes]) -> Array:
