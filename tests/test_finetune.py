@@ -1,4 +1,4 @@
-"""Runs examples/finetune.py on the real DistilGPT2, which must be in Hugging Face's cache."""
+"""Runs examples/finetune.py on DistilGPT2, which must be in Hugging Face's cache."""
 
 import os
 import re
@@ -27,8 +27,20 @@ def pretrained():
     return Path(weights).parent
 
 
-def finetune(pretrained, folder, *options, kill_when=None):
-    """Returns the output. With `kill_when`, the run is killed once that path exists."""
+@pytest.fixture
+def narrow(pretrained, tmp_path):
+    """A random GPT-2 with the same tokenizer, whose steps and checkpoints cost next to nothing."""
+    import transformers
+
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, initializer_range=0.2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "narrow")
+    transformers.AutoTokenizer.from_pretrained(pretrained).save_pretrained(tmp_path / "narrow")
+    return tmp_path / "narrow"
+
+
+def finetune(pretrained, folder, *options, kill=False):
+    """Returns the output. With `kill`, the run is killed once it has a checkpoint."""
     (text := folder.with_name("text.txt")).write_text(TEXT)
     small = ["--rows", "1", "--length", "16", "--model", pretrained, "--dir", folder]
     with subprocess.Popen(
@@ -40,9 +52,9 @@ def finetune(pretrained, folder, *options, kill_when=None):
         output = ""
         for line in process.stdout:
             output += line
-            if kill_when and kill_when.exists():
+            if kill and any(step.name.isdigit() for step in folder.glob("checkpoints/*")):
                 process.kill()
-    assert process.returncode == (-9 if kill_when else 0), output
+    assert process.returncode == (-9 if kill else 0), output
     return output
 
 
@@ -58,30 +70,29 @@ def loss_of(model, pretrained):
     return model(tokens.input_ids, labels=tokens.input_ids).loss.item()
 
 
-def test_lora_survives_a_kill_and_peft_loads_it(pretrained, tmp_path):
+def test_lora_survives_a_kill_and_peft_loads_it(narrow, tmp_path):
     import peft
     import transformers
 
-    folder, options = tmp_path / "run", ["--lora", "4", "--save-every", "2", "--lr", "5e-3"]
-    first = finetune(
-        pretrained, folder, *options, "--steps", "99", kill_when=folder / "checkpoints/2"
-    )
+    folder, options = tmp_path / "run", ["--lora", "4", "--save-every", "8", "--lr", "0.05"]
+    first = finetune(narrow, folder, *options, "--steps", "999", kill=True)
     assert "The models agree" in first
     last = max(losses(first))
-    second = finetune(pretrained, folder, *options, "--steps", str(max(last, 8)))
+    second = finetune(narrow, folder, *options, "--steps", str(max(last, 24)))
     assert "Resuming from step" in second
     repeated = range(min(losses(second)), last + 1)
     assert [losses(second)[i] for i in repeated] == [losses(first)[i] for i in repeated] != []
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained)
-    before = loss_of(model, pretrained)
-    assert loss_of(peft.PeftModel.from_pretrained(model, folder / "model"), pretrained) < before - 1
+    model = transformers.AutoModelForCausalLM.from_pretrained(narrow)
+    before = loss_of(model, narrow)
+    assert loss_of(peft.PeftModel.from_pretrained(model, folder / "model"), narrow) < before - 1
 
 
 def test_full_tuning_exports_a_folder_for_from_pretrained(pretrained, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    finetune(pretrained, tmp_path / "run", "--steps", "3", "--lr", "1e-3")
+    output = finetune(pretrained, tmp_path / "run", "--steps", "3", "--lr", "1e-3")
+    assert "The models agree" in output
     tuned, info = AutoModelForCausalLM.from_pretrained(
         tmp_path / "run/model", output_loading_info=True
     )
