@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -76,24 +77,18 @@ def compare(
         )
     inputs = jax.tree.map(lambda x: to_host(x) if hasattr(x, "shape") else x, inputs)
     outputs, last, expected = _run_torch(torch_module, inputs)
-    prints = [x for output in outputs for parts in output.fingerprints for x in parts]
-    is_16_bit = any(x.is_floating_point() and x.itemsize < 4 for x in torch_module.parameters())
-
-    def observe(array: Any) -> None:
-        nonlocal is_16_bit
-        if _is_float(array):
-            is_16_bit |= array.dtype.itemsize < 4
-            _look_for(prints, array)
-
-    with jax.default_matmul_precision("highest"):
-        error = _final_error(expected, _run_jax(jax_function, inputs, observe))
+    itemsizes = {x.itemsize for x in torch_module.parameters() if x.is_floating_point()}
+    traced = _trace(jax_function, inputs)
+    error = _final_error(expected, _evaluate(traced, [], lambda x: itemsizes.add(x.dtype.itemsize)))
     if tolerance is None:
-        tolerance = _TOLERANCE_16_BIT if is_16_bit else _TOLERANCE
+        tolerance = _TOLERANCE_16_BIT if min(itemsizes, default=4) < 4 else _TOLERANCE
     caption = f"The results differ by {error:.1e}, with a tolerance of {tolerance:.0e}."
-    header = "", "module", "error", "parameters"
     if error <= tolerance:
         return Comparison(None, error, Table(f"{caption} The models agree.", (), []))
 
+    # The search sorts every array, so only a port that differs gets this second run.
+    fingerprints = [x for output in outputs for parts in output.fingerprints for x in parts]
+    _evaluate(traced, [], partial(_look_for, fingerprints))
     first = _first_fault(outputs, last, tolerance)
     matched = [x for x in outputs[:first] if x.error() <= tolerance]
     rows = [("last match", x.name, f"{x.error():.1e}", "") for x in matched[-1:]]
@@ -104,7 +99,9 @@ def compare(
         params = torch_module.get_submodule(name).named_parameters(name)
         names = ", ".join(f"{key} {tuple(x.shape)}" for key, x in itertools.islice(params, 8))
         rows.append(("first mismatch", name, f"{outputs[first].error():.1e}", names))
-    return Comparison(rows[-1][1], error, Table(caption, header, rows))
+    return Comparison(
+        rows[-1][1], error, Table(caption, ("", "module", "error", "parameters"), rows)
+    )
 
 
 class _Fingerprint:
@@ -180,6 +177,7 @@ def _error(expected: np.ndarray, found: np.ndarray) -> float:
 
 
 def _final_error(expected: np.ndarray, results: list[Any]) -> float:
+    """The error of the nearest JAX result, which may be reshaped, transposed or padded."""
     candidates = []
     for result in map(to_host, filter(_is_float, results)):
         if result.size == expected.size:
@@ -220,6 +218,8 @@ def _run_torch(model: Any, inputs: tuple) -> tuple[list[_Output], frozenset[int]
         return next((x for x in tensors(tree) if x.is_floating_point() and x.numel()), None)
 
     class TrackSources(torch.overrides.TorchFunctionMode):
+        """Gives each new tensor the sources of all the tensors that it is computed from."""
+
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **kwargs or {})
             if used := nothing.union(*(sources.get(x, ()) for x in tensors((args, kwargs)))):
@@ -255,17 +255,18 @@ def _run_torch(model: Any, inputs: tuple) -> tuple[list[_Output], frozenset[int]
     return outputs, sources.get(result, nothing), to_host(result)
 
 
-def _run_jax(function: Callable, inputs: tuple, observe: Callable[[Any], None]) -> list[Any]:
+def _trace(function: Callable, inputs: tuple) -> Any:
     def call() -> Any:
         # An NNX module must be made again inside the trace, or its own transforms refuse it.
         copy = jax.tree.map(lambda leaf: leaf, function)
         return copy(*jax.tree.map(lambda x: jnp.array(x) if hasattr(x, "shape") else x, inputs))
 
-    return _evaluate(jax.make_jaxpr(call)(), [], observe)
+    with jax.default_matmul_precision("highest"):
+        return jax.make_jaxpr(call)()
 
 
 def _evaluate(closed: Any, args: Sequence[Any], observe: Callable[[Any], None]) -> list[Any]:
-    """Runs a jaxpr with its calls inlined and its loops unrolled, and observes each result."""
+    """Runs a jaxpr with its calls inlined and its loops unrolled, and observes each float array."""
     jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
     last_use = {x: eqn for eqn in jaxpr.eqns for x in eqn.invars if not isinstance(x, Literal)}
@@ -286,7 +287,7 @@ def _evaluate(closed: Any, args: Sequence[Any], observe: Callable[[Any], None]) 
             with eqn.ctx.manager:
                 results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
             results = results if eqn.primitive.multiple_results else [results]
-            for result in results:
+            for result in filter(_is_float, results):
                 observe(result)
         values.update(zip(eqn.outvars, results, strict=True))
         for x in eqn.invars:
@@ -297,11 +298,13 @@ def _evaluate(closed: Any, args: Sequence[Any], observe: Callable[[Any], None]) 
 
 def _scan(eqn: Any, operands: list[Any], observe: Callable[[Any], None]) -> list[Any]:
     """Unrolls a scan. Its scanned arrays are those with one more axis than the body sees."""
-    body, rows = eqn.params["jaxpr"], {}
+    body, order = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
     whole = sum(x.aval.shape == y.shape for x, y in zip(eqn.invars, body.in_avals, strict=True))
     carried = sum(x.aval.shape == y.shape for x, y in zip(eqn.outvars, body.out_avals, strict=True))
     constants, carry = operands[: whole - carried], operands[whole - carried : whole]
-    for i in range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]:
+    rows = []
+    for i in range(eqn.params["length"])[::order]:
         results = _evaluate(body, [*constants, *carry, *(x[i] for x in operands[whole:])], observe)
-        carry, rows[i] = results[:carried], results[carried:]
-    return [*carry, *(jnp.stack(x) for x in zip(*map(rows.__getitem__, sorted(rows)), strict=True))]
+        carry = results[:carried]
+        rows.append(results[carried:])
+    return [*carry, *map(jnp.stack, zip(*rows[::order], strict=True))]
