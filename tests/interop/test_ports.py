@@ -12,6 +12,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 from fnopt import interop  # noqa: E402
 from tests.interop import ports  # noqa: E402
 from tests.interop.ports import TOKENS  # noqa: E402
+from tests.sharding.transformer import QUICK_COMPILE  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -72,7 +73,7 @@ def test_a_trainer_run_goes_on_with_the_same_losses(kind, tmp_path):
     mapping = interop.ParamMap(run.weights, like, **ports.rules(kind))
     params, tx, state = run.resume(like, mapping=mapping)
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
     def step(params, state, tokens):
         value, grads = jax.value_and_grad(functools.partial(ports.loss, kind))(params, tokens)
         return *tx.step(grads, params, state), value

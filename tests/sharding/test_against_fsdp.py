@@ -75,6 +75,7 @@ def with_pytorch(params, batches, address):
 
 
 def on_two_processes(params, batches, address):
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
     plan = sharding.plan(params, jax.sharding.Mesh(jax.devices(), "data"), min_size=0)
     tx, losses = fnopt.adamw(**SETTINGS), []
     step = transformer.train_step(TINY, plan.gather, tx, microbatches=2)

@@ -16,9 +16,10 @@ from fnopt import accumulate, checkpoint, scan_layers, sharding
 from tests.helpers import assert_close, assert_same_bits, make_mesh
 from tests.sharding import transformer
 from tests.sharding.helpers import assert_same_shardings, both_axis_types, shaped
-from tests.sharding.transformer import TINY
+from tests.sharding.transformer import QUICK_COMPILE, TINY
 
 X = np.random.default_rng(0).standard_normal((40, 16), "f4")
+quick_jit = partial(jax.jit, compiler_options=QUICK_COMPILE)
 
 
 def by_rows(tree, mesh, axes=None):
@@ -27,7 +28,7 @@ def by_rows(tree, mesh, axes=None):
 
 def run_and_check(function, params, batch):
     """Returns the results of a program that must send only weights and numbers."""
-    compiled = jax.jit(function).lower(params, batch).compile()
+    compiled = quick_jit(function).lower(params, batch).compile()
     report = sharding.report(compiled)
     assert all(c.has_weight_shape or c.shape in [(), (2,)] for c in report.collectives), report
     return compiled(params, batch)
@@ -35,9 +36,11 @@ def run_and_check(function, params, batch):
 
 @pytest.fixture(scope="module")
 def one_device():
-    params, batch = transformer.init(TINY), transformer.make_batch(TINY, 16, 6)
+    params, batch = quick_jit(
+        lambda: (transformer.init(TINY), transformer.make_batch(TINY, 16, 6))
+    )()
     loss = partial(transformer.loss, TINY, transformer.only_cast)
-    return params, batch, jax.jit(jax.value_and_grad(loss))(params, batch)
+    return params, batch, quick_jit(jax.value_and_grad(loss))(params, batch)
 
 
 @pytest.mark.slow
@@ -60,7 +63,7 @@ def test_an_accumulated_transformer_follows_one_device(strategy, axis_types, siz
     differentiate = accumulate(loss, 2, weight=transformer.count_tokens)
     params = sharding.fully_shard(params, plan)
     with jax.set_mesh(mesh):
-        found = jax.jit(differentiate)(params, by_rows(batch, mesh))
+        found = quick_jit(differentiate)(params, by_rows(batch, mesh))
     assert_close(found, expected, 1e-5)
     assert_same_shardings(found[1], params)
 
@@ -78,10 +81,8 @@ def test_the_manuals_step_sends_no_activations(capsys):
 @pytest.mark.slow
 def test_a_whole_step_sends_no_activations_and_would_without_gather():
     sizes, devices = transformer.Sizes(3, 96, 160, 4, 2, 200), jax.devices()[:4]
-    gathered, left_to_xla = (
-        sharding.report(transformer.compile_step(sizes, devices, 8, 72, gathered=gathered))
-        for gathered in (True, False)
-    )
+    compile_step = partial(transformer.compile_step, sizes, devices, 8, 72, flags=QUICK_COMPILE)
+    gathered, left_to_xla = (sharding.report(compile_step(gathered=x)) for x in (True, False))
     assert "ACTIVATIONS" not in str(gathered)
     assert "ACTIVATIONS" in str(left_to_xla)
     # A CPU all-reduces the gradients, which costs two reduce-scatters.

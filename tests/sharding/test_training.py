@@ -161,6 +161,7 @@ def local_values(process):
 
 
 def on_two_processes():
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
     mesh, process = make_mesh(a=2, b=2), jax.process_index()
     trained = {strategy: whole(run(start(mesh, strategy))) for strategy in STRATEGIES}
 
@@ -192,7 +193,7 @@ def load_without_the_other_process(mesh):
 
 @pytest.mark.slow
 def test_two_real_processes(expected):
-    for trained, synced, error in processes.run(on_two_processes, 2):
+    for trained, synced, error in processes.run(on_two_processes, 2, timeout=400):
         for result in trained.values():
             assert_close(flatten(result), flatten(expected), 1e-5)
         assert_same_bits(synced, local_values(0) | {"key": jax.random.key_data(jax.random.key(0))})

@@ -35,6 +35,8 @@ class Sizes(NamedTuple):
 
 
 TINY = Sizes(3, 32, 48, 4, 2, 40)
+# XLA makes the same program, but spends no time on its machine code.
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 def is_shape(node):
@@ -115,7 +117,9 @@ def train_step(
     return step
 
 
-def compile_step(sizes, devices, rows, tokens, *, gathered=True, axis_type=None, **options):
+def compile_step(
+    sizes, devices, rows, tokens, *, gathered=True, axis_type=None, flags=None, **options
+):
     """Compiles a fully sharded step with AdamW, without allocating anything."""
     mesh = jax.sharding.Mesh(devices, "data", axis_types=axis_type and (axis_type,))
     plan, tx = fnopt.sharding.plan(jax.eval_shape(partial(init, sizes)), mesh), fnopt.adamw()
@@ -125,4 +129,4 @@ def compile_step(sizes, devices, rows, tokens, *, gathered=True, axis_type=None,
     step = train_step(sizes, plan.gather if gathered else only_cast, tx, **options)
     state = fnopt.sharding.init_optimizer(tx, plan.abstract)
     with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
-        return step.lower(plan.abstract, state, batch).compile()
+        return step.lower(plan.abstract, state, batch).compile(flags)
