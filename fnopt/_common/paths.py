@@ -90,10 +90,11 @@ def _tuple_paths(tree: PyTree, prefix: names.Path) -> Iterator[names.Path]:
 def _level(key: Any, in_tuple: bool) -> Level:
     if isinstance(key, tree_util.SequenceKey):
         return Level("tuple" if in_tuple else "list", key.idx)
-    if isinstance(key, tree_util.DictKey) and _is_json(key.key):
+    if isinstance(key, tree_util.DictKey) and is_storable_key(key.key):
         return Level("dict", key.key)
     return Level("dict", names.name_of((key,)))
 
 
-def _is_json(key: Any) -> bool:
+def is_storable_key(key: Any) -> bool:
+    """Whether a dict's key is stored as it is. Any other is stored as its text."""
     return type(key) in (str, int, bool, type(None)) or (type(key) is float and math.isfinite(key))

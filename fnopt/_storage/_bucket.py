@@ -149,7 +149,9 @@ class BucketDraft:
         self._folder, self._may_have_committed = _Folder(target), False
         self.token, self.published = secrets.token_hex(8), False
         self._stamp = f"{self.token}-"
-        self._generation, self._probe = b"", ""  # `claim` sets these three.
+        # `claim` sets the record's generation, the key of the draft's first object, and the names
+        # that the commit may replace, which are `None` for all.
+        self._generation, self._probe = b"", ""
         self._replaces: set[str] | None = None
 
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:

@@ -135,8 +135,8 @@ class Manager:
         def body(call: JointCall) -> futures.Future[None]:
             self.wait()
             self._background = call
-            # Another process may be raising an earlier failure now. If that were kept as this
-            # save's, it would fail the next save there, and so on forever.
+            # `wait` may have raised on another process. This save must then raise at once: were
+            # the error left in its future, each later save would fail on one process or another.
             destination = self._destination(step, metrics, overwrite)
             return Save(call, destination, tree, planner).start(raises_early=True)
 
@@ -382,11 +382,11 @@ class _NewStep(Destination):
             )
         self._last_save.numbers, self._last_save.step = {number, *numbers}, None
         old = next(run.undamaged([number] if number in numbers else []), None)
-        # A rival's step that appears during this save must not be replaced, so look only now.
+        # Decide now whether the step is broken, so that one that appears later is not replaced.
         condition = run.condition(number) if number in numbers and not old else "other"
         is_broken = condition != "other"
         kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
-        if is_broken and kind.views:  # Even one of Orbax's in a bucket has nothing left to lose.
+        if is_broken and kind.views:  # A bucket refuses to replace Orbax's step, unless broken.
             kind = kind._replace(views=kind.views._replace(is_foreign_result=lambda _: False))
         with location.stage(kind, overwrite=self.overwrite or is_broken) as draft:
             metrics = old.metrics if old and self._metrics is None else self._metrics or {}
@@ -427,7 +427,8 @@ class _NewStep(Destination):
                 f"latest. If the run has gone back, `rewind({self._number})` deletes the steps "
                 "above it."
             )
-        # Saving a step again abandons nothing. But it may push out the step that recorded it.
+        # Saving a step again abandons no further step. It carries on the earlier records, since
+        # the steps that hold them may now be replaced or deleted.
         steps = (s for s in higher if is_first_save or self._run.abandoned_by(s) is not None)
         return {step.number: step.identity for step in steps}
 

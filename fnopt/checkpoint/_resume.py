@@ -30,7 +30,8 @@ T = TypeVar("T")
 
 # The share of the bytes that may be read twice. It spares the smallest arrays a collective each.
 _ALLOWANCE = 0.05
-_STRADDLE = 0.02  # The same for one axis of an array, where cells straddle the edges of shards.
+# The share of one axis that may be read twice, where cells straddle the edges of shards.
+_STRADDLE = 0.02
 
 
 class LoadFailedError(Exception):
@@ -57,14 +58,18 @@ def load_together(
         return (source := open_step()), LoadPlan(source.entries, like, **lenient)
 
     source, plan = on_all(make_plan)
-    plan.unread += getattr(source, "unreadable", [])
     is_strict = options.get("strict", options.get("keys") is None)
+    if is_strict and (items := getattr(source, "unreadable", [])):
+        raise ValueError(
+            f"It has {listing(items)}, which fnopt cannot read: it reads only Orbax's pytrees and "
+            "JSON. Restore that with Orbax, and pass `strict=False` to resume the other items."
+        )
     shared = _worth_sharing(source, plan)
     digest = zlib.crc32(repr([(name, fill.target[:3]) for name, fill in shared.items()]).encode())
     can_share, unread = call.together(
         lambda: digest, lambda digests: (len(set(digests)) == 1, plan.unread if is_strict else [])
     )
-    if unread:
+    if unread:  # Process 0's template lacks these, but that of another process may have them.
         here = list(set(unread).difference(plan.unread))
         read = call.together(lambda: here, lambda reports: list(set().union(*reports)))
         if lost := set(unread).difference(read):
@@ -83,7 +88,7 @@ def load_together(
 
 
 def _worth_sharing(source: format.Source, plan: LoadPlan) -> dict[str, Fill]:
-    """The arrays of which the job would otherwise read too much."""
+    """The arrays of which the job would read too much, if each process read its own shards."""
     waste, total, count = {}, 0, jax.process_count()
     for name, ((saved, entry), target, positions) in plan.fills.items():
         if target.sharding is None or target.sharding.is_fully_addressable or positions:

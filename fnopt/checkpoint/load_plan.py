@@ -47,8 +47,8 @@ class SavedEntry(NamedTuple):
 class Fill(NamedTuple):
     """How one leaf is loaded.
 
-    For a vector with an element per leaf, `positions` has the saved position of each
-    wanted element, or `None` where the template's element stays.
+    An optimizer's step counts are a vector with an element for each parameter. For such a leaf,
+    `positions` has the saved position of each wanted element, or `None` where the template's stays.
     """
 
     saved: SavedEntry
@@ -100,8 +100,10 @@ class LoadPlan:
         self._fill_template(vector_names(like) if has_counts else {}, allow_partial, cast)
         self._check_process_count(stateful.per_process_prefixes(like))
         problems = self._problems + self._unplaced_leaf_errors()
-        problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread if strict]
-        if keys and not problems:
+        if strict and self.unread:
+            problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread]
+            problems[-1] += " To drop what the template lacks, pass `strict=False`."
+        if keys and not problems:  # Each key must match in the template as well.
             _, problems = choose(keys, _nodes(like, is_empty), " in `like`")
         if not self.fills and (self.unread or jax.tree.leaves(like)):
             problems = problems or ["The checkpoint fills no leaf of `like`."]
@@ -137,13 +139,16 @@ class LoadPlan:
         if not any(map(stateful.is_stateful, leaves)):
             return like
         names = sorted(self._saved)
+        order = {item.entry.path: i for i, item in enumerate(self._saved.values())}
         for position, (name, leaf) in enumerate(_nodes(like, _is_none).items()):
             if stateful.is_stateful(leaf) and (members := self._members(name, names)):
                 restorable = self._restorables[position] = stateful.Restorable(leaf)
-                leaves[position] = nest(
+                members.sort(key=lambda member: order[member[1].path])  # A dict keeps its order.
+                state = nest(
                     (path, _template(entry, restorable.arrays.get(name_of(path))))
                     for path, entry in members
                 )
+                leaves[position] = stateful.as_tree(state)
         return jax.tree.unflatten(self._outer, leaves)
 
     def _members(self, prefix: str, names: list[str]) -> list[tuple[LeafPath, Entry]]:
@@ -274,7 +279,7 @@ class LoadPlan:
         return Fill(item, target, positions)
 
     def _taken(self, elements: Sequence[str]) -> set[str]:
-        """The elements of the chosen leaves. A vector that is chosen alone keeps them all."""
+        """Which step counts to load: those whose moments are chosen, or all if none is."""
         return self._chosen.intersection(elements) or set(elements)
 
     def _unplaced_leaf_errors(self) -> list[str]:
@@ -370,9 +375,11 @@ def _below(prefix: str, names: list[str]) -> list[str]:
 
 def _prefix_hint(saved: Collection[str], wanted: Collection[str]) -> str:
     """A sentence for an error, if all the wanted names were saved under one prefix."""
-    first = next(iter(wanted), "")
-    for prefix in (name.removesuffix(first) for name in saved if name.endswith(f".{first}")):
-        if all(prefix + name in saved for name in wanted):
+    first, names = next(iter(wanted), ""), sorted(saved)
+    prefixes = {name[: i + 1] for name in saved if (i := f"{name}.".find(f".{first}.")) >= 0}
+    for prefix in sorted(prefixes):
+        # A stateful leaf of the template was saved as the names below it.
+        if all(prefix + name in saved or _below(prefix + name, names) for name in wanted):
             return (
                 f" All its names are saved under {prefix[:-1]!r}. Nest the template there too, "
                 f"or pass `rename=lambda name: name.removeprefix({prefix!r})` without `keys`."
@@ -389,7 +396,7 @@ def unpaired_code_errors(taken: Mapping[str, Entry]) -> list[str]:
 
 
 def _check_codes(entry: Entry, leaf: Any, wants_codes: bool) -> None:
-    """Refuses to cast to or from codes."""
+    """Refuses to cast to or from the codes in which eight-bit moments are stored."""
     has_codes = isinstance(entry, ArrayMetadata) and entry.encoding is not None
     dtype = getattr(leaf, "dtype", type(leaf).__name__)
     if (has_codes or wants_codes) and getattr(entry, "dtype", None) != dtype:

@@ -57,7 +57,12 @@ class Save(ocp.args.CheckpointArgs):
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
 class Restore(ocp.args.CheckpointArgs):
-    """Loads an item of fnopt's or of Orbax's, with the arguments of `checkpoint.load`."""
+    """Loads an item of fnopt's or of Orbax's, with the arguments of `checkpoint.load`.
+
+    As in `Manager.resume`, `strict` is true unless `keys` is given: a saved leaf that `like` lacks
+    would be missing from every later step.
+    """
 
     def __init__(self, like: PyTree = None, **options: Any) -> None:
-        self.like, self.options = like, options
+        is_strict = like is not None and options.get("keys") is None
+        self.like, self.options = like, {"strict": is_strict} | options

@@ -125,7 +125,7 @@ class RunFolder:
         return sorted(map(int, filter(_STEP_NAME.fullmatch, names)), reverse=True)
 
     def condition(self, number: int) -> str:
-        """Whether a save of the step is `"finished"` or `"unfinished"`, or else `"other"`."""
+        """Whether the step's save is `"finished"` or `"unfinished"`. `"other"` is no save."""
         return format.condition(self.folder(number).current())
 
     def absent(self, number: int) -> FileNotFoundError:
@@ -150,7 +150,7 @@ class RunFolder:
         return step
 
     def remember(self, step: SavedStep) -> None:
-        """Spares later saves from opening a step."""
+        """Caches a step, so that later saves need not open it."""
         self._known[step.number] = step
 
     def identity(self, number: int) -> int:

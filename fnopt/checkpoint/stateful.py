@@ -10,7 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from fnopt._common.names import PyTree, index
+from fnopt._common.names import PyTree, index, name_of
+from fnopt._common.paths import is_storable_key
 from fnopt._common.transfers import to_host
 
 T = TypeVar("T")
@@ -73,17 +74,27 @@ def _methods(stateful: Any) -> tuple[Any, Any]:
 
 def with_states(tree: PyTree) -> PyTree:
     """Replaces each stateful leaf by its state."""
-    return jax.tree.map(lambda x: _plain(_methods(x)[0]()) if is_stateful(x) else x, tree)
+    return jax.tree.map(lambda x: as_tree(_methods(x)[0]()) if is_stateful(x) else x, tree)
 
 
-def _plain(state: Any) -> PyTree:
-    """Turns a state's mappings into dicts, and its tensors into arrays."""
+def as_tree(state: Any) -> PyTree:
+    """Turns a state's tensors into arrays, and its mappings into dicts that JAX does not sort."""
     if isinstance(state, Mapping):
-        return {key: _plain(value) for key, value in state.items()}
+        return collections.OrderedDict((_key(key), as_tree(value)) for key, value in state.items())
     if type(state) in (list, tuple):
-        return type(state)(map(_plain, state))
+        return type(state)(map(as_tree, state))
     is_tensor = "torch" in sys.modules and isinstance(state, sys.modules["torch"].Tensor)
     return to_host(state).view(TorchArray) if is_tensor else state
+
+
+def _key(key: Any) -> Any:
+    """Refuses a key that the object would get back as text, and so no longer find."""
+    if not is_storable_key(key := key.item() if isinstance(key, np.generic) else key):
+        raise ValueError(
+            f"An object's state has the key {key!r}, and a {type(key).__name__} cannot be stored "
+            "as a key. Use strings or numbers as keys, or a list of pairs in place of the dict."
+        )
+    return key
 
 
 class Restorable:
@@ -92,7 +103,8 @@ class Restorable:
     def __init__(self, stateful: Any) -> None:
         self.stateful, (get, self._set) = stateful, _methods(stateful)
         state = get()
-        self.arrays = {n: x for n, (_, x) in index(state).items() if isinstance(x, jax.Array)}
+        leaves = index(as_tree(state))
+        self.arrays = {name: x for name, (_, x) in leaves.items() if isinstance(x, jax.Array)}
         # JAX's arrays never change, so they need no copy.
         self._before = copy.deepcopy(state, {id(x): x for x in self.arrays.values()})
 
@@ -108,14 +120,29 @@ class Restorable:
 
 
 def _native(loaded: PyTree, before: Any) -> Any:
-    """The inverse of `_plain`. A mapping gets the class that it had `before`, if that is known."""
-    if isinstance(loaded, dict):
-        known = before if isinstance(before, Mapping) else {}
-        items = {key: _native(value, known.get(key)) for key, value in loaded.items()}
-        is_special = type(before) in (collections.Counter, collections.OrderedDict)
-        return type(before)(items) if is_special else items
-    if type(loaded) in (list, tuple):
-        return type(loaded)(_native(item, None) for item in loaded)
+    """The inverse of `as_tree`. A container gets the class that it had `before`, if that fits."""
+    if type(loaded) not in (collections.OrderedDict, list, tuple):
+        return _native_leaf(loaded)
+    children = loaded if isinstance(loaded, dict) else dict(enumerate(loaded))
+    if before is not None and not isinstance(before, dict) and type(before) not in (list, tuple):
+        # A named tuple or another registered class was saved by the names of its fields.
+        fields, structure = jax.tree.flatten_with_path(before, lambda node: node is not before)
+        by_name = {str(key): child for key, child in children.items()}
+        if {name_of(path) for path, _ in fields} == by_name.keys():
+            rebuilt = [_native(by_name[name_of(path)], old) for path, old in fields]
+            return jax.tree.unflatten(structure, rebuilt)
+    known = dict(enumerate(before)) if isinstance(before, list | tuple) else before
+    known = known if isinstance(known, Mapping) else {}
+    items = {key: _native(child, known.get(key)) for key, child in children.items()}
+    if not isinstance(loaded, dict):
+        return type(loaded)(items.values())
+    if type(before) is collections.defaultdict:
+        return collections.defaultdict(before.default_factory, items)
+    is_special = type(before) in (collections.Counter, collections.OrderedDict)
+    return type(before)(items) if is_special else items
+
+
+def _native_leaf(loaded: Any) -> Any:
     if not isinstance(loaded, TorchArray):
         return loaded
     import torch

@@ -27,7 +27,8 @@ def test_all_problems_come_together_before_any_read(path, requests):
         "Missing key in checkpoint state_dict: new.",
         "'shape': saved as float32[2], wanted as float32[1].",
         "'text': saved as 'a', wanted as float32[2].",
-        "Unexpected key in checkpoint: extra.",
+        "Unexpected key in checkpoint: extra. To drop what the template lacks, pass "
+        "`strict=False`.",
     ]
     assert not requests
 

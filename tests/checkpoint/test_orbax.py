@@ -208,7 +208,7 @@ def test_we_carry_on_a_run_of_orbax_with_several_items(path, tree):
     ours.save(3, state)
     assert ours.steps() == [1, 3]  # fnopt cannot read the key, and so never deletes that step.
     ours.rewind(1)
-    with pytest.raises(ValueError, match="It has 'key'.*strict=False"):
+    with pytest.raises(ValueError, match="It has 'key', which fnopt cannot read.*strict=False"):
         ours.resume(state)
 
 
@@ -266,6 +266,17 @@ def test_our_items_under_the_manager_of_orbax(path, count):
     with ocp.CheckpointManager(path / "True") as manager:
         found = manager.restore(2, args=ocp.args.Composite(state=ocp.args.StandardRestore()))
     assert_same(found["state"]["w"], x)
+
+
+def test_restore_drops_a_saved_leaf_only_on_request(path):
+    with ocp.CheckpointManager(path) as manager:
+        manager.save(1, args=orbax.Save(tree := {"a": 1, "b": 2}))
+        manager.wait_until_finished()
+        with pytest.raises(ValueError, match="Unexpected key in checkpoint: b.*strict=False"):
+            manager.restore(1, args=orbax.Restore({"a": 0}))
+        for options in ({"strict": False}, {"keys": "a"}):
+            assert manager.restore(1, args=orbax.Restore({"a": 0}, **options)) == {"a": 1}
+        assert manager.restore(1, args=orbax.Restore()) == tree
 
 
 def test_orbax_is_imported_only_on_request():

@@ -5,6 +5,7 @@ import collections
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fnopt
@@ -39,6 +40,38 @@ def test_a_state_comes_back_whatever_the_new_object_holds(path, state):
     box = Box({"other": 0})
     assert checkpoint.load(path, {"box": box, "list": []}) == {"box": box, "list": [1, 2]}
     assert_same(box.state, state)
+
+
+def test_a_dict_keeps_its_order_its_keys_and_its_class(path):
+    counts = collections.defaultdict(int, {np.int64(7): 1, "other": 2, 3: 5})
+    checkpoint.save(path, {"box": Box({"z": collections.OrderedDict(b=1, a=2), "n": [counts]})})
+    box = Box({"n": [collections.defaultdict(int)], "z": collections.OrderedDict()})
+    checkpoint.load(path, {"box": box})
+    assert (type(box.state), list(box.state)) == (dict, ["z", "n"])
+    assert box.state["z"] == collections.OrderedDict(b=1, a=2)
+    assert list(box.state["n"][0].items()) == [(7, 1), ("other", 2), (3, 5)]
+    assert box.state["n"][0]["new"] == 0
+
+
+def test_a_key_that_would_come_back_as_text_is_refused(path):
+    with pytest.raises(ValueError, match=r"the key \(0, 1\), and a tuple cannot be stored"):
+        checkpoint.save(path, {"box": Box({(0, 1): 5})})
+
+
+def test_an_optimizer_state_within_a_state_keeps_its_classes_and_counts(path):
+    params = collections.namedtuple("Params", "z a")(jnp.ones(2), {"w": jnp.ones(3)})
+    ours, theirs = fnopt.adamw(0.1).init(params), optax.adam(0.1).init(params)
+    saved = {"ours": ours._replace(steps=jnp.array([5, 6])), "theirs": theirs}
+    checkpoint.save(path, {"box": Box(saved)})
+    checkpoint.load(path, {"box": (box := Box({"ours": ours, "theirs": theirs}))})
+    assert jax.tree.structure(box.state) == jax.tree.structure(saved)
+    assert_same(box.state, saved)
+
+
+def test_the_hint_of_a_prefix_allows_for_objects(path):
+    checkpoint.save(path, {"state": {"box": Box({"x": 1}), "w": 2}})
+    with pytest.raises(ValueError, match="All its names are saved under 'state'"):
+        checkpoint.load(path, {"box": Box(0), "w": 0})
 
 
 def test_keys_and_rename_pick_whole_objects(path):

@@ -145,10 +145,9 @@ def _has_orbax_sign(folder: Location) -> bool:
 def _condition_of_data(folder: Location) -> _Condition:
     """The condition of a folder without metadata, judged by its data files and its items."""
     items = contents(folder)
-    if _manifest.FILE not in items.get(_manifest.ITEM, [_manifest.FILE]) and expects_manifest(
-        folder
-    ):
-        return "finished"
+    has_bare_item = _manifest.ITEM in items and _manifest.FILE not in items[_manifest.ITEM]
+    if has_bare_item and expects_manifest(folder):
+        return "finished"  # A manager's step has lost the files at its top.
     if any({_manifest.FILE, STEP, TREE}.intersection(names) for names in items.values()):
         return "other"  # It holds checkpoints, but is not one.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]

@@ -113,9 +113,8 @@ def has_nan(stored: bytes, dtype: np.dtype) -> bool:
     values = np.frombuffer(stored, dtype, (len(stored) - 4) // dtype.itemsize)
     if dtype.kind in "biu":
         return False
-    if (
-        dtype.itemsize == 2
-    ):  # NumPy has no fast loops for these, but a NaN's bits exceed infinity's.
+    if dtype.itemsize == 2:
+        # NumPy has no fast loops for 16-bit floats, but a NaN's bits exceed infinity's.
         positive, negative = np.array([np.inf, -np.inf], dtype).view(np.uint16)
         return values.view(np.int16).max() > positive or values.view(np.uint16).max() > negative
     if dtype.itemsize > 2 and dtype.kind == "f":
