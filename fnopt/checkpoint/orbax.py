@@ -65,4 +65,5 @@ class Restore(ocp.args.CheckpointArgs):
 
     def __init__(self, like: PyTree = None, **options: Any) -> None:
         is_strict = like is not None and options.get("keys") is None
-        self.like, self.options = like, {"strict": is_strict} | options
+        self.like = like
+        self.options: dict[str, Any] = {"strict": is_strict} | options

@@ -82,7 +82,11 @@ class Retention:
         A policy applies to the steps that recorded none only if the user gave it explicitly.
         """
         kept = set(self.ranked(steps)[: self.keep_best] if self.keep_best else ())
-        kept.add(next((step.number for step in steps if not step.has_nan), -1))
+        for step in (step for step in steps if not step.has_nan):
+            kept.add(step.number)
+            # A step without a policy was not searched for NaNs, so the good one may be older.
+            if step.retention:
+                break
         return [
             step.number
             for step in ([] if self.keep is None else reversed(steps[self.keep :]))

@@ -284,6 +284,18 @@ def test_orbax_is_imported_only_on_request():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_steps_of_orbax_stay_until_one_of_ours_has_no_nan(path):
+    good, bad = {"w": np.ones(2)}, {"w": np.full(2, np.nan)}
+    with ocp.CheckpointManager(path) as theirs:
+        theirs.save(1, args=ocp.args.StandardSave(good))
+        theirs.save(2, args=ocp.args.StandardSave(bad))
+    ours = checkpoint.Manager(path, keep=1)
+    ours.save(3, bad)
+    assert ours.steps() == [1, 2, 3]
+    ours.save(4, good)
+    assert ours.steps() == [4]
+
+
 def test_the_best_step_of_orbax_is_never_deleted(path):
     options = ocp.CheckpointManagerOptions(best_fn=lambda m: m["loss"], best_mode="min")
     with ocp.CheckpointManager(path, options=options) as theirs:
