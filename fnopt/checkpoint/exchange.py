@@ -248,7 +248,9 @@ def _failure(error: BaseException) -> dict[str, Any]:
     kind = next((kind.__name__ for kind in type(error).__mro__ if kind in _KINDS.values()), None)
     if isinstance(error, OSError):
         return {"raise": kind, "args": [error.errno, f"{origin}{error.strerror or error}"]}
-    text = f"{origin}{error}" if kind else f"Process {rank} was stopped by {error!r}."
+    # An interrupt just after a context manager's `yield` reaches that generator as `GeneratorExit`.
+    cause = "an interrupt" if isinstance(error, GeneratorExit) else repr(error)
+    text = f"{origin}{error}" if kind else f"Process {rank} was stopped by {cause}."
     return {"raise": kind or "ValueError", "args": [text]}
 
 

@@ -177,3 +177,8 @@ def test_ctrl_c_ends_a_wait_and_later_saves_work(tmp_path):
     assert "Process 0 was stopped by KeyboardInterrupt" in str(late)
     for name in ("elsewhere", "alone"):
         assert checkpoint.load(tmp_path / name) == {"rank0": 0, "rank1": 1}
+
+
+def test_a_closed_generator_is_reported_as_an_interrupt():
+    with pytest.raises(ValueError, match="Process 0 was stopped by an interrupt"):
+        exchange._result(exchange._failure(GeneratorExit()))
