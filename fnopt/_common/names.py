@@ -1,7 +1,8 @@
-"""Converts between a pytree and a dict keyed by dotted names."""
+"""Gives a pytree's leaves dotted names, and selects leaves by a glob or a predicate."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -11,6 +12,7 @@ PyTree: TypeAlias = Any
 Path: TypeAlias = tree_util.KeyPath
 Key: TypeAlias = tuple[str, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
+Pattern: TypeAlias = str | Callable[[str, Any], bool]
 T = TypeVar("T")
 
 _BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
@@ -132,3 +134,30 @@ def listing(names: Iterable[Any], most: int = 10) -> str:
     quoted = sorted(map(repr, names))
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def check_pattern(pattern: Pattern) -> Pattern:
+    """Refuses an NNX filter. It can be called as a predicate can, but would select wrongly."""
+    kind = pattern if isinstance(pattern, type) else type(pattern)
+    if any(base.__module__.startswith("flax.nnx") for base in kind.__mro__):
+        raise TypeError(
+            f"{pattern!r} is a filter of NNX, but fnopt selects parameters by name. To train only "
+            "some Variables, pass the filter as wrt= to fnopt.flax.Optimizer, or to nnx.state."
+        )
+    return pattern
+
+
+def matches(pattern: Pattern, name: str, leaf: Any) -> bool:
+    """Whether a predicate accepts the leaf, or a glob its name. `*` crosses dots."""
+    if callable(pattern):
+        return bool(pattern(name, leaf))
+    # A name such as "w[0]" is also a glob, and one that would not match it.
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def select(pattern: Pattern, leaves: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the leaves that `pattern` matches."""
+    if isinstance(pattern, str) and set(pattern).isdisjoint("*?["):
+        return [pattern] if pattern in leaves else []  # A long list of names stays linear.
+    check_pattern(pattern)
+    return [name for name, leaf in leaves.items() if matches(pattern, name, leaf)]

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from fnopt._common.errors import naming, warn
-from fnopt._common.names import PyTree
-from fnopt._common.patterns import Pattern
+from fnopt._common.names import Pattern, PyTree
 from fnopt._common.tiling import slices, whole
 from fnopt._common.transfers import to_host
 from fnopt._storage import PathLike, locate

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt._common.coverage import coverage_faults
 from fnopt._common.errors import raise_all
 from fnopt._common.paths import LeafPath, is_empty
 from fnopt._common.tables import Table
-from fnopt._common.tiling import Chunk, Shape
+from fnopt._common.tiling import Chunk, Shape, coverage_faults
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

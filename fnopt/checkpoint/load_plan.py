@@ -11,10 +11,9 @@ import numpy as np
 
 from fnopt._common import optimizer_state
 from fnopt._common.errors import raise_all
-from fnopt._common.names import PyTree, index, listing
+from fnopt._common.names import Pattern, PyTree, index, listing, select
 from fnopt._common.optimizer_state import vector_names
 from fnopt._common.paths import LeafPath, is_empty, name_of, nest
-from fnopt._common.patterns import Pattern, select
 from fnopt.checkpoint import stateful
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
 from fnopt.checkpoint.leaves import AS_SAVED, Target, is_value, mismatch, natural_target, target_of

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from fnopt._common.names import listing
-from fnopt._common.patterns import select
+from fnopt._common.names import listing, select
 from fnopt.optim._chained import Chained
 from fnopt.optim._optax import Optax, has_learning_rate, is_transformation
 from fnopt.optim._optimizer import Optimizer

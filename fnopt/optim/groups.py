@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fnopt._common.names import listing
-from fnopt._common.patterns import Pattern, check_pattern, select
+from fnopt._common.names import Pattern, check_pattern, listing, select
 from fnopt.optim.hyperparameters import Values, checked, flag
 from fnopt.optim.rules import HYPERPARAMETERS
 

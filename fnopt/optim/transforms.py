@@ -10,8 +10,7 @@ from jax import Array
 
 import fnopt
 from fnopt._common.errors import warn
-from fnopt._common.names import PyTree, flatten
-from fnopt._common.patterns import Pattern
+from fnopt._common.names import Pattern, PyTree, flatten
 from fnopt.optim._chained import Chained
 from fnopt.optim._drift import changed_settings, check_nothing_dropped
 from fnopt.optim._optax import Optax, is_transformation

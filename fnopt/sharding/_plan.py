@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from rich.filesize import decimal
 
-from fnopt._common.names import Key, PyTree, listing, name_difference
-from fnopt._common.patterns import matches
+from fnopt._common.names import Key, PyTree, listing, matches, name_difference
 from fnopt._common.tables import Table
 from fnopt.sharding import _model, _placement
 from fnopt.sharding._model import Shaped

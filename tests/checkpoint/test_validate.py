@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from fnopt._common import coverage
+from fnopt._common import tiling
 from fnopt.checkpoint import ArrayMetadata, Chunk, validate
 from tests.checkpoint.helpers import grid, random_layout
 
@@ -76,8 +76,8 @@ def test_one_fault_among_16384_chunks(shape, size):
 
 def test_ragged_chunks_take_near_linear_work(monkeypatch):
     # A staircase has as many edges as chunks on both axes, so one grid would be quadratic.
-    cells, depth = [], coverage._depth
-    monkeypatch.setattr(coverage, "_depth", lambda *a: cells.append((d := depth(*a)).size) or d)
+    cells, depth = [], tiling._depth
+    monkeypatch.setattr(tiling, "_depth", lambda *a: cells.append((d := depth(*a)).size) or d)
 
     def work(n):
         cells.clear()

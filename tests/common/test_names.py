@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from flax.core import freeze
 
-from fnopt._common.patterns import select
+from fnopt._common.names import select
 from fnopt.tree import flatten, unflatten
 
 

@@ -16,12 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from fnopt._common.coverage import coverage_faults
 from fnopt._common.errors import decoding
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.paths import MAX_DEPTH, Level, nest
-from fnopt._common.tiling import Chunk, intersect, slices
+from fnopt._common.tiling import Chunk, coverage_faults, intersect, slices
 from fnopt.interop.formats import _files, _pickle, _torch
 from fnopt.interop.formats._files import Span, checked_sizes, open_inside
 from fnopt.interop.formats._pickle import SAFE_MAKERS, Call, Placeholder, build

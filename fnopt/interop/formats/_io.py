@@ -19,8 +19,7 @@ import numpy as np
 
 from fnopt._common.errors import decoding, naming, warn
 from fnopt._common.lazy import LazyArray
-from fnopt._common.names import listing
-from fnopt._common.patterns import Pattern
+from fnopt._common.names import Pattern, listing
 from fnopt._common.tiling import Chunk, from_slices, intersect, slices, whole
 from fnopt._common.transfers import summed_over_processes, to_host
 from fnopt._storage import Kind, PathLike, on_disk

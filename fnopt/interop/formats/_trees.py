@@ -15,9 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnopt._common.names import listing, name_of, walk
+from fnopt._common.names import Pattern, listing, matches, name_of, walk
 from fnopt._common.paths import MAX_DEPTH
-from fnopt._common.patterns import Pattern, matches
 from fnopt.interop.formats._pickle import Placeholder
 
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 
 from fnopt._common.errors import naming
 from fnopt._common.lazy import LazyArray
-from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
-from fnopt._common.patterns import matches
+from fnopt._common.names import PyTree, flatten, listing, map_named, matches, name_difference
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.interop.formats import flatten_optimizer, is_flattened, nest_optimizer

@@ -12,8 +12,7 @@ from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from fnopt._common.errors import naming
-from fnopt._common.names import listing
-from fnopt._common.patterns import Pattern, matches, select
+from fnopt._common.names import Pattern, listing, matches, select
 from fnopt._common.tiling import Shape
 from fnopt.interop.mapping._hints import FLAX_WEIGHTS, no_match_error
 from fnopt.interop.mapping._links import Join, Link, Operation, Reshape, Split, Transpose

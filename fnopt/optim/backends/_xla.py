@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fnopt._common.transfers import fetched, is_offloaded, returned
 from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, on_mesh_of, step_leaf
-from fnopt.optim.backends._matrices import step_matrices
-from fnopt.optim.backends._offload import in_waves
+from fnopt.optim.backends._matrices import owner_count, step_matrices
 from fnopt.optim.encoding import compute_dtype
-from fnopt.optim.rules import MatrixRule
+from fnopt.optim.rules import MatrixRule, Moments, Rule
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
@@ -47,7 +47,7 @@ def step(
             return step_matrices(kind, kind.rule, groups, table, by_row, wave)
         return [step_leaf(kind, *by_row[i], *leaf) for i, leaf in wave.items()]
 
-    return in_waves(kind.rule, step_wave, leaves)
+    return _in_waves(kind.rule, step_wave, leaves)
 
 
 def _isolated(columns: list[Array]) -> Callable[[list[int]], Reader]:
@@ -95,3 +95,59 @@ def squares(_platform: str | None, factor: Array, grads: list[Array]) -> Array:
         g *= on_mesh_of(g, factor.astype(g.dtype))
         sums.append(jnp.sum((g * g.conj()).real).astype(factor.dtype))
     return jnp.stack([on_mesh_of(sums[0], one) for one in sums])
+
+
+def _in_waves(
+    rule: Rule, step: Callable[[Mapping[int, Leaf]], Stepped], leaves: Sequence[Leaf]
+) -> Stepped:
+    """Steps `leaves`, a run of rows at a time, and puts each moment back where it came from.
+
+    Offloaded moments visit the device in waves. Left to itself, XLA would fetch many before it has
+    sent the first one back, so a barrier holds each wave until the one before it is on the host.
+    If none is offloaded, all are one wave.
+    """
+    sizes = [sum(m.size * m.dtype.itemsize for m in leaf[2] if is_offloaded(m)) for leaf in leaves]
+    # XLA holds a wave twice, as input and as output. Waves of 0.75 times the largest leaf then need
+    # no more memory than that leaf does. Muon needs one matrix for each device in a wave.
+    share = 0.75 if rule.elementwise else owner_count(jax.typeof(leaves[0][1]).sharding.mesh)
+    results: list[Array] = []
+    new_moments: list[Moments] = []
+    last = 0
+    for rows in _waves(sizes, share * max(sizes)):
+        old = [leaves[i][2] for i in rows]
+        if results and rule.elementwise:
+            # An update must stay free to fuse with the caller's `apply_updates`.
+            old, new_moments[last:] = lax.optimization_barrier((old, new_moments[last:]))
+        elif results:
+            old, new_moments[last:], results[last:] = lax.optimization_barrier(
+                (old, new_moments[last:], results[last:])
+            )
+        last = len(new_moments)
+        on_device = [_staged(*old)] if len(rows) == 1 and sizes[rows[0]] else fetched(old)
+        wave = {i: (*leaves[i][:2], moments) for i, moments in zip(rows, on_device, strict=True)}
+        arrays, new = zip(*step(wave), strict=True)
+        results += arrays
+        new_moments += returned(list(new), like=old)
+    return list(zip(results, new_moments, strict=True))
+
+
+def _waves(sizes: Sequence[int], most: float) -> Iterator[range]:
+    """Runs of rows whose sizes add up to `most` at most. A larger one goes alone."""
+    start = total = 0
+    for i, size in enumerate(sizes):
+        if total and total + size > most:
+            yield range(start, i)
+            start, total = i, 0
+        total += size
+    yield range(start, len(sizes))
+
+
+def _staged(moments: Moments) -> Moments:
+    """Fetches one leaf's moments so that the step can overwrite the first of them in place.
+
+    XLA never overwrites the result of a transfer, but does that of a kernel, such as a negation.
+    """
+    if len(moments) == 1:
+        return fetched(moments)
+    negated, rest = lax.optimization_barrier((-fetched(moments[0]), moments[1:]))
+    return -negated, *fetched(rest)
