@@ -8,9 +8,10 @@ import time
 import jax
 import transformers
 
-from benchmarks import distilgpt2, gpt2_jax
+from benchmarks import distilgpt2
 from benchmarks.measuring import peak_mib
 from fnopt import interop
+from tests.interop import gpt2_jax
 
 
 def main():
