@@ -40,12 +40,25 @@ class AtLine:
 
 @contextlib.contextmanager
 def sigint_after(seconds, number=signal.SIGINT):
-    """Sends this process a real signal that acts as SIGINT does, and waits until it is sent."""
+    """Sends this process a real signal that acts as SIGINT does, and waits until it is sent.
+
+    Python drops an exception that lands in a finalizer, or in JAX's garbage collection callback.
+    The code in the block never sees that interrupt, so it is raised again after the block.
+    """
     # A shell starts a background job with the signal ignored.
     signal.signal(number, signal.default_int_handler)
     timer = threading.Timer(seconds, os.kill, (os.getpid(), number))
+    dropped, report = [], sys.unraisablehook
+    sys.unraisablehook = dropped.append
     try:
         timer.start()
         yield
     finally:
-        timer.join()
+        try:
+            timer.join()
+        finally:
+            sys.unraisablehook = report
+    for error in dropped:
+        if error.exc_type is KeyboardInterrupt:
+            raise KeyboardInterrupt
+        report(error)
