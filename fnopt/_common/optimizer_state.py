@@ -111,3 +111,20 @@ def mirrors(state: PyTree, params: Collection[str]) -> dict[str, tuple[str | Non
         depth = next((n for n in range(len(key) + 1) if key[:n] not in not_mirrors), None)
         found[name] = (None, key) if depth is None else (".".join(key[depth:]), key[:depth])
     return found
+
+
+def is_optax_adam(node: object) -> bool:
+    """Whether `node` is the state of optax's Adam. AdaBelief's has the same fields."""
+    return type(node).__name__ == "ScaleByAdamState"
+
+
+def optax_parts(state: PyTree) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """Divides an optax state into Adam's states, the other counts, and the names of the rest.
+
+    The values that `inject_hyperparams` keeps are settings and not state, so they are left out.
+    """
+    nodes = {name: node for name, (_, node) in index(state, is_optax_adam).items()}
+    adams = {name: node for name, node in nodes.items() if is_optax_adam(node)}
+    counts = {name: node for name, node in nodes.items() if name.split(".")[-1] == "count"}
+    others = nodes.keys() - adams.keys() - counts.keys()
+    return list(adams.values()), counts, [n for n in others if "hyperparams" not in n.split(".")]
