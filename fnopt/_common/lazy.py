@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fnopt._common.tiling import Chunk, Shape, whole
+from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +19,18 @@ class LazyArray:
 
     `fill(chunk, out)` assigns the chunk's values to `out`, which may have any strides. So
     arrays that are made of others need no memory besides the result.
+
+    `checks` has a function for each checksummed record that holds some of the values. It raises
+    if the record is damaged. `read` does not call them, since a record may be far larger than
+    the chunk: call `verify` after reading an array in parts.
     """
 
     shape: Shape
     dtype: np.dtype
     fill: Callable[[Chunk, np.ndarray], None] = dataclasses.field(repr=False)
+    checks: tuple[Callable[[], None], ...] = dataclasses.field(
+        default=(), compare=False, repr=False
+    )
 
     @property
     def ndim(self) -> int:
@@ -37,5 +47,34 @@ class LazyArray:
             self.fill(chunk, out)
         return out
 
+    def fill_overlap(self, offsets: Shape, chunk: Chunk, out: np.ndarray) -> None:
+        """Fills its own part of `chunk` in a larger array, within which it starts at `offsets`."""
+        part = intersect(Chunk(offsets, self.shape), chunk)
+        if all(size > 0 for size in part.sizes):
+            within = tuple(map(operator.sub, part.offsets, offsets))
+            self.fill(Chunk(within, part.sizes), out[slices(part, chunk)])
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return self.read(whole(self.shape))
+        values = self.read(whole(self.shape))
+        verify([self])
+        return values
+
+
+def checks_of(arrays: Iterable[Any]) -> tuple[Callable[[], None], ...]:
+    """Returns the checks of all the lazy ones among `arrays`, each once."""
+    return tuple(dict.fromkeys(check for x in arrays for check in getattr(x, "checks", ())))
+
+
+def verify(arrays: Iterable[Any], loaded: Iterable[jax.Array] = ()) -> None:
+    """Checks each record behind `arrays` that has not been read whole, in bounded memory.
+
+    If the arrays that were `loaded` from them span several processes, all of those make this call,
+    and each takes a share of the records. Otherwise every process would read everything.
+    """
+    checks, shardings = checks_of(arrays), {x.sharding for x in loaded}
+    if not all(sharding.is_fully_addressable for sharding in shardings):
+        holders = {device.process_index for x in shardings for device in x.device_set}
+        processes = sorted(holders | {jax.process_index()})
+        checks = checks[processes.index(jax.process_index()) :: len(processes)]
+    for check in checks:
+        check()

@@ -46,6 +46,13 @@ def sample():
     }
 
 
+def flip_a_bit(file, values):
+    """Damages the first place in `file` that holds `values`."""
+    data = bytearray(file.read_bytes())
+    data[data.index(values.tobytes())] ^= 1
+    file.write_bytes(data)
+
+
 def record_reads(monkeypatch):
     """Returns a list that gets the size of each read from a PyTorch file."""
     sizes = []

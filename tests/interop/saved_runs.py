@@ -52,6 +52,10 @@ def trainer_run(folder, saved=None, weights=WEIGHTS, skipped=0, **arguments):
         "optim": "adamw_torch",
         "learning_rate": 1.0,
         "max_grad_norm": 1.0,
+        "weight_decay": 0.1,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
+        "adam_epsilon": 1e-8,
     } | arguments
     for enum in ("lr_scheduler_type", "optim"):
         fields[enum] = Call("transformers.Enum", (fields[enum],))

@@ -18,11 +18,12 @@ from fnopt import interop
 from fnopt._common.tiling import Chunk, slices, whole
 from fnopt.cli import main
 from fnopt.interop import formats
+from fnopt.interop.formats import _files
 from fnopt.interop.runs import _quantized, open_runs
 from fnopt.interop.runs._record import Source
 from tests.helpers import make_mesh
 from tests.interop import decoder, large_runs
-from tests.interop.helpers import assert_same, record_reads
+from tests.interop.helpers import assert_same, flip_a_bit, record_reads
 from tests.interop.large_runs import FSDP
 from tests.interop.saved_runs import GROUPS, WEIGHTS, optimizer
 
@@ -211,7 +212,7 @@ def test_a_shard_of_a_zero_run_reads_only_its_share(tmp_path, monkeypatch, stage
     masters = large_runs.write_zero(tmp_path, shapes, 3, stage)
     run, sharding = interop.read_run(tmp_path), jax.NamedSharding(make_mesh(x=4), jax.P(*spec))
     like = {name: jax.ShapeDtypeStruct(s, "f4", sharding=sharding) for name, s in shapes.items()}
-    run.resume(like, lr=0.1)  # So that what JAX compiles is not counted.
+    run.resume(like, lr=0.1)  # So that neither what JAX compiles nor the checksums are counted.
     sizes = record_reads(monkeypatch)
     tracemalloc.start()
     params, _, state = run.resume(like, lr=0.1)
@@ -221,6 +222,41 @@ def test_a_shard_of_a_zero_run_reads_only_its_share(tmp_path, monkeypatch, stage
     assert peak - held < 2 * masters["a"].nbytes
     for tree in (params, state.exp_avg_sq):
         assert_same({name: np.asarray(x) for name, x in tree.items()}, masters)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_flipped_bit_in_a_zero_buffer_is_found(tmp_path, stage):
+    # Padding ends the last rank's buffer, so no parameter reads that buffer to its end.
+    masters = large_runs.write_zero(tmp_path, {"a": (5, 7), "b": (9,)}, 3, stage)
+    flip_a_bit(next(tmp_path.glob("*/zero_pp_rank_2_*_optim_states.pt")), masters["b"][-1])
+    with pytest.raises(ValueError, match="rank_2.*fails its checksum"):
+        interop.read_run(tmp_path).resume(lr=0.1)
+    with pytest.raises(ValueError, match="rank_2.*fails its checksum"):
+        np.asarray(interop.read_run(tmp_path).weights["b"])
+
+
+def test_a_buffer_is_verified_once_and_a_block_at_a_time(tmp_path, monkeypatch):
+    masters = large_runs.write_zero(tmp_path, {"a": (64, 33), "b": (99,), "c": (7,)}, 2, 3)
+    weights, sizes = interop.read_run(tmp_path).weights, record_reads(monkeypatch)
+    monkeypatch.setattr(_files, "_BLOCK_BYTES", 512)
+    for name in reversed(masters):
+        np.asarray(weights[name])
+    assert max(sizes) <= 512
+    assert sum(sizes) < 2.01 * sum(x.nbytes for x in masters.values())
+
+
+@pytest.mark.parametrize("name", ["bnb-8bit", "torchao-4bit"])
+def test_a_flipped_bit_in_a_quantized_moment_is_found(name, unpack, monkeypatch):
+    monkeypatch.setattr(_quantized, "_TILE_ELEMENTS", 1000)  # Tiles that share their scales.
+    path, _ = unpack(name)
+    entry = formats.open_tree(path / "optimizer.pt")["state"][5]
+    if name == "bnb-8bit":
+        scales = entry["__bnb_optimizer_quant_state__"]["absmax1"]
+    else:
+        scales = entry["exp_avg"].args[-1]["scale"]
+    flip_a_bit(path / "optimizer.pt", np.asarray(scales))
+    with pytest.raises(ValueError, match="fails its checksum"):
+        read(name, path).resume()
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from fnopt import interop
 from fnopt.interop.formats import _files
 from tests import processes
-from tests.interop.helpers import assert_same
+from tests.interop.helpers import assert_same, flip_a_bit
 from tests.interop.saved_runs import GROUPS, WEIGHTS, trainer_run
 
 OPTIONS = {"layouts": {"*.weight": "linear"}, "stack": {"h.{i}.*": "*"}}
@@ -37,6 +37,12 @@ def job(folder):
     spans = [call.args[0].storage for call in fill.call_args_list if call.args[1].sizes]
     results["moments read"] = {span.start for span in spans if span.path.name == "optimizer.pt"}
 
+    # The damaged record is read by columns, and exactly one process verifies it.
+    try:
+        interop.read_run(folder / "damaged", names=GROUPS).resume(like, mapping=mapping)
+    except ValueError as error:
+        results["damage"] = str(error)
+
     full = mock.patch.object(_files, "raw_bytes", side_effect=OSError(errno.ENOSPC, "No space"))
     with full, pytest.raises(OSError, match="No space"):
         run.write(folder / "back", params, tx, state, mapping=mapping)
@@ -52,6 +58,7 @@ def job(folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     trainer_run((folder := tmp_path_factory.mktemp("job")) / "there")
+    flip_a_bit(trainer_run(folder / "damaged") / "optimizer.pt", WEIGHTS["h.1.weight"] ** 2)
     return folder, processes.run(job, 2, folder)
 
 
@@ -66,6 +73,11 @@ def test_each_process_reads_only_its_own_layers(results):
     assert first.isdisjoint(second)
 
 
+def test_the_processes_share_the_checksums(results):
+    [error] = [result["damage"] for result in results[1] if "damage" in result]
+    assert "fails its checksum" in error
+
+
 def test_the_job_writes_together(results):
     folder, own = results
     for result in own:
@@ -73,4 +85,9 @@ def test_the_job_writes_together(results):
     assert_same(interop.read(folder / "back"), WEIGHTS)
     expected = np.stack([WEIGHTS[name].T for name in GROUPS[0]])
     np.testing.assert_array_equal(interop.read(folder / "params.pt")["kernel"], expected)
-    assert sorted(path.name for path in folder.iterdir()) == ["back", "params.pt", "there"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "back",
+        "damaged",
+        "params.pt",
+        "there",
+    ]

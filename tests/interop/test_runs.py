@@ -16,7 +16,8 @@ import fnopt
 from fnopt import interop
 from fnopt.cli import main
 from fnopt.interop.runs import _order
-from tests.interop.helpers import assert_same
+from tests.helpers import make_mesh
+from tests.interop.helpers import assert_same, flip_a_bit
 from tests.interop.saved_runs import GROUPS, WEIGHTS, lightning_run, optimizer, tensors, trainer_run
 
 NO_CLIPPING = {"max_grad_norm": None}
@@ -178,6 +179,52 @@ def test_an_equal_head_is_tied_unless_its_whole_network_is_a_copy(path):
     names = list(net)[:2]
     run = interop.read_run(lightning_run(path, optimizer(net, [names]), weights), names=names)
     assert run.weights.keys() == weights.keys() - {"net.head.weight"}
+
+
+@pytest.mark.parametrize("is_sgd", [False, True])
+def test_ties_that_were_saved_as_copies_are_found_under_any_name(tmp_path, is_sgd):
+    shapes = {"tok.table": (4, 8), "cls.bias": (4,), "conv.w": (2, 3, 3), "still": (5,)}
+    trained = tensors(shapes) | {"ones": np.ones(6, "f4")}
+    copies = {f"copy{i}": x.copy() for i, x in enumerate(trained.values())}
+    saved = optimizer(trained, [trained], param_names=list(trained))
+    saved["state"][3]["exp_avg"] = np.zeros(5, "f4")  # It may still equal its initial copy.
+    if is_sgd:
+        group = {"lr": 0.1, "momentum": 0, "dampening": 0, "weight_decay": 0, "nesterov": False}
+        saved = {"state": {}, "param_groups": [group | {"params": list(trained)}]}
+    others = {"cls.original_module.bias": trained["cls.bias"].copy(), "b": trained["cls.bias"] + 1}
+    interop.write(tmp_path, {"model": trained | copies | others, "optimizer": saved}, "dcp")
+    kept = interop.read_run(tmp_path).weights.keys() - trained.keys()
+    assert kept == {*others, "copy4", *["copy3"] * (not is_sgd)}
+
+
+def test_a_module_that_dcp_saved_twice_is_tied_only_if_the_model_says_so(tmp_path):
+    torch = pytest.importorskip("torch")
+    first = {"0.weight": WEIGHTS["h.0.weight"], "0.bias": WEIGHTS["h.0.bias"]}
+    weights = first | {name.replace("0", "1"): x for name, x in first.items()}
+    saved = optimizer(first, [first], param_names=list(first))
+    interop.write(tmp_path, {"model": weights, "optimizer": saved}, "dcp")
+    with pytest.raises(ValueError, match="'1.weight' equals '0.weight'.*Pass model="):
+        interop.read_run(tmp_path)
+    layer, other = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
+    for second, expected in ((layer, first), (other, weights)):
+        run = interop.read_run(tmp_path, model=torch.nn.Sequential(layer, second))
+        assert run.weights.keys() == expected.keys()
+
+
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+@pytest.mark.parametrize("damaged", ["weight", "moment"])
+def test_a_flipped_bit_is_found_in_what_is_read_by_columns(path, format, damaged):
+    saved = optimizer(param_names=GROUPS[0])
+    saved["param_groups"][1]["param_names"] = GROUPS[1]
+    interop.write(path, {"model": WEIGHTS, "optimizer": saved}, format)
+    values = WEIGHTS["h.1.weight"] ** (2 if damaged == "moment" else 1)
+    flip_a_bit(path if format == "torch" else path / "__0_0.distcp", values)
+    mesh = make_mesh(x=2)
+    columns = {
+        n: jax.NamedSharding(mesh, jax.P(*[None, "x"][-x.ndim :])) for n, x in WEIGHTS.items()
+    }
+    with pytest.raises(ValueError, match=f"{path}.*fails its checksum"):
+        interop.read_run(path).resume(jax.device_put(WEIGHTS, columns), lr=0.1, **NO_CLIPPING)
 
 
 def test_lightnings_order_passes_over_buffers(path):
@@ -436,19 +483,38 @@ def test_older_versions(path, tmp_path):
     saved = optimizer(lr=2 / 3, initial_lr=1.0)
     for group in saved["param_groups"]:
         del group["decoupled_weight_decay"]
+    saved["param_groups"][1]["weight_decay"] = 0.0
     folder = trainer_run(
         tmp_path / "run", saved, warmup_steps=0, warmup_ratio=0.25, max_grad_norm=0
     )
     _, tx, state = interop.read_run(folder, names=GROUPS).resume()
     assert (rates(tx, state, 1), "max_grad_norm" in repr(tx)) == ([0.2], False)
-    custom = saved | {"param_groups": [saved["param_groups"][0] | {"params": [0, 1, 2, 3]}]}
-    run = interop.read_run(trainer_run(tmp_path / "custom", custom), names=GROUPS[0] + GROUPS[1])
-    with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
-        run.resume(lr=0.5)
+    # Trainer would not have made these optimizers, so `optim` says nothing about them.
+    merged = saved | {"param_groups": [saved["param_groups"][0] | {"params": [0, 1, 2, 3]}]}
+    cases = [(merged, {}), (saved, {"weight_decay": 0.0}), (saved, {"adam_beta2": 0.95})]
+    for i, (custom, arguments) in enumerate(cases):
+        folder = trainer_run(tmp_path / str(i), custom, **arguments)
+        with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
+            interop.read_run(folder, names=GROUPS[0] + GROUPS[1]).resume(lr=0.5)
     run = interop.read_run(lightning_run(path, saved))
     with pytest.raises(ValueError, match="Pass decoupled_weight_decay=True"):
         run.resume(lr=0.5, **NO_CLIPPING)
     assert "adamw" in repr(run.resume(lr=0.5, decoupled_weight_decay=True, **NO_CLIPPING)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"), [("adam", ("maximize", "foreach")), ("adamw", ("foreach", "maximize"))]
+)
+def test_older_pytorch_shows_its_algorithm_in_the_order_of_keys(path, tmp_path, name, keys):
+    saved = optimizer()
+    for group, decay in zip(saved["param_groups"], (0.1, 0.0), strict=True):
+        params, _ = group.pop("params"), group.pop("decoupled_weight_decay")
+        del group["amsgrad"]
+        group |= dict.fromkeys(("amsgrad", *keys, "capturable"), False)
+        group |= {"weight_decay": decay, "params": params}
+    for place in (trainer_run(tmp_path / "run", saved), lightning_run(path, saved)):
+        _, tx, _ = interop.read_run(place, names=GROUPS).resume(lr=0.5, **NO_CLIPPING)
+        assert repr(tx).startswith(f"{name}(")
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

@@ -8,7 +8,6 @@ import collections
 import functools
 import itertools
 import math
-import operator
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from fnopt._common.errors import decoding
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, verify
 from fnopt._common.names import listing
 from fnopt._common.paths import MAX_DEPTH, Level, nest
-from fnopt._common.tiling import Chunk, coverage_faults, intersect, slices
+from fnopt._common.tiling import Chunk, coverage_faults, intersect
 from fnopt.interop.formats import _files, _pickle, _torch
 from fnopt.interop.formats._files import Span, checked_sizes, open_inside
 from fnopt.interop.formats._pickle import SAFE_MAKERS, Call, Placeholder, build
@@ -92,31 +91,36 @@ def _tensor(name: str, fields: dict[str, Any], spans: dict[tuple[str, Any], Span
     properties = fields["properties"].state
     dtype = _files.dtype_from_torch(properties["dtype" if isinstance(properties, dict) else 0])
     shape = _files.checked_shape(fields["size"], dtype)
-    states = (chunk.state for chunk in fields["chunks"])
-    boxes = [
-        Chunk(checked_sizes(state["offsets"]), checked_sizes(state["sizes"])) for state in states
-    ]
-    chunks = [(box, spans[name, box.offsets]) for box in dict.fromkeys(boxes) if all(box.sizes)]
-    if faults := coverage_faults(shape, [box for box, _ in chunks]):
+    places = ((chunk.state["offsets"], chunk.state["sizes"]) for chunk in fields["chunks"])
+    listed = dict.fromkeys(Chunk(*map(checked_sizes, place)) for place in places)
+    boxes = [box for box in listed if all(box.sizes)]
+    if faults := coverage_faults(shape, boxes):
         raise ValueError(f"It {faults[0]}.")
-    overheads = [span.size - math.prod(box.sizes) * dtype.itemsize for box, span in chunks]
+    overheads = [spans[name, x.offsets].size - math.prod(x.sizes) * dtype.itemsize for x in boxes]
     if min(overheads, default=0) < 0:
         raise ValueError("It is damaged: a chunk is larger than the bytes that hold it.")
     if 0 in overheads:  # A `torch.save` file has a header, so this chunk is not one.
         raise ValueError("It was saved with `SerializationFormat.SAFETENSORS`. Use the default.")
 
-    def fill(wanted: Chunk, out: np.ndarray) -> None:
-        for box, span in chunks:
-            part = intersect(box, wanted)
-            if min(part.sizes, default=1) > 0:
-                with decoding(f"Cannot read {name!r} from {span.path}"):
-                    saved = _torch.load(span)
-                    if (saved.shape, saved.dtype) != (box.sizes, dtype):
-                        raise ValueError(f"A chunk is not the tensor that {METADATA} lists.")
-                offsets = tuple(map(operator.sub, part.offsets, box.offsets))
-                saved.fill(Chunk(offsets, part.sizes), out[slices(part, wanted)])
+    @functools.cache
+    def opened(box: Chunk) -> LazyArray:
+        span = spans[name, box.offsets]
+        with decoding(f"Cannot read {name!r} from {span.path}"):
+            saved = _torch.load(span)
+            if (saved.shape, saved.dtype) != (box.sizes, dtype):
+                raise ValueError(f"A chunk is not the tensor that {METADATA} lists.")
+        return saved
 
-    return LazyArray(shape, dtype, fill)
+    def fill(wanted: Chunk, out: np.ndarray) -> None:
+        for box in boxes:
+            # Most chunks are other processes', and their files are never opened.
+            if min(intersect(box, wanted).sizes, default=1) > 0:
+                opened(box).fill_overlap(box.offsets, wanted, out)
+
+    def check(box: Chunk) -> None:
+        verify([opened(box)])
+
+    return LazyArray(shape, dtype, fill, tuple(functools.partial(check, box) for box in boxes))
 
 
 def _nested(values: dict[str, Any], paths: dict[str, tuple[Any, ...]]) -> Any:

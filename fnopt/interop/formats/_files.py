@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fnopt._common.errors import decoding, warn
+from fnopt._common.errors import decoding, naming, warn
 from fnopt._common.lazy import LazyArray
 from fnopt._common.tiling import Chunk, Shape, slices, whole
 from fnopt._common.transfers import to_host
@@ -67,19 +67,38 @@ PACKED_DTYPES = {
 
 
 class Checksum:
-    """The CRC-32 of a zip's record. It is verified whenever reads cover the record in order."""
+    """The CRC-32 of a zip's record. Reads that cover the record in order verify it as they go."""
 
-    def __init__(self, name: str, start: int, size: int, expected: int) -> None:
-        self._name, self._start, self._end, self._expected = name, start, start + size, expected
-        self._progress = start, 0  # One tuple, so that threads never see half of an update.
+    def __init__(self, name: str, record: "Span", expected: int) -> None:
+        self._name, self._record, self._expected = name, record, expected
+        # How far the record has been read, and the CRC so far. They are one tuple, so that
+        # threads never see half of an update.
+        self._progress = 0, 0
+        self._is_verified = False
 
     def update(self, start: int, data: Any) -> None:
         """Takes note of the bytes that were read at the file's offset `start`."""
-        position, crc = (start, 0) if start == self._start else self._progress
-        if start == position:
+        offset = start - self._record.start
+        position, crc = self._progress if offset else (0, 0)
+        if offset == position:
             self._progress = position, crc = position + len(data), zlib.crc32(data, crc)
-            if position == self._end and crc != self._expected:
-                raise ValueError(f"It is damaged: the record {self._name!r} fails its checksum.")
+            if position == self._record.size:
+                self._accept(crc)
+
+    def verify(self) -> None:
+        """Reads whatever is still needed to verify the record, a block at a time."""
+        if not self._is_verified:
+            (position, crc), record = self._progress, self._record
+            with naming(f"Cannot read {record.path}"):
+                for start in range(position, record.size, _BLOCK_BYTES):
+                    block = record.part(start, min(_BLOCK_BYTES, record.size - start))
+                    crc = zlib.crc32(block.read().data, crc)
+                self._accept(crc)
+
+    def _accept(self, crc: int) -> None:
+        if crc != self._expected:
+            raise ValueError(f"It is damaged: the record {self._name!r} fails its checksum.")
+        self._is_verified = True
 
 
 class Span(NamedTuple):

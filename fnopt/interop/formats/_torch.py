@@ -64,7 +64,7 @@ def _open_zip(file: Span) -> tuple[Span, Callable[[str], Span]]:
         skipped = header.size + sum(_LOCAL_HEADER.unpack(header.head(header.size)))
         record = file.part(info.header_offset + skipped, info.file_size)
         # PyTorch stores 0 when it is told to compute no checksums.
-        checksum = Checksum(name, record.start, record.size, info.CRC) if info.CRC else None
+        checksum = Checksum(name, record, info.CRC) if info.CRC else None
         return record._replace(checksum=checksum)
 
     if "byteorder" in records and locate("byteorder").head(8) != b"little":
@@ -205,7 +205,9 @@ def _rebuild_call(array: Any, key: str) -> Placeholder:
 def _tensor(args: Any, dtype: np.dtype, flags: Any = None) -> LazyArray:
     storage, offset, shape, strides = args[:4]
     pending = tuple(_FLAGS[flag] for flag, is_set in (flags or {}).items() if is_set)
-    return strided(storage.fill.storage, dtype, offset, shape, strides, pending)
+    span = storage.fill.storage
+    tensor = strided(span, dtype, offset, shape, strides, pending)
+    return dataclasses.replace(tensor, checks=(span.checksum.verify,) if span.checksum else ())
 
 
 def _untyped(call: Any) -> Any:

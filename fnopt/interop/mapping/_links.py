@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
 from fnopt._common.transfers import to_host
 from fnopt.interop.mapping._values import Offset, Padding, Reorder, Scale
@@ -314,7 +314,8 @@ def _combine(sources: Sequence[tuple[LazyArray, Sequence[Operation]]], method: s
             part.fill(chunk, out)
 
     dtype = functools.reduce(jnp.promote_types, {part.dtype for part in parts})
-    return _apply(LazyArray(parts[0].shape, dtype, fill), shared[::-1], method)
+    result = _apply(LazyArray(parts[0].shape, dtype, fill), shared[::-1], method)
+    return replace(result, checks=checks_of(x for x, _ in sources))
 
 
 def _apply(x: LazyArray, operations: Sequence[Operation], method: str) -> LazyArray:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fnopt._common.errors import naming
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, verify
 from fnopt._common.names import PyTree, flatten, listing, map_named, matches, name_difference
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
 from fnopt._common.transfers import to_device_like, to_host
@@ -139,13 +139,15 @@ class ParamMap:
             if not _equal(sources.setdefault(first_name.setdefault(parts, name), tensor), tensor):
                 raise ValueError(f"{name!r} differs from the weight that tied= ties it to.")
         self._check_no_lost_tie(sources)
-        for name, links in _links.by_param({name: self._links[name] for name in sources}).items():
+        by_param = _links.by_param({name: self._links[name] for name in sources})
+        for name, links in by_param.items():
             with naming(repr(name)):
                 old = params[name]
                 if old.shape != (shape := next(iter(links)).jax_shape):
                     raise ValueError(f"Its shape is {old.shape}, but the map was made for {shape}.")
                 cast = {x: _cast_exactly(sources[key], old.dtype) for x, key in links.items()}
                 params[name] = to_device_like(_links.build_param(cast), old)
+        verify(sources.values(), map(params.__getitem__, by_param))
         return map_named(lambda name, _: params[name], like)
 
     def params_to_torch(

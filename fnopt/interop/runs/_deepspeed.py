@@ -7,16 +7,15 @@ may be a 16-bit copy. Each parameter becomes a lazy array over the ranks' parts 
 
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.names import listing
-from fnopt._common.tiling import Chunk, Shape, intersect, slices
+from fnopt._common.tiling import Chunk, Shape
 from fnopt.interop.formats import is_array, open_part, reshaped, row_major
 from fnopt.interop.runs import _loop, _record, _schedules
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, Source, StateDict
@@ -205,13 +204,11 @@ def _parameter(
         for rank in range(low // share, high // share + 1):
             start = max(rank * share - first, 0)
             for box in _boxes(shape, start, min((rank + 1) * share - first, math.prod(shape))):
-                if min((part := intersect(box, chunk)).sizes, default=1) > 0:
-                    stored = reshaped(parts[rank], offset + (first + start) % share, box.sizes)
-                    within = tuple(map(operator.sub, part.offsets, box.offsets))
-                    stored.fill(Chunk(within, part.sizes), out[slices(part, chunk)])
+                stored = reshaped(parts[rank], offset + (first + start) % share, box.sizes)
+                stored.fill_overlap(box.offsets, chunk, out)
                 start += math.prod(box.sizes)
 
-    return LazyArray(shape, parts[0].dtype, fill)
+    return LazyArray(shape, parts[0].dtype, fill, checks_of(parts))
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Chunk]:

@@ -75,7 +75,8 @@ def read(source: Source) -> list[SavedRun]:
             text = f"The schedule is not known, since {writer}. Pass lr= or groups=."
             missing.append(Missing(text, ("lr", "groups")))
     weights = saved[_LIVE_WEIGHTS if _LIVE_WEIGHTS in saved else "state_dict"]
-    return [SavedRun("Lightning", step, weights, optimizers, writer, missing=missing)]
+    run = SavedRun("Lightning", step, weights, optimizers, writer, missing=missing)
+    return [run._replace(marks_ties=source.path.is_file())]
 
 
 def _took_every_step(optimizer: SavedOptimizer, step: int, saved: StateDict) -> bool:

@@ -92,7 +92,8 @@ def run_of(
 
     found = [Scheduler(x, clock(position(x))) for x in _record.with_numbers(schedulers)]
     optimizer = optimizer._replace(schedulers=found or optimizer.schedulers)
-    return SavedRun(framework, step or 0, weights, [optimizer], _NO_WRITER, missing=missing)
+    run = SavedRun(framework, step or 0, weights, [optimizer], _NO_WRITER, missing=missing)
+    return run._replace(marks_ties=framework == "DeepSpeed" or source.path.is_file())
 
 
 def _dicts(node: Any, name: str) -> Iterator[tuple[str, StateDict]]:

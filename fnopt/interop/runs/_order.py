@@ -6,8 +6,9 @@ order is taken from the model, and then tested against the saved values.
 
 import itertools
 import math
+import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import numpy as np
 
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
-from fnopt._common.tiling import Chunk, Shape
+from fnopt._common.tiling import Chunk, Shape, tile_shape
 from fnopt.interop.formats import is_array
 from fnopt.interop.mapping import bare
 from fnopt.interop.mapping._links import Link, build_param, build_tensors
@@ -32,7 +33,7 @@ _REMEDY = (
     "or names=, in the order in which the optimizer got the parameters."
 )
 _BATCH_NORM_BUFFERS = "running_mean", "running_var"
-_EMBEDDINGS = re.compile(r"embed|wte|shared|head|output|decoder")
+_SAMPLED_ELEMENTS = 2**14  # How much of two tensors is compared to find a tie.
 _MOST_ASSIGNMENTS_TRIED = 10**6
 # How much of the data the test of an order reads.
 _CHANNELS, _LORA_CHANNELS, _MOST_PAIRS = 64, 8, 128
@@ -260,11 +261,11 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
     """Keys the optimizers by the weights' names, given the model's names for each group."""
     ties = _record.shared_arrays(run.weights)
     in_file = {_plain_name(name, run): ties.get(name, name) for name in run.weights}
-    if model is not None:  # A safetensors file has a tied weight under any one of its names.
-        params = model.named_parameters(remove_duplicate=False)
-        ids = {_plain_name(name, run): id(param) for name, param in params}
-        by_id = {ids[name]: saved for name, saved in in_file.items() if name in ids}
-        in_file = {name: by_id[i] for name, i in ids.items() if i in by_id} | in_file
+    params = () if model is None else model.named_parameters(remove_duplicate=False)
+    ids = {_plain_name(name, run): id(param) for name, param in params}
+    # A safetensors file has a tied weight under any one of its names.
+    by_id = {ids[name]: saved for name, saved in in_file.items() if name in ids}
+    in_file = {name: by_id[i] for name, i in ids.items() if i in by_id} | in_file
     converted = _transformers.parts_in_file(model) if run.config_folder and not run.adapter else {}
 
     def parts_of(name: str) -> tuple[Link, ...]:
@@ -297,7 +298,7 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
             named_groups.append(settings | {"params": listed})
         optimizers.append(optimizer._replace(groups=named_groups, state=state))
         all_parts.append(parts)
-    ties |= _copied_embeddings(run, optimizers, ties)
+    ties |= _copied_ties(run, optimizers, ties, ids)
     return NamedRun(run, optimizers, ties, order, all_parts)
 
 
@@ -307,25 +308,50 @@ def _plain_name(name: str, run: SavedRun) -> str:
     return name.removeprefix("base_model.model.")
 
 
-def _copied_embeddings(
-    run: SavedRun, optimizers: list[SavedOptimizer], known: Mapping[str, str]
+def _copied_ties(
+    run: SavedRun, optimizers: list[SavedOptimizer], known: Collection[str], ids: Mapping[str, int]
 ) -> dict[str, str]:
-    """Finds the ties that DCP and PEFT save as two copies, of which the optimizer has one.
+    """Finds the ties that were saved as two copies, of which the optimizer has one.
 
-    Rows that training has moved equal those of another matrix only if the two are tied, or if a
-    whole network has just been copied, as a target network or a teacher is.
+    Values that training has moved equal another tensor's only if the two are tied, or if a whole
+    module has just been copied, as a target network is. `ids` tells those apart: it has the
+    identity of each parameter of the model, if there is a model.
     """
     moments, ties = _first_moments(optimizers), {}
-    listed = set(_flat(group["params"] for x in optimizers for group in x.groups))
-    tables = {n: x for n, x in run.weights.items() if np.ndim(x) == 2 and _EMBEDDINGS.search(n)}
-    for copy in sorted(tables.keys() - listed - known.keys()):
-        for name in (n for n in tables if n in moments and tables[n].shape == tables[copy].shape):
-            arrays = tables[name], tables[copy], moments[name]
-            rows, copied, moment = (_last_rows(x, _CHANNELS) for x in arrays)
-            is_equal = moment.any() and np.array_equal(rows, copied)
-            if is_equal and not _in_copied_network(copy, name, run.weights, listed):
+    groups = [group for optimizer in optimizers for group in optimizer.groups]
+    listed = set(_flat(group["params"] for group in groups))
+    plain_sgd = _flat(group["params"] for group in groups if group.get("momentum") == 0)
+    arrays = {n: x for n, x in run.weights.items() if isinstance(x, LazyArray) and x.nbytes}
+    # PEFT keeps the original of each module that it trains a copy of.
+    others = {n: x for n, x in arrays.items() if n not in listed and ".original_module." not in n}
+    shapes, trained = {x.shape for x in others.values()}, {}
+    for name in [*moments, *plain_sgd]:
+        if name in arrays and arrays[name].shape in shapes:
+            values = _last_values(arrays[name])
+            has_moved = name not in moments or _last_values(moments[name]).any()
+            if has_moved and (values != values.flat[0]).any():
+                trained[arrays[name].shape, values.tobytes()] = name
+    shapes = {shape for shape, _ in trained}
+    for copy, x in others.items():
+        name = x.shape in shapes and trained.get((x.shape, _last_values(x).tobytes()))
+        if not name or copy in known:
+            continue
+        if not _in_copied_network(copy, name, run.weights, listed):
+            ties[copy] = name
+        elif ids:
+            if ids.get(_plain_name(copy, run), 0) == ids.get(_plain_name(name, run)):
                 ties[copy] = name
+        elif not run.marks_ties:
+            raise ValueError(
+                f"{copy!r} equals {name!r}, and the files do not show whether their modules are "
+                "one or one is a copy. Pass model=, the torch module (the meta device will do)."
+            )
     return ties
+
+
+def _last_values(array: LazyArray) -> np.ndarray:
+    sizes = tile_shape(array.shape, _SAMPLED_ELEMENTS, (0,) * array.ndim)
+    return array.read(Chunk(tuple(map(operator.sub, array.shape, sizes)), sizes))
 
 
 def _in_copied_network(copy: str, name: str, weights: StateDict, trained: set[str]) -> bool:

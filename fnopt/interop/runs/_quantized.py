@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, tile_shape, tiles
 from fnopt.interop.formats import Placeholder, reshaped
 
@@ -83,4 +83,4 @@ def _dequantized(
                 found = codes.read(part)
             out[slices(part, chunk)] = values[found] * take(scales, index // block)
 
-    return LazyArray(shape, np.dtype("float32"), fill)
+    return LazyArray(shape, np.dtype("float32"), fill, checks_of([codes, scales]))

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 StateDict: TypeAlias = dict[str, Any]
 
 DECOUPLED = "decoupled_weight_decay"
+# From PyTorch 1.12 until it saved that key, only the order of a group's keys tells AdamW from Adam.
+_DECOUPLED_BY_KEYS = {
+    "amsgrad foreach maximize capturable": True,
+    "amsgrad maximize foreach capturable": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +86,7 @@ class SavedRun(NamedTuple):
     # one, `weights` has the model's own tensors in the model's order.
     config_folder: Path | None = None
     adapter: str | None = None  # The name of the PEFT adapter that `weights` are of.
+    marks_ties: bool = True  # DCP and FSDP save a tied weight as two copies instead.
 
 
 def parse_optimizer(
@@ -88,7 +94,7 @@ def parse_optimizer(
 ) -> SavedOptimizer:
     """Recognizes the algorithm behind a PyTorch optimizer's state dict.
 
-    `decoupled` is the kind of weight decay for an Adam whose groups do not record it.
+    `decoupled` is the kind of weight decay for an Adam whose groups do not show it.
     """
     # These are slow to import, and `fnopt inspect` needs them only if a path is a run.
     from fnopt.optim.rules import RULES
@@ -96,6 +102,8 @@ def parse_optimizer(
 
     saved = _quantized.decoded(saved)
     groups, state = with_numbers(saved["param_groups"]), saved["state"]
+    keys = " ".join(map(str, groups[0]))
+    decoupled = next((x for order, x in _DECOUPLED_BY_KEYS.items() if order in keys), decoupled)
     if decoupled is not None and "amsgrad" in groups[0]:
         groups = [group | {DECOUPLED: group.get(DECOUPLED, decoupled)} for group in groups]
     fields = {field for entry in state.values() for field in entry}

@@ -9,6 +9,7 @@ import jax
 
 import fnopt
 from fnopt._common.errors import decoding, naming, raise_all, warn
+from fnopt._common.lazy import verify
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
 from fnopt._storage import PathLike, on_disk
@@ -143,9 +144,11 @@ class Run:
             raise_all(list(dict.fromkeys(missing)))
         converted: Any = list(map(param_map.optimizer_from_torch, state_dicts))
         params = param_map.params_from_torch(self.weights, like)
+        moments = jax.tree.leaves([state_dict["state"] for state_dict in converted])
         settings = {key: value for key, value in settings.items() if key not in _RUN_OVERRIDES}
         converted = converted if len(converted) > 1 else converted[0]
         tx, state = fnopt.from_state_dict(converted, params, **settings)
+        verify(moments, (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)))
         self._mapping = mapping
         return params, tx, state
 

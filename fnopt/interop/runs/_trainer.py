@@ -61,13 +61,9 @@ def read(source: Source) -> list[SavedRun]:
 
 
 def _unsharded(folder: Path, step: int, arguments: StateDict) -> list[SavedRun]:
-    saved, optim = open_part(folder / _OPTIMIZER), arguments.get("optim", "")
-    # `optim` names the algorithm only if Trainer made the optimizer, which then has two groups.
-    # torchao's, whose rate is a tensor, is not Trainer's unless `optim` is a low-bit one.
-    groups = saved["param_groups"]
-    is_custom = len(groups) != 2 or (formats.is_array(groups[0]["lr"]) and "bit" not in optim)
-    decoupled = True if "adamw" in optim and not is_custom else None
-    optimizer = _record.parse_optimizer(saved, decoupled=decoupled)
+    saved = open_part(folder / _OPTIMIZER)
+    is_adamw = "adamw" in arguments.get("optim", "") and _is_trainers(saved, arguments)
+    optimizer = _record.parse_optimizer(saved, decoupled=True if is_adamw else None)
     # PEFT saves the adapter "default" in the folder itself, and each other one in a subfolder.
     places = [folder, *sorted(path.parent for path in folder.glob(f"*/{_ADAPTER_CONFIG}"))]
     runs = []
@@ -80,6 +76,17 @@ def _unsharded(folder: Path, step: int, arguments: StateDict) -> list[SavedRun]:
     if not runs:
         raise ValueError(f"It has no weights: none of {listing(_WEIGHTS)}.")
     return runs
+
+
+def _is_trainers(saved: StateDict, arguments: StateDict) -> bool:
+    """Whether Trainer's arguments would give this optimizer. Only then does `optim` name it."""
+    groups = saved["param_groups"]
+    # The rate is a tensor in torchao's optimizers, which Trainer makes only for a low-bit `optim`.
+    if formats.is_array(groups[0]["lr"]) and "bit" not in arguments["optim"]:
+        return False
+    adam = list(map(arguments.get, ("adam_beta1", "adam_beta2", "adam_epsilon")))
+    found = [[g.get("weight_decay"), *g.get("betas", ()), g.get("eps")] for g in groups]
+    return found == [[arguments.get("weight_decay"), *adam], [0, *adam]]
 
 
 def _weights_file(folder: Path) -> Path | None:
