@@ -65,7 +65,7 @@ def checks_of(arrays: Iterable[Any]) -> tuple[Callable[[], None], ...]:
     return tuple(dict.fromkeys(check for x in arrays for check in getattr(x, "checks", ())))
 
 
-def verify(arrays: Iterable[Any], loaded: Iterable[jax.Array] = ()) -> None:
+def verify(arrays: Iterable[Any], loaded: Iterable[Any] = ()) -> None:
     """Checks each record behind `arrays` that has not been read whole, in bounded memory.
 
     If the arrays that were `loaded` from them span several processes, all of those make this call,

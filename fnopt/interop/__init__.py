@@ -8,7 +8,8 @@ from fnopt.interop.formats import read, write
 if TYPE_CHECKING:
     from fnopt.interop._compare import compare
     from fnopt.interop._optax import from_optax, to_optax
-    from fnopt.interop.mapping import Offset, Pad, ParamMap, Reorder, Scale
+    from fnopt.interop.mapping import ParamMap
+    from fnopt.interop.mapping._links import Offset, Pad, Reorder, Scale
     from fnopt.interop.runs._run import read_run
 
 __all__ = [
@@ -27,7 +28,8 @@ __all__ = [
 
 # Imported on first use, so that reading a file loads neither optax nor the optimizers.
 _LAZY = {
-    **dict.fromkeys(["Offset", "Pad", "ParamMap", "Reorder", "Scale"], "mapping"),
+    **dict.fromkeys(["Offset", "Pad", "Reorder", "Scale"], "mapping._links"),
+    "ParamMap": "mapping",
     "compare": "_compare",
     "read_run": "runs._run",
     "from_optax": "_optax",

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from fnopt._common.names import PyTree, flatten, index, listing, map_named, name_difference
+from fnopt._common.optimizer_state import is_optax_adam, optax_parts
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import AdamaxState, AdamState, AdamWState
 from fnopt.optim.encoding import compute_dtype, values_of
@@ -99,7 +100,7 @@ def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) 
     step_of = dict(zip(sorted(first), to_host(state.steps).tolist(), strict=False))
 
     def fill(name: str, node: PyTree) -> PyTree:
-        if not _is_adam(node):
+        if not is_optax_adam(node):
             return _exact_copy(name, state.count, node) if name in counts else node
         steps = {step_of[name] for name in flatten(node.mu)} or {int(state.count)}
         if len(steps) > 1:
@@ -111,22 +112,15 @@ def to_optax(state: AdamWState | AdamState | AdamaxState, like: optax.OptState) 
             map_named(lambda name, old: _exact_copy(name, second[name], old), node.nu),
         )
 
-    nodes = [fill(name, node) for name, (_, node) in index(like, _is_adam).items()]
-    return jax.tree.unflatten(jax.tree.structure(like, _is_adam), nodes)
+    nodes = [fill(name, node) for name, (_, node) in index(like, is_optax_adam).items()]
+    return jax.tree.unflatten(jax.tree.structure(like, is_optax_adam), nodes)
 
 
 def _adams_and_counts(
     opt_state: optax.OptState,
 ) -> tuple[list[optax.ScaleByAdamState], dict[str, jax.Array]]:
     """Returns Adam's states and the schedules' counts within an optax state. Refuses any other."""
-    adams, counts, others = [], {}, []
-    for name, (_, node) in index(opt_state, _is_adam).items():
-        if _is_adam(node):
-            adams.append(node)
-        elif name.rpartition(".")[2] == "count":
-            counts[name] = node
-        elif "hyperparams" not in name.split("."):
-            others.append(name)
+    adams, counts, others = optax_parts(opt_state)
     if others or not adams:
         raise ValueError(
             "Only the states of optax's adam, adamw and adamax have an exact counterpart, "
@@ -150,7 +144,3 @@ def _exact_copy(name: str, value: jax.Array | np.ndarray | np.int32, like: jax.A
             f"which {like.dtype}{list(like.shape)} cannot hold exactly."
         )
     return to_device_like(copy, like)
-
-
-def _is_adam(node: object) -> bool:
-    return isinstance(node, optax.ScaleByAdamState)

@@ -24,7 +24,7 @@ torch, transformers, peft, lightning = map(
 
 from fnopt import interop  # noqa: E402
 from fnopt.cli import main  # noqa: E402
-from fnopt.interop.mapping._links import as_lazy, build_param  # noqa: E402
+from fnopt.interop.mapping._links import as_lazy  # noqa: E402
 from fnopt.interop.runs import _transformers, open_runs  # noqa: E402
 from fnopt.interop.runs._record import Source  # noqa: E402
 from fnopt.interop.runs._schedules import TRAINER, rate_schedules  # noqa: E402
@@ -421,8 +421,8 @@ def test_a_model_that_transformers_converts(tmp_path, kind):
 def test_a_transposed_part_of_a_parameter():
     param = torch.arange(48.0).reshape(2, 4, 6)
     for view in (param[1, :, 3:].T, param.permute(1, 2, 0)):
-        [link] = _transformers._part("view", view, (2, 4, 6), param.stride())
-        found = build_param({link: as_lazy("param", param, (2, 4, 6))})
+        link = _transformers._link(view, "param", (2, 4, 6))
+        found = link.to_torch(as_lazy("param", param, (2, 4, 6)))
         np.testing.assert_array_equal(np.asarray(found), view)
 
 

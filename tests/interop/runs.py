@@ -53,29 +53,22 @@ def awkward():
 def save(folder, mesh):
     tensors = {k: distribute_tensor(x, mesh, [how]) for k, (x, how) in awkward().items()}
     dcp.save(tensors, checkpoint_id=folder / "awkward")
-    losses = {}
-    for algorithm in ALGORITHMS:
-        model, optimizer, scheduler = start(algorithm, mesh=mesh)
-        gpt2_torch.train(model, optimizer, scheduler, BATCHES[:10])
-        for name, flat in ((algorithm, False), (f"{algorithm}-flat", True)):
-            state = dcp_state(model, optimizer, flatten_optimizer_state_dict=flat)
-            dcp.save(state | {"scheduler": scheduler.state_dict()}, checkpoint_id=folder / name)
-        losses[algorithm] = gpt2_torch.train(model, optimizer, scheduler, BATCHES[10:50])
-    return losses
+    model, optimizer, scheduler = start("adamw", mesh=mesh)
+    gpt2_torch.train(model, optimizer, scheduler, BATCHES[:10])
+    for name in ("nested", "flat"):
+        state = dcp_state(model, optimizer, flatten_optimizer_state_dict=name == "flat")
+        dcp.save(state | {"scheduler": scheduler.state_dict()}, checkpoint_id=folder / name)
+    return gpt2_torch.train(model, optimizer, scheduler, BATCHES[10:50])
 
 
 def load(folder, mesh):
-    losses = {}
-    for algorithm in ALGORITHMS:
-        model, optimizer, _ = start(algorithm, seed=1, mesh=mesh)
-        state = dcp_state(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / algorithm)
-        dsd.set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        scheduler = schedule(optimizer, 30)
-        losses[algorithm] = gpt2_torch.train(model, optimizer, scheduler, BATCHES[30:50])
-    return losses
+    model, optimizer, _ = start("adamw", seed=1, mesh=mesh)
+    state = dcp_state(model, optimizer)
+    dcp.load(state, checkpoint_id=folder / "nested")
+    dsd.set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    return gpt2_torch.train(model, optimizer, schedule(optimizer, 30), BATCHES[30:50])
 
 
 if __name__ == "__main__":

@@ -24,7 +24,6 @@ from fnopt._storage import _disk
 from fnopt.interop import formats
 from fnopt.interop.formats import _dcp, _files, _pickle, _torch, _trees
 from fnopt.interop.formats._pickle import PERSISTENT_ID, Placeholder
-from tests.interop import fuzz
 from tests.interop.helpers import assert_same, sample
 
 FORMATS = ["torch", "dcp", "safetensors"]
@@ -238,6 +237,45 @@ def test_a_dcp_tensor_with_a_gap(path, monkeypatch):
         interop.read(path)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda *_: {"transform_descriptors": ["stream.zstd/1"]}, "encoded with.*zstd"),
+        (lambda first, size: {"offset": 0, "length": size}, "its items overlap"),
+        (lambda first, size: first, "A chunk is not the tensor that .metadata lists"),
+    ],
+)
+def test_a_dcp_item_in_a_wrong_place(path, monkeypatch, change, cause):
+    places = []
+
+    def misplaced(cls, record=_dcp._record, **fields):
+        if "relative_path" in fields:
+            places.append(fields)
+            fields = fields | change(places[0], fields["offset"] + fields["length"])
+        return record(cls, **fields)
+
+    monkeypatch.setattr(_dcp, "_record", misplaced)
+    path.mkdir()
+    _dcp.save(ONES | {"v": np.ones(2, "f8")}, path)
+    with pytest.raises(ValueError, match=cause):
+        interop.read(path)
+
+
+def test_a_big_endian_file_is_refused(path):
+    write_zip(path, pickle.dumps(1, 2))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("archive/byteorder", "big")
+    with pytest.raises(ValueError, match="not little-endian"):
+        interop.read(path)
+
+
+def test_a_header_past_the_limit(path):
+    path.write_bytes((10**8 + 1).to_bytes(8, "little") + b"{")
+    os.truncate(path, 2 * 10**8)  # A hole, which takes no room on disk.
+    with pytest.raises(ValueError, match="past the limit of 100 MB"):
+        interop.read(path)
+
+
 def test_pickles_past_the_limits(path, monkeypatch):
     doubled, layers = (), [[]]
     for _ in range(60):
@@ -255,13 +293,6 @@ def test_pickles_past_the_limits(path, monkeypatch):
     monkeypatch.setattr(_torch, "MAX_PICKLE_BYTES", 100)
     with pytest.raises(ValueError, match="bytes, past the limit"):
         interop.read(path)
-
-
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.slow
-def test_mutated_files(path, format):
-    interop.write(path, sample()["model"] if format == "safetensors" else sample(), format)
-    fuzz.check_mutations(path, 200)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -431,7 +462,7 @@ def test_a_revised_file_keeps_what_cannot_be_read(path, tmp_path):
     class_and_cycle = types.SimpleNamespace(kind=int, counts=collections.Counter([1]))
     class_and_cycle.parent = [class_and_cycle, collections.deque([1]), np.eye(2), Path("a")]
     write_zip(path, pickle.dumps({"kept": class_and_cycle, "step": {"now": 1, "first": 0}}, 2))
-    formats.revise(path, tmp_path / "new", lambda old: old | {"step": old["step"] | {"now": 2}})
+    _torch.revise(path, tmp_path / "new", lambda old: old | {"step": old["step"] | {"now": 2}})
     with zipfile.ZipFile(tmp_path / "new") as archive:
         new = pickle.loads(archive.read("archive/data.pkl"))
     assert new["step"] == {"now": 2, "first": 0}

@@ -196,7 +196,7 @@ def without(name):
         (without(r"\.3\.k"), {}, "'layers.3.qkv.weight' has no tensor for '\\*.k.weight'"),
         (without(r"\.3\."), {}, r"an array \(11, 3, 8\), which does not fit"),
         (WEIGHTS | tensors({"model.layers.3.k.weight": (1, 3)}), {}, "cannot be joined"),
-        (WEIGHTS, {"layouts": {"*": "same"}}, "would fit with layouts=.*'linear'"),
+        (WEIGHTS, {"layouts": {"*": "same"}}, "cannot be joined.*Check layouts="),
         (WEIGHTS, {"stack": {"layers.*": "layers.*"}}, "needs an index"),
         (WEIGHTS, {"stack": {"model.layers.{i}.*": "*"}}, "after rename=.*'layers.0.qkv.weight'.$"),
         (WEIGHTS, {"layouts": {"layers.*": "linear"}}, "matches none of PyTorch's own names"),

@@ -18,7 +18,7 @@ from fnopt import interop
 from fnopt._common.tiling import Chunk, slices, whole
 from fnopt.cli import main
 from fnopt.interop import formats
-from fnopt.interop.formats import _files
+from fnopt.interop.formats import _files, _torch
 from fnopt.interop.runs import _quantized, open_runs
 from fnopt.interop.runs._record import Source
 from tests.helpers import make_mesh
@@ -170,16 +170,23 @@ def test_deepspeeds_cosine_schedule(unpack):
         assert group["lr"] == pytest.approx(3e-3 * ratio, rel=1e-5)
 
 
-def test_reading_imports_none_of_the_tools(unpack):
+def test_reading_imports_only_what_it_needs(unpack):
     script = """if True:
         import sys
         from fnopt import interop
-        for path in sys.argv[1:]:
+        from fnopt.interop.runs import describe
+        weights, *runs = sys.argv[1:]
+        assert describe(weights) == describe("foo://b/run.ckpt") == []
+        assert interop.read(weights) and interop.read(runs[-1])
+        assert not {"optax", "flax", "orbax", "fnopt.optim"} & sys.modules.keys()
+        for path in runs:
             interop.read_run(path).weights
-        assert not {"torch", "transformers", "deepspeed", "bitsandbytes"} & sys.modules.keys()
+        tools = {"torch", "safetensors", "transformers", "deepspeed", "bitsandbytes"}
+        assert not tools & sys.modules.keys()
     """
     paths = [unpack(name)[0] for name in ("zero2-bnb", "zero3-lora", "fsdp-full", "loop-dcp")]
-    subprocess.run([sys.executable, "-c", script, *paths], check=True)
+    weights = paths[0].with_name("expected.safetensors")
+    subprocess.run([sys.executable, "-c", script, weights, *paths], check=True)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3", "zero2-bnb", "bnb-8bit", "torchao-4bit"])
@@ -278,7 +285,7 @@ def test_512_ranks_need_few_open_files_and_linear_reads(tmp_path, monkeypatch):
 
 
 def edit(file, change):
-    formats.revise(file, file.with_name("edited"), change)
+    _torch.revise(file, file.with_name("edited"), change)
     file.with_name("edited").replace(file)
 
 
@@ -352,6 +359,19 @@ def scalar_with_checksum(value):
 def test_what_deepspeed_did_and_fnopt_cannot(change, cause, unpack):
     path, _ = unpack("zero1")
     edit(next(path.glob("*/mp_rank_00_*")), lambda old: old | change)
+    with pytest.raises(ValueError, match=cause):
+        interop.read_run(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "cause"),
+    [
+        ("zero1", "global_step10/expp_rank_0_mp_rank_00_optim_states.pt", "expert parallelism"),
+        ("fsdp-full", "pytorch_model_fsdp_rank0.bin", "a file for each rank"),
+    ],
+)
+def test_a_layout_that_only_its_file_names_show(name, file, cause, unpack):
+    ((path := unpack(name)[0]) / file).touch()
     with pytest.raises(ValueError, match=cause):
         interop.read_run(path)
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,15 +33,16 @@ PAIRS = {
 }
 
 
-def train(tx, params, state, steps):
-    @jax.jit
-    def step(params, state, t):
-        grads = jax.tree.map(lambda p: 0.5 * jnp.sin(3 * p + t), params)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+@functools.partial(jax.jit, static_argnums=0)
+def step(update, params, state, t):
+    grads = jax.tree.map(lambda p: 0.5 * jnp.sin(3 * p + t), params)
+    updates, state = update(grads, state, params)
+    return optax.apply_updates(params, updates), state
 
+
+def train(tx, params, state, steps):
     for t in steps:
-        params, state = step(params, state, t)
+        params, state = step(tx.update, params, state, t)
     return params, state
 
 
@@ -95,6 +98,7 @@ def test_narrow_moments_are_widened_and_never_rounded():
         (optax.amsgrad(0.1), "exact counterpart"),
         (optax.sgd(0.1), "no moments"),
         (optax.lion(0.1), "exact counterpart"),
+        (optax.adabelief(0.1), "exact counterpart"),
         (optax.MultiSteps(optax.adam(0.1), 2), "acc_grads"),
         (optax.chain(optax.adam(0.1), optax.ema(0.9)), "ema"),
         (optax.chain(optax.scale_by_adam(), optax.adam(0.1)), "two sets of moments"),

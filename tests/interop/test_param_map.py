@@ -107,7 +107,7 @@ def test_rules_apply_in_turn_and_inner_wrappers_are_dropped():
 
 def test_unmatched_names_are_reported():
     weights, params = WEIGHTS | {"module.mask": ramp(2)}, PARAMS | {"head": jnp.ones(2)}
-    with pytest.raises(ValueError, match="PyTorch:\n  'module.mask'.*\n.* JAX:\n  'head'"):
+    with pytest.raises(ValueError, match="PyTorch:\n  'mask'.*\n.* JAX:\n  'head'"):
         ParamMap(weights, params, layouts=LAYOUTS)
     mapping = ParamMap(weights, params, layouts=LAYOUTS, ignore=["mask", "head"])
     assert (mapping.unmatched_torch, mapping.unmatched_jax) == (("module.mask",), ("head",))
@@ -140,6 +140,11 @@ def test_a_false_tie_is_refused_and_so_is_a_lost_one():
             ParamMap(weights, like, layouts=layouts, untied=untied).params_from_torch(weights, like)
     mapping = pickle.loads(pickle.dumps(ParamMap(weights, like, layouts=layouts, untied="*")))
     assert_same(mapping.params_to_torch(mapping.params_from_torch(weights, like)), weights)
+
+
+def test_matrices_that_start_as_zeros_are_no_lost_tie():
+    weights = {"a": np.zeros((2, 2), "f4"), "b": np.zeros((2, 2), "f4")}
+    assert ParamMap(weights, weights).params_from_torch(weights, weights).keys() == {"a", "b"}
 
 
 def test_params_take_the_dtype_and_sharding_of_like():

@@ -1,7 +1,6 @@
 """Weights and a run on a mesh over two processes."""
 
 import errno
-import importlib.util
 from unittest import mock
 
 import jax
@@ -22,12 +21,10 @@ def job(folder):
     sharding = jax.NamedSharding(mesh, jax.P("x", "y"))
     shapes = {"kernel": (2, 8, 4), "bias": (2, 4)}
     like = {name: jax.ShapeDtypeStruct(s, "f4", sharding=sharding) for name, s in shapes.items()}
-    mapping, weights = interop.ParamMap(WEIGHTS, like, **OPTIONS), dict(WEIGHTS)
+    mapping = interop.ParamMap(WEIGHTS, like, **OPTIONS)
     if jax.process_index() == 0:  # Alone, it would hang if placing took a collective.
-        if importlib.util.find_spec("torch"):
-            weights["h.0.weight"] = importlib.import_module("torch").tensor(weights["h.0.weight"])
-        mapping.params_from_torch(weights, like)
-    results["weights"] = mapping.params_to_torch(mapping.params_from_torch(weights, like))
+        mapping.params_from_torch(WEIGHTS, like)
+    results["weights"] = mapping.params_to_torch(mapping.params_from_torch(WEIGHTS, like))
 
     run = interop.read_run(folder / "there", names=GROUPS)
     with mock.patch.object(

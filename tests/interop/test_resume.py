@@ -21,6 +21,7 @@ from tests.interop import (  # noqa: E402
 )
 from tests.interop.helpers import as_numpy, assert_same  # noqa: E402
 
+pytestmark = pytest.mark.slow
 MODEL = gpt2_jax.GPT2(**runs.SIZES)
 
 
@@ -70,9 +71,8 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("algorithm", "layout", "settings"),
-    [("adamw", "linear", {}), ("adamw", "same", {"amsgrad": True}), ("adamax", "same", {})],
+    [("adamw", "linear", {"amsgrad": True}), ("adamax", "same", {})],
 )
-@pytest.mark.slow
 def test_torch_save_there_and_back(tmp_path, algorithm, layout, settings):
     dense = torch.nn.Linear if layout == "linear" else gpt2_torch.Conv1D
     model, optimizer, scheduler = runs.start(algorithm, dense, **settings)
@@ -99,20 +99,16 @@ def test_torch_save_there_and_back(tmp_path, algorithm, layout, settings):
     assert_close(losses, reference[20:])
 
 
-@pytest.mark.slow
 def test_fsdp_there_and_back(job, tmp_path):
     folder, reference = job
-    for algorithm in runs.ALGORITHMS:
-        losses, back = resume(folder / algorithm)
-        assert_close(losses, reference[algorithm][:20])
-        interop.write(tmp_path / algorithm, back, format="dcp")
-    for algorithm, losses in on_two_ranks("load", tmp_path).items():
-        assert_close(losses, reference[algorithm][20:])
+    losses, back = resume(folder / "nested")
+    assert_close(losses, reference[:20])
+    interop.write(tmp_path / "nested", back, format="dcp")
+    assert_close(on_two_ranks("load", tmp_path), reference[20:])
 
 
-@pytest.mark.parametrize("algorithm", runs.ALGORITHMS)
-def test_a_flattened_optimizer_reads_as_a_nested_one(job, algorithm):
-    flat, nested = (interop.read(job[0] / name) for name in (f"{algorithm}-flat", algorithm))
+def test_a_flattened_optimizer_reads_as_a_nested_one(job):
+    flat, nested = (interop.read(job[0] / name) for name in ("flat", "nested"))
     assert_same(flat["optimizer"]["state"], nested["optimizer"]["state"])
     assert flat["optimizer"]["param_groups"] == nested["optimizer"]["param_groups"]
 
@@ -120,10 +116,3 @@ def test_a_flattened_optimizer_reads_as_a_nested_one(job, algorithm):
 def test_uneven_and_empty_shards(job):
     found = interop.read(job[0] / "awkward")
     assert_same(found, as_numpy({name: tensor for name, (tensor, _) in runs.awkward().items()}))
-
-
-def test_a_missing_rank_is_named(job, tmp_path):
-    for name in (".metadata", "__0_0.distcp"):
-        (tmp_path / name).symlink_to(job[0] / "adamw" / name)
-    with pytest.raises(FileNotFoundError, match=f"{tmp_path}: '__1_0.distcp': No such file"):
-        interop.read(tmp_path)

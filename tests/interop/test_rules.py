@@ -90,7 +90,9 @@ def test_muons_state_is_neither_fused_nor_split(option):
         weights, params, layouts={"*": "same"}, **{option: {"w": ["a", "b"]}}
     )
     saved, tx = start("muon", weights)[1].state_dict(), fnopt.muon()
-    with pytest.raises(ValueError, match=f"is {option}.*Muon steps each matrix as a whole"):
+    with pytest.raises(
+        ValueError, match="is fused, split or padded, and Muon steps each matrix as a whole"
+    ):
         mapping.optimizer_from_torch(saved)
     with pytest.raises(ValueError, match="Muon steps each matrix as a whole"):
         mapping.optimizer_to_torch(tx.state_dict(tx.init(params)), saved)

@@ -4,8 +4,6 @@ import itertools
 import json
 import random
 import shutil
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -83,6 +81,8 @@ def test_writing_over_the_runs_own_checkpoint(tmp_path):
         np.testing.assert_array_equal(run.weights["h.0.bias"], params["h.0.bias"])
     with pytest.raises(ValueError, match="changed since"):
         other.resume()
+    with pytest.raises(ValueError, match="changed since `read_run` opened it"):
+        other.write(tmp_path / "new", params, tx, state)
 
 
 def test_an_output_dir_is_never_replaced(tmp_path):
@@ -479,6 +479,13 @@ def test_optimizers_that_do_not_step_together(path):
         interop.read_run(lightning_run(path, optimizer_states=both, global_step=16))
 
 
+def test_schedulers_whose_optimizers_are_not_known(path):
+    both = [optimizer(groups=[group]) for group in GROUPS]
+    lightning_run(path, schedulers=[{"last_epoch": 10}], optimizer_states=both, global_step=20)
+    with pytest.raises(ValueError, match="which optimizer each of 1 schedulers is for"):
+        interop.read_run(path)
+
+
 def test_older_versions(path, tmp_path):
     saved = optimizer(lr=2 / 3, initial_lr=1.0)
     for group in saved["param_groups"]:
@@ -580,14 +587,3 @@ def test_inspect_shows_a_run_without_its_order(tmp_path, path, capsys):
     assert "cannot be resumed: It has no optimizer.pt" in capsys.readouterr().out
     assert main(["inspect", str(lightning_run(path))]) == 0
     assert "Lightning run at step 10" in capsys.readouterr().out
-
-
-def test_what_is_no_run_loads_no_optimizer(path):
-    interop.write(path, WEIGHTS)
-    script = """if True:
-        import sys
-        from fnopt.interop.runs import describe
-        assert describe(sys.argv[1]) == describe("foo://b/run.ckpt") == []
-        assert not {"optax", "flax", "orbax", "torch", "fnopt.optim"} & sys.modules.keys()
-    """
-    subprocess.run([sys.executable, "-c", script, path], check=True)

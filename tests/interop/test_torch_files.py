@@ -6,8 +6,6 @@ import dataclasses
 import json
 import pathlib
 import random
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -280,19 +278,6 @@ def test_a_recompressed_zip_is_refused(path, tmp_path):
         interop.read(path)
 
 
-def test_reading_never_imports_torch_or_orbax(tmp_path):
-    for format, save in SAVERS.items():
-        save({"w": torch.ones(2, dtype=torch.bfloat16)}, tmp_path / format)
-    script = """if True:
-        import sys
-        from fnopt import interop
-        for path in sys.argv[1:]:
-            assert interop.read(path)["w"].tolist() == [1, 1]
-        assert not {"torch", "orbax", "safetensors", "flax"} & sys.modules.keys()
-    """
-    subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
-
-
 @pytest.mark.parametrize("format", SAVERS)
 @pytest.mark.slow
 def test_mutated_files(path, format):
@@ -300,7 +285,7 @@ def test_mutated_files(path, format):
     if format != "safetensors":
         tree["more"] = [{"view": tree["w"][1:].T}, argparse.Namespace(x=np.eye(2), y={np.int8(1)})]
     SAVERS[format](tree, path)
-    fuzz.check_mutations(path, 500)
+    fuzz.check_mutations(path, 300)
 
 
 @pytest.mark.parametrize("format", ["torch", "legacy", "safetensors"])

@@ -119,17 +119,17 @@ def test_dtype_rounds_only_floats_and_refuses_an_overflow():
 @pytest.mark.parametrize(
     ("step", "rule", "cause"),
     [
-        (Scale(2.0), fnopt.sgd, "Scale.*another size"),
-        (Offset(1.0), fnopt.adamw, "Offset.*weight decay"),
-        (Pad(), fnopt.muon, "Pad.*shape of the matrix"),
+        (Scale(2.0), fnopt.sgd, "has Scale.*another size"),
+        (Offset(1.0), fnopt.adamw, "has Offset.*weight decay"),
+        (Pad(), fnopt.muon, "is fused, split or padded, and Muon"),
     ],
 )
 def test_state_with_which_the_run_would_differ_is_refused(step, rule, cause):
     mapping, tx = ParamMap(W, W, values={"w": step}), rule(weight_decay=0.1)
     saved = tx.state_dict(tx.init(W))
-    with pytest.raises(ValueError, match=f"'w' has {cause}"):
+    with pytest.raises(ValueError, match=f"'w' {cause}"):
         mapping.optimizer_from_torch(saved)
-    with pytest.raises(ValueError, match=f"'w' has {cause}"):
+    with pytest.raises(ValueError, match=f"'w' {cause}"):
         mapping.optimizer_to_torch(saved, saved)
 
 

@@ -6,8 +6,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from fnopt._common.tiling import Shape
+from fnopt.interop.mapping._links import Link
+
+if TYPE_CHECKING:
+    from fnopt.interop.mapping._rules import Piece
 
 FLAX_WEIGHTS = ("kernel", "embedding", "scale")
 _LAYER = re.compile(r"(?<![^.])[0-9]+(?![^.])|^([^0-9]*_)[0-9]+(?=\.)")
@@ -31,14 +36,41 @@ def no_match_error(option: str, pattern: object, names: Collection[str]) -> Valu
         hint = " A pattern covers a whole name, with * for any text. It is not a regex."
     elif "lm_head" in text:
         hint = " A head that is tied to the embedding needs no rule."
-    nearest = difflib.get_close_matches(text, folded(dict.fromkeys(names, ())), 5, 0)
+    nearest = difflib.get_close_matches(text, _folded(dict.fromkeys(names, ())), 5, 0)
     return ValueError(
         f"In {option}=, {pattern!r} matches none of {_NAMES_SEEN[option]}. "
         f"The nearest are {', '.join(map(repr, nearest))}.{hint}"
     )
 
 
-def folded(shapes: Mapping[str, Shape]) -> dict[str, str]:
+def unmatched_error(
+    tensors: Mapping[str, Shape],
+    params: Mapping[str, Shape],
+    pieces: Sequence["Piece"],
+    links: Mapping[str, tuple[Link, ...]],
+    has_layouts: bool,
+) -> ValueError:
+    """Returns the error for unmatched names. `pieces` are what the rules made of `tensors`."""
+    embeddings = {n: x.torch_shape for n, (x, *_) in links.items() if x.param.endswith("embedding")}
+    advice = _suggestions(
+        [(piece.name, tensors[piece.tensor]) for piece in pieces],
+        params,
+        embeddings,
+        stacked=any(piece.indices for piece in pieces),
+    )
+    hints = list(advice) or ["Pass rename=, fuse=, split=, stack=, tied= or ignore=."]
+    if tensors and not has_layouts and any(name.endswith("kernel") for name in params):
+        hints.append("Each kernel also needs its layout in layouts=.")
+    lines = [" ".join(["Some names are unmatched.", *hints])]
+    renamed = {p.tensor: f" -> {p.name!r}" for p in pieces if p.name != p.tensor}
+    for side, shapes, notes in ("PyTorch", tensors, renamed), ("JAX", params, {}):
+        lines += [f"Unmatched in {side}:"] if shapes else []
+        for name, more in _folded(shapes).items():
+            lines.append(f"  {name!r} {shapes[name]}{notes.get(name, '')}{more}")
+    return ValueError("\n".join(lines))
+
+
+def _folded(shapes: Mapping[str, Shape]) -> dict[str, str]:
     """Returns the names to show, each with a note if it stands for other layers too."""
     families: dict[tuple[str, Shape], list[str]] = {}
     for name in sorted(shapes):
@@ -51,7 +83,7 @@ def folded(shapes: Mapping[str, Shape]) -> dict[str, str]:
     return shown
 
 
-def suggestions(
+def _suggestions(
     tensors: Sequence[tuple[str, Shape]],
     params: Mapping[str, Shape],
     embeddings: Mapping[str, Shape],
@@ -63,25 +95,26 @@ def suggestions(
     `embeddings` has the tensors that a head could be tied to. `stacked` says that some names
     come from `stack`, after which `rename` cannot change them.
     """
-    ours: dict[str, int] = Counter()
+    # Both sides are reduced to their sizes by name, with PyTorch's word for a weight.
+    in_torch: dict[str, int] = Counter()
     for name, shape in tensors:  # Tensors that are fused or stacked already share a name.
-        ours[name] += math.prod(shape)
+        in_torch[name] += math.prod(shape)
     flax_word = rf"(?<![^.])({'|'.join(FLAX_WEIGHTS)})$"
-    theirs = {re.sub(flax_word, "weight", name): math.prod(shape) for name, shape in params.items()}
+    in_jax = {re.sub(flax_word, "weight", name): math.prod(shape) for name, shape in params.items()}
     options: dict[str, dict[str, object]] = {"rename": {}, "stack": {}}
-    if prefixes := _prefixes(ours, theirs):
+    if prefixes := _prefixes(in_torch, in_jax):
         old, new = prefixes
         if stacked:
             yield f"The rules lead to '{old}*', where JAX has '{new}*'."
         else:
             options["rename"][f"{old}*"] = f"{new}*"
-        ours = {new + n[len(old) :] if n.startswith(old) else n: x for n, x in ours.items()}
+        in_torch = {new + n[len(old) :] if n.startswith(old) else n: x for n, x in in_torch.items()}
 
     # From here on, names and sizes are those that the suggestions so far would give.
-    scopes = {name[: dot.end()] for name in theirs for dot in re.finditer(r"\.", name)}
-    left: Counter[str] = Counter()
-    for name, size in ours.items():
-        if name not in theirs and (hit := re.fullmatch(r"(.*?)\.([0-9]+)\.(.*)", name)):
+    scopes = {name[: dot.end()] for name in in_jax for dot in re.finditer(r"\.", name)}
+    renamed: Counter[str] = Counter()
+    for name, size in in_torch.items():
+        if name not in in_jax and (hit := re.fullmatch(r"(.*?)\.([0-9]+)\.(.*)", name)):
             scope, index, rest = hit.groups()
             if f"{scope}_{index}." in scopes:
                 options["rename"][f"{scope}.*"], name = f"{scope}_*", f"{scope}_{index}.{rest}"
@@ -90,10 +123,12 @@ def suggestions(
                 old = f"{scope}.{{i}}.{experts[1]}.{{j}}.*" if experts else f"{scope}.{{i}}.*"
                 name = _unnumbered(name)
                 options["stack"][old] = re.sub(r"\{\w\}\.", "", old)
-        left[name] += size
-    both = left.keys() & theirs.keys()
-    ours, theirs = ({n: x for n, x in side.items() if n not in both} for side in (left, theirs))
-    options["fuse"], options["split"] = dict(_fusions(theirs, ours)), dict(_fusions(ours, theirs))
+        renamed[name] += size
+    # What still has no counterpart may be the parts of a fused module on the other side.
+    only_torch = {name: size for name, size in renamed.items() if name not in in_jax}
+    only_jax = {name: size for name, size in in_jax.items() if name not in renamed}
+    options["fuse"] = dict(_fusions(only_jax, only_torch))
+    options["split"] = dict(_fusions(only_torch, only_jax))
     options["tied"] = {
         name: twin
         for name, shape in tensors
@@ -113,7 +148,7 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"[._][0-9]+(?=\.)", "", name)
 
 
-def _prefixes(ours: Mapping[str, int], theirs: Mapping[str, int]) -> tuple[str, str] | None:
+def _prefixes(in_torch: Mapping[str, int], in_jax: Mapping[str, int]) -> tuple[str, str] | None:
     """Returns the change of prefix that makes the most names agree, if any change helps."""
 
     def cuts(name: str) -> Iterator[tuple[str, str]]:
@@ -124,11 +159,11 @@ def _prefixes(ours: Mapping[str, int], theirs: Mapping[str, int]) -> tuple[str, 
                 yield "".join(f"{word}." for word in words[:i]), ".".join(words[i:end])
 
     known: dict[str, list[str]] = {}
-    for prefix, rest in sorted({cut for name in theirs for cut in cuts(_unnumbered(name))}):
+    for prefix, rest in sorted({cut for name in in_jax for cut in cuts(_unnumbered(name))}):
         known.setdefault(rest, []).append(prefix)
     votes = Counter(
         (old, new)
-        for name in sorted(set(map(_unnumbered, ours)))
+        for name in sorted(set(map(_unnumbered, in_torch)))
         for old, rest in cuts(name)
         for new in known.get(rest, ())
     )

@@ -1,7 +1,8 @@
 """A link is the sequence of operations that turns a PyTorch tensor into (part of) a parameter.
 
 Each operation has an inverse, and maps one lazy array to another. So nothing is read until a
-chunk of the result is asked for, and then only the values in that chunk are.
+chunk of the result is asked for, and then only the values in that chunk are. The operations of
+`ParamMap(values=...)` come first, here and in a link.
 """
 
 import functools
@@ -16,9 +17,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fnopt._common.lazy import LazyArray, checks_of
-from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
+from fnopt._common.tiling import Chunk, Shape, slices, whole
 from fnopt._common.transfers import to_host
-from fnopt.interop.mapping._values import Offset, Padding, Reorder, Scale
 
 Key = TypeVar("Key")
 
@@ -26,6 +26,87 @@ Key = TypeVar("Key")
 class Operation(Protocol):
     def to_jax(self, x: LazyArray) -> LazyArray: ...
     def to_torch(self, x: LazyArray) -> LazyArray: ...
+
+
+@dataclass(frozen=True)
+class Offset:
+    """Adds `value` on the way to JAX. Gemma, for one, stores each norm's scale minus 1.
+
+    The moments stay as they are. They are refused if the tensor has weight decay, which would
+    pull it towards another value in JAX.
+    """
+
+    value: float
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        return _arithmetic(np.add, x, self.value)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        return _arithmetic(np.subtract, x, self.value)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Multiplies by `factor` on the way to JAX.
+
+    The optimizer's state is always refused, since a step would have another size in JAX.
+    """
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        if not self.factor or not np.isfinite(self.factor):
+            raise ValueError(f"Scale needs a factor that it can divide by, not {self.factor!r}.")
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        return _arithmetic(np.multiply, x, self.factor)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        return _arithmetic(np.divide, x, self.factor)
+
+
+@dataclass(frozen=True)
+class Reorder:
+    """Takes `indices` along `axis`, block by block if the axis is longer. So do the moments.
+
+    For example, `Reorder([0, 2, 1, 3])` interleaves the rotary halves in each head of size 4.
+    """
+
+    indices: Sequence[int]
+    axis: int = 0
+
+    def __post_init__(self) -> None:
+        indices = np.ravel(self.indices).tolist()
+        if not indices or sorted(indices) != list(range(len(indices))):
+            raise ValueError(f"Reorder needs each index from 0 up exactly once, not {indices}.")
+        object.__setattr__(self, "indices", tuple(map(int, indices)))
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        block, axis = len(self.indices), self.axis
+        if x.shape[axis] % block:
+            raise ValueError(f"Reorder's {block} indices do not divide {x.shape} on axis {axis}.")
+
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            blocks, places = np.divmod(chunk.offsets[axis] + np.arange(chunk.sizes[axis]), block)
+            wanted = blocks * block + np.take(self.indices, places)
+            start, size = int(wanted.min()), int(np.ptp(wanted)) + 1
+            span = Chunk(_with(chunk.offsets, axis, start), _with(chunk.sizes, axis, size))
+            out[...] = x.read(span).take(wanted - start, axis)
+
+        return LazyArray(x.shape, x.dtype, fill)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        return Reorder(np.argsort(self.indices).tolist(), self.axis).to_jax(x)
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Appends zeros along `axis`, up to the parameter's size. The moments get zeros too.
+
+    The way back drops them. Muon's state is refused, since its step depends on the shape.
+    """
+
+    axis: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,70 +128,80 @@ class Transpose:
 
 
 @dataclass(frozen=True)
-class _Region:
-    """A chunk of a larger array of `shape`. Taken out of it, the chunk has no `new_axes`."""
+class _Range:
+    """`size` positions from `start`, on an axis that has `total`."""
 
-    offsets: Shape
-    sizes: Shape
-    shape: Shape
-    new_axes: tuple[int, ...] = ()
+    axis: int
+    start: int
+    size: int
+    total: int
 
-    @property
-    def old_axes(self) -> list[int]:
-        return [axis for axis in range(len(self.shape)) if axis not in self.new_axes]
-
-    def take(self, larger: LazyArray) -> LazyArray:
+    def take(self, x: LazyArray) -> LazyArray:
         def fill(chunk: Chunk, out: np.ndarray) -> None:
-            offsets, sizes = list(self.offsets), list(self.sizes)
-            for axis, start, size in zip(self.old_axes, *chunk, strict=True):
-                offsets[axis], sizes[axis] = offsets[axis] + start, size
-            larger.fill(Chunk(tuple(offsets), tuple(sizes)), np.expand_dims(out, self.new_axes))
+            offsets = _with(chunk.offsets, self.axis, chunk.offsets[self.axis] + self.start)
+            x.fill(Chunk(offsets, chunk.sizes), out)
 
-        return LazyArray(pick(self.sizes, self.old_axes), larger.dtype, fill)
+        return LazyArray(_with(x.shape, self.axis, self.size), x.dtype, fill)
 
     def put(self, x: LazyArray) -> LazyArray:
-        """The result fills only this region, and leaves the rest to other links."""
-
-        def fill(chunk: Chunk, out: np.ndarray) -> None:
-            part = intersect(Chunk(self.offsets, self.sizes), chunk)
-            if all(size > 0 for size in part.sizes):
-                offsets = tuple(part.offsets[i] - self.offsets[i] for i in self.old_axes)
-                view = out[slices(part, chunk)].squeeze(self.new_axes)
-                x.fill(Chunk(offsets, view.shape), view)
-
-        return LazyArray(self.shape, x.dtype, fill)
-
-    def __str__(self) -> str:
-        axes = zip(self.offsets, self.sizes, self.shape, strict=True)
-        index = [":" if size == full else f"{i}:{i + size}" for i, size, full in axes]
-        for axis in self.new_axes:
-            index[axis] = str(self.offsets[axis])
-        return f"[{', '.join(index)}]"
+        """The result fills only this range, and leaves the rest to other links."""
+        fill = functools.partial(x.fill_overlap, _with((0,) * x.ndim, self.axis, self.start))
+        return LazyArray(_with(x.shape, self.axis, self.total), x.dtype, fill)
 
 
-class Split(_Region):
+class Split(_Range):
     """Takes one part of a tensor that several parameters share."""
 
-    to_jax, to_torch = _Region.take, _Region.put
+    to_jax, to_torch = _Range.take, _Range.put
 
 
-class Join(_Region):
-    """Places a tensor among those that it is fused or stacked with."""
+class Fuse(_Range):
+    """Places a tensor beside those that it is fused with."""
 
-    to_jax, to_torch = _Region.put, _Region.take
+    to_jax, to_torch = _Range.put, _Range.take
 
-    @classmethod
-    def around(cls, shape: Shape, fused: Shape | None, stacked: Sequence[Shape]) -> "Join":
-        """Places a tensor of `shape`. `fused` and each of `stacked` are (axis, offset, total)."""
-        offsets, sizes, total = [0] * len(shape), list(shape), list(shape)
-        if fused:
-            axis, offsets[axis], total[axis] = fused
-        for axis, offset, size in sorted(stacked):
-            offsets.insert(axis, offset)
-            sizes.insert(axis, 1)
-            total.insert(axis, size)
-        new_axes = tuple(sorted(axis for axis, _, _ in stacked))
-        return cls(tuple(offsets), tuple(sizes), tuple(total), new_axes)
+
+class Padding(_Range):
+    """A `Pad` whose sizes have been worked out."""
+
+    to_torch = _Range.take
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            out[...] = 0
+            self.put(x).fill(chunk, out)
+
+        return replace(self.put(x), fill=fill)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Places a tensor at `index` of a new axis that has `total` positions."""
+
+    axis: int
+    index: int
+    total: int
+
+    def to_jax(self, x: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            if 0 <= (index := self.index - chunk.offsets[self.axis]) < chunk.sizes[self.axis]:
+                row = np.moveaxis(out, self.axis, 0)[index, ...]
+                x.fill(Chunk(self._without(chunk.offsets), row.shape), row)
+
+        return LazyArray(self._inserted(x.shape, self.total), x.dtype, fill)
+
+    def to_torch(self, x: LazyArray) -> LazyArray:
+        def fill(chunk: Chunk, out: np.ndarray) -> None:
+            row = np.expand_dims(out, self.axis)
+            x.fill(Chunk(self._inserted(chunk.offsets, self.index), row.shape), row)
+
+        return LazyArray(self._without(x.shape), x.dtype, fill)
+
+    def _inserted(self, numbers: Shape, number: int) -> Shape:
+        return (*numbers[: self.axis], number, *numbers[self.axis :])
+
+    def _without(self, numbers: Shape) -> Shape:
+        return numbers[: self.axis] + numbers[self.axis + 1 :]
 
 
 @dataclass(frozen=True)
@@ -181,33 +272,40 @@ class Link(NamedTuple):
     jax_shape: Shape
     operations: tuple[Operation, ...]
 
-    def then(self, operation: Operation) -> "Link":
-        return self._replace(operations=(*self.operations, operation))
+    def then(self, *operations: Operation) -> "Link":
+        return self._replace(operations=self.operations + operations)
 
     def shape(self) -> Shape:
         """Returns the shape that the operations so far lead to."""
         never_read = LazyArray(self.torch_shape, np.dtype(np.float32), lambda *_: None)
         return _apply(never_read, self.operations, "to_jax").shape
 
+    def to_torch(self, param: LazyArray) -> LazyArray:
+        """Returns the tensor's part of `param`. It must be the tensor's only link."""
+        return _combine([(param, self.operations[::-1])], "to_torch")
+
     def __str__(self) -> str:
-        source = target = notes = ""
+        source, target, notes = [":"] * len(self.torch_shape), [":"] * len(self.torch_shape), ""
         for step in self.operations:
             match step:
                 case Transpose(axes):
-                    notes, back = f"{notes}, axes {axes}", np.argsort(axes).tolist()
-                case Split(offsets, sizes, shape):
-                    source = str(Split(pick(offsets, back), pick(sizes, back), pick(shape, back)))
-                case Join():
-                    target = str(step)
+                    notes += f", axes {axes}"
+                case Split(axis, start, size):
+                    source[axes[axis]] = f"{start}:{start + size}"
+                case Fuse(axis, start, size):
+                    target[axis] = f"{start}:{start + size}"
+                case Stack(axis, index):
+                    target.insert(axis, str(index))
                 case Reshape():
                     notes += f", reshaped to {self.jax_shape}"
                 case Reorder(indices, axis):
                     notes += f", reordered in blocks of {len(indices)} on axis {axis}"
-                case Padding(axis, _, size):
-                    notes += f", padded to {size} on axis {axis}"
+                case Padding(axis, total=total):
+                    notes += f", padded to {total} on axis {axis}"
                 case Offset() | Scale():
                     notes += f", {step}"
-        return f"{source} -> {self.param!r}{target}{notes}"
+        old, new = (f"[{', '.join(x)}]" if set(x) - {":"} else "" for x in (source, target))
+        return f"{old} -> {self.param!r}{new}{notes}"
 
 
 def pickled(link: Link) -> tuple:
@@ -221,13 +319,10 @@ def unpickled(param: str, *fields: Any) -> Link:
     if isinstance(fields[2], list):
         return Link(param, fields[0], fields[1], tuple(globals()[n](*x) for n, *x in fields[2]))
     axes, torch_shape, jax_shape, split, fuse, stack = (fields + ((),) * 3)[:6]
-    link = Link(param, torch_shape, jax_shape, (Transpose(axes),))
-    offsets, sizes, shape = [0] * len(axes), list(link.shape()), list(link.shape())
-    if split:
-        axis, offsets[axis], sizes[axis] = split
-        link = link.then(Split(tuple(offsets), tuple(sizes), tuple(shape)))
-    if fuse or stack:
-        link = link.then(Join.around(link.shape(), fuse, stack))
+    shape, steps = pick(torch_shape, axes), list[Operation]([Transpose(axes)])
+    steps += [Split(split[0], split[1], split[2], shape[split[0]])] if split else []
+    steps += [Fuse(fuse[0], fuse[1], shape[fuse[0]], fuse[2])] if fuse else []
+    link = Link(param, torch_shape, jax_shape, (*steps, *itertools.starmap(Stack, stack)))
     return link if link.shape() == jax_shape else link.then(Reshape(link.shape(), jax_shape))
 
 
@@ -287,6 +382,21 @@ def as_lazy(what: str, value: Any, shape: Shape) -> LazyArray:
 
 def pick(numbers: Sequence[int], axes: Sequence[int]) -> Shape:
     return tuple(numbers[axis] for axis in axes)
+
+
+def _arithmetic(function: np.ufunc, x: LazyArray, number: float) -> LazyArray:
+    """Computes in float64, so that the result is rounded only once, to the dtype of `out`."""
+
+    def fill(chunk: Chunk, out: np.ndarray) -> None:
+        function(x.read(chunk), float(number), out=out, dtype=np.float64, casting="unsafe")
+
+    return LazyArray(x.shape, x.dtype, fill)
+
+
+def _with(numbers: Shape, axis: int, number: int) -> Shape:
+    changed = list(numbers)
+    changed[axis] = number
+    return tuple(changed)
 
 
 def _rounded(name: str, x: LazyArray, dtype: np.dtype) -> LazyArray:

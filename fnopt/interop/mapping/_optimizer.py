@@ -10,9 +10,8 @@ from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._common.transfers import to_host
 from fnopt.interop.mapping import _links
-from fnopt.interop.mapping._links import Join, Link, Reshape, Split, Transpose, by_param
+from fnopt.interop.mapping._links import Link, Reshape, Transpose, by_param
 from fnopt.interop.mapping._rules import bare
-from fnopt.interop.mapping._values import Offset, Padding, Scale
 from fnopt.optim.rules import RULES, Rule
 from fnopt.optim.state_dict import rule_of
 
@@ -104,12 +103,10 @@ def _for_moments(links: Links, groups: Mapping[Link, Values]) -> Links:
     """Returns the links without their offsets, unless the run would go on differently."""
     for link, group in groups.items():
         for step in link.operations:
-            if isinstance(step, Scale):
+            if isinstance(step, _links.Scale):
                 cause = f"{step}, so each step would have another size"
-            elif isinstance(step, Offset) and group.get("weight_decay"):
+            elif isinstance(step, _links.Offset) and group.get("weight_decay"):
                 cause = f"{step} and weight decay, which would pull it towards another value"
-            elif isinstance(step, Padding) and (rule := rule_of(group)) and not rule.elementwise:
-                cause = f"Pad, and {rule.title}'s step depends on the shape of the matrix"
             else:
                 continue
             raise ValueError(
@@ -118,7 +115,7 @@ def _for_moments(links: Links, groups: Mapping[Link, Values]) -> Links:
             )
 
     def without_offsets(link: Link) -> Link:
-        steps = tuple(step for step in link.operations if not isinstance(step, Offset))
+        steps = tuple(step for step in link.operations if not isinstance(step, _links.Offset))
         return link._replace(operations=steps)
 
     return {key: tuple(map(without_offsets, parts)) for key, parts in links.items()}
@@ -213,13 +210,13 @@ def _matrix_axes(rule: Rule, link: Link) -> tuple[tuple[int, ...], ...]:
             sides = [(step.axes.index(axis),) for (axis,) in sides]
         elif isinstance(step, Reshape):
             sides = [tuple(step.groups[axis]) for (axis,) in sides]
-        elif isinstance(step, Split | Join):
-            if any(step.sizes[axis] != step.shape[axis] for axis in step.old_axes):
-                raise ValueError(
-                    f"{link.param!r} is {'fused' if isinstance(step, Join) else 'split'}, and "
-                    f"{rule.title} steps each matrix as a whole. Keep PyTorch's matrices."
-                )
-            sides = [(step.old_axes[axis],) for (axis,) in sides]
+        elif isinstance(step, _links.Stack):
+            sides = [(axis + (axis >= step.axis),) for (axis,) in sides]
+        elif isinstance(step, _links.Split | _links.Fuse | _links.Padding):
+            raise ValueError(
+                f"{link.param!r} is fused, split or padded, and {rule.title} steps each matrix as "
+                "a whole. Keep PyTorch's matrices."
+            )
     return tuple(sides)
 
 

@@ -1,6 +1,5 @@
 """Turns a map's rules into links: it follows the names first, and then works out the shapes."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -14,9 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from fnopt._common.errors import naming
 from fnopt._common.names import Pattern, listing, matches, select
 from fnopt._common.tiling import Shape
+from fnopt.interop.mapping import _links
 from fnopt.interop.mapping._hints import FLAX_WEIGHTS, no_match_error
-from fnopt.interop.mapping._links import Join, Link, Operation, Reshape, Split, Transpose
-from fnopt.interop.mapping._values import Offset, Pad, Padding, Reorder, Scale
+from fnopt.interop.mapping._links import Link, Offset, Operation, Pad, Reorder, Scale
 
 Layout: TypeAlias = Literal["same", "linear", "conv"] | Sequence[int]
 Layouts: TypeAlias = Mapping[Pattern, Layout] | Callable[[str, Any], Layout | None]
@@ -99,11 +98,7 @@ def links_of(
         if parts[0].rule == "split":
             links |= _with_split({piece: links[piece] for piece in parts}, pieces)
     for members in pieces.values():
-        separate = {piece: links[piece] for piece in members}
-        try:
-            links |= _with_join(separate)
-        except ValueError as error:
-            raise ValueError(f"{error}{_another_layout(separate)}") from None
+        links |= _with_join({piece: links[piece] for piece in members})
     return {name: tuple(links[piece] for piece in parts) for name, parts in by_tensor.items()}
 
 
@@ -249,7 +244,7 @@ def _transposed(tensor: str, value: Any, param: str, wanted: Shape, layout_of: C
             f"A layout is {listing(named)} or an order of the axes."
             + (" A vector needs none, so narrow the pattern." if len(shape) == 1 else "")
         )
-    return Link(param, shape, wanted, (Transpose(axes),))
+    return Link(param, shape, wanted, (_links.Transpose(axes),))
 
 
 def _named_layouts(ndim: int) -> dict[str, tuple[int, ...]]:
@@ -320,7 +315,7 @@ def _with_changes(
                 f"One {change} cannot make {tensor!r} {link.torch_shape} fit "
                 f"{link.param!r} {link.jax_shape}."
             )
-        return Padding(change.axis, size, int(padded))
+        return _links.Padding(change.axis, 0, size, int(padded))
 
     changed = dict(links)
     for piece, link in links.items():
@@ -336,16 +331,16 @@ def _with_split(parts: dict[Piece, Link], pieces: Mapping[str, list[Piece]]) -> 
     first = next(iter(parts))
     shape = parts[first].shape()
     [axis] = _positive(first, [first.axis], len(shape))
-    links, offsets, sizes = {}, [0] * len(shape), list(shape)
+    links, start = {}, 0
     for piece, link in parts.items():
         others = math.prod([*shape[:axis], *shape[axis + 1 :], len(pieces[link.param])])
-        sizes[axis] = math.prod(link.jax_shape) // max(others, 1)
-        links[piece] = link.then(Split(tuple(offsets), tuple(sizes), shape))
-        offsets[axis] += sizes[axis]
-    if offsets[axis] != shape[axis]:
+        size = math.prod(link.jax_shape) // max(others, 1)
+        links[piece] = link.then(_links.Split(axis, start, size, shape[axis]))
+        start += size
+    if start != shape[axis]:
         raise ValueError(
             f"In split=, {first.tensor!r} has the size {shape[axis]} on axis {axis}, but the parts "
-            f"with a parameter, {listing(x.param for x in links.values())}, take {offsets[axis]}."
+            f"with a parameter, {listing(x.param for x in links.values())}, take {start}."
         )
     return links
 
@@ -363,47 +358,32 @@ def _with_join(links: dict[Piece, Link]) -> dict[Piece, Link]:
         if len(rest) > 1 or by_part.setdefault(piece.part, shape) != shape:
             raise ValueError(
                 f"{first.tensor!r} and {piece.tensor!r} cannot be joined into {param!r}: with "
-                f"their axes in order, they are {shapes[first]} and {shape}."
+                f"their axes in order, they are {shapes[first]} and {shape}. Check layouts=."
             )
-
-    def region(piece: Piece) -> Join:
-        sizes = {part: shape[axis] for part, shape in by_part.items()} if is_fused else {}
-        start = sum(size for part, size in sizes.items() if part < piece.part)
-        positions = map(list.index, indices, piece.indices)
-        fused = (axis, start, sum(sizes.values())) if is_fused else None
-        stacked = list(zip(new_axes, positions, map(len, indices), strict=True))
-        return Join.around(shapes[piece], fused, stacked)
-
-    if is_fused or new_axes:
-        links = {piece: link.then(region(piece)) for piece, link in links.items()}
+    sizes = [by_part[part][axis] for part in sorted(by_part) if is_fused]
+    for piece, link in links.items():
+        steps: list[Operation] = []
+        if is_fused:
+            steps.append(_links.Fuse(axis, sum(sizes[: piece.part]), sizes[piece.part], sum(sizes)))
+        stacks = sorted(zip(new_axes, indices, piece.indices, strict=True))
+        steps += [_links.Stack(at, numbers.index(i), len(numbers)) for at, numbers, i in stacks]
+        links[piece] = link.then(*steps)
     if (joined := links[first].shape()) == wanted:
         return links
     # A reshape may only divide axes, so each running product of the sizes must still occur.
-    ours, theirs = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (joined, wanted))
-    if len(joined) >= len(wanted) or ours[-1] != theirs[-1] or not set(ours) <= set(theirs):
+    old, new = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (joined, wanted))
+    if len(joined) >= len(wanted) or old[-1] != new[-1] or not set(old) <= set(new):
         raise ValueError(
             f"{first.tensor!r} {torch_shape} leads to an array {joined}, "
-            f"which does not fit {param!r} {wanted}."
+            f"which does not fit {param!r} {wanted}. Check layouts=."
         )
-    return {piece: link.then(Reshape(joined, wanted)) for piece, link in links.items()}
+    return {piece: link.then(_links.Reshape(joined, wanted)) for piece, link in links.items()}
 
 
 def _positive(piece: Piece, axes: Sequence[int], ndim: int) -> list[int]:
     if len({axis % ndim for axis in axes if -ndim <= axis < ndim}) < len(axes):
         raise ValueError(f"The axes {list(axes)} for {piece.tensor!r} are not among its {ndim}.")
     return [axis % ndim for axis in axes]
-
-
-def _another_layout(links: dict[Piece, Link]) -> str:
-    """Names a layout with which the pieces would fit, if there is one."""
-    first, link = next(iter(links.items()))
-    for layout, axes in _named_layouts(len(link.torch_shape)).items():
-        if first.rule != "split" and {len(x.torch_shape) for x in links.values()} == {len(axes)}:
-            with contextlib.suppress(ValueError):
-                before = {p: x._replace(operations=x.operations[:-1]) for p, x in links.items()}
-                _with_join({p: x.then(Transpose(axes)) for p, x in before.items()})
-                return f" It would fit with layouts={{{first.tensor!r}: {layout!r}}}."
-    return ""
 
 
 def _last(name: str) -> str:

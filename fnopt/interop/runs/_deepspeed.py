@@ -16,7 +16,8 @@ import numpy as np
 from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape
-from fnopt.interop.formats import is_array, open_part, reshaped, row_major
+from fnopt.interop.formats import is_array, open_part
+from fnopt.interop.formats._files import reshaped, row_major
 from fnopt.interop.runs import _loop, _record, _schedules
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, Source, StateDict
 from fnopt.interop.runs._schedules import Clock, Schedule, Scheduler, UnknownScheduleError

@@ -4,7 +4,8 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from fnopt.interop.formats import FILE, open_part, revise
+from fnopt.interop.formats import FILE, open_part
+from fnopt.interop.formats._torch import revise
 from fnopt.interop.runs import _record
 from fnopt.interop.runs._record import Missing, SavedOptimizer, SavedRun, Source, StateDict, Writer
 from fnopt.interop.runs._schedules import Clock, Scheduler, advanced, position

@@ -19,7 +19,7 @@ from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape, tile_shape
 from fnopt.interop.formats import is_array
 from fnopt.interop.mapping import bare
-from fnopt.interop.mapping._links import Link, build_param, build_tensors
+from fnopt.interop.mapping._links import Link, as_lazy, build_param
 from fnopt.interop.runs import _record, _transformers
 from fnopt.interop.runs._record import SavedOptimizer, SavedRun, StateDict
 from fnopt.optim.state_dict import names_by_key
@@ -48,20 +48,20 @@ class NamedRun(NamedTuple):
     optimizers: list[SavedOptimizer]  # Those of `saved`, keyed by the weights' names.
     ties: dict[str, str]  # For each further name of a tied weight, the name that is trained.
     order: str  # Where the order came from.
-    # For each key of each saved optimizer, the links to its weights: one, unless transformers
-    # divides the parameter when it saves it. A link's `param` is the weight's name in the file.
-    parts: list[dict[Any, tuple[Link, ...]]]
+    # For each key of each saved optimizer, its weights by name, with their links to the model's
+    # parameter. There is one weight, unless transformers divides the parameter when it saves it.
+    parts: list[dict[Any, dict[str, Link]]]
 
     def with_saved_keys(self, index: int, named: StateDict) -> StateDict:
         """Returns a state dict of `optimizers[index]` with the keys of the saved optimizer."""
         state = {}
         for key, parts in self.parts[index].items():
-            entries = {part.param: named["state"].get(part.param, {}) for part in parts}
+            entries = {link: named["state"].get(name, {}) for name, link in parts.items()}
             if all(entries.values()):
-                state[key] = dict(entries[parts[0].param])
+                state[key] = dict(next(iter(entries.values())))
                 for slot in (slot for slot, x in state[key].items() if np.ndim(x)):
-                    moments = {name: entry[slot] for name, entry in entries.items()}
-                    state[key][slot] = build_tensors(moments, {key: parts})[key]
+                    moments = {x: as_lazy(slot, e[slot], x.torch_shape) for x, e in entries.items()}
+                    state[key][slot] = build_param(moments)
         groups = zip(self.saved.optimizers[index].groups, named["param_groups"], strict=True)
         merged = [
             old | {k: new[k] for k in old if k in new and k != "params"} for old, new in groups
@@ -268,14 +268,14 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
     in_file = {name: by_id[i] for name, i in ids.items() if i in by_id} | in_file
     converted = _transformers.parts_in_file(model) if run.config_folder and not run.adapter else {}
 
-    def parts_of(name: str) -> tuple[Link, ...]:
-        if converted.get(name) == []:
+    def parts_of(name: str) -> dict[str, Link]:
+        if converted.get(name) == {}:
             raise ValueError(f"transformers converts {name!r} in a way that fnopt cannot follow.")
-        if (parts := converted.get(name)) and all(part.param in run.weights for part in parts):
-            return tuple(parts)
+        if (parts := converted.get(name)) and parts.keys() <= run.weights.keys():
+            return parts
         if saved := in_file.get(_plain_name(name, run)):
             shape = np.shape(run.weights[saved])
-            return (Link(saved, shape, shape, ()),)
+            return {saved: Link(name, shape, shape, ())}
         raise ValueError(
             f"The optimizer has {name!r}, which the weights lack. They are "
             f"{listing(run.weights, 5)}. Pass names= as the weights are named."
@@ -288,18 +288,24 @@ def _named(run: SavedRun, groups: list[list[str]], model: Any, order: str, hint:
         for group, names in zip(optimizer.groups, remaining, strict=False):
             for key, name in zip(group["params"], names, strict=True):
                 entry, parts[key] = optimizer.state.get(key, {}), parts_of(name)
-                if (other := _state_shape(entry)) not in (None, shape := parts[key][0].torch_shape):
-                    raise ValueError(f"{name!r} is {shape}, but its state would be {other}. {hint}")
-                for part in parts[key] if entry else ():
-                    moments = {k: build_param({part: x}) for k, x in entry.items() if np.ndim(x)}
-                    state[part.param] = entry | moments
+                for saved, link in parts[key].items() if entry else ():
+                    state[saved] = _state_of_part(entry, link, hint)
             settings = {key: value for key, value in group.items() if key != "param_names"}
-            listed = [part.param for key in group["params"] for part in parts[key]]
+            listed = _flat(parts[key] for key in group["params"])
             named_groups.append(settings | {"params": listed})
         optimizers.append(optimizer._replace(groups=named_groups, state=state))
         all_parts.append(parts)
     ties |= _copied_ties(run, optimizers, ties, ids)
     return NamedRun(run, optimizers, ties, order, all_parts)
+
+
+def _state_of_part(entry: StateDict, link: Link, hint: str) -> StateDict:
+    """Returns one weight's part of the state of the model's parameter."""
+    if (shape := _state_shape(entry)) not in (None, link.jax_shape):
+        raise ValueError(
+            f"{link.param!r} is {link.jax_shape}, but its state would be {shape}. {hint}"
+        )
+    return {field: link.to_torch(x) if np.ndim(x) else x for field, x in entry.items()}
 
 
 def _plain_name(name: str, run: SavedRun) -> str:

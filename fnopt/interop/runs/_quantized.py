@@ -10,7 +10,8 @@ import numpy as np
 
 from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, tile_shape, tiles
-from fnopt.interop.formats import Placeholder, reshaped
+from fnopt.interop.formats import Placeholder
+from fnopt.interop.formats._files import reshaped
 
 _BNB_STATE = "__bnb_optimizer_quant_state__"
 _BNB_FIELDS = _BNB_STATE, "state", "qmap", "absmax"  # The last three end in 1 or 2.

@@ -12,7 +12,8 @@ import numpy as np
 from fnopt._common.lazy import LazyArray
 from fnopt._common.names import listing
 from fnopt._storage import Kind
-from fnopt.interop.formats import is_dcp, map_leaves, parse_tree
+from fnopt.interop.formats import map_leaves, parse_tree
+from fnopt.interop.formats._dcp import is_dcp
 from fnopt.interop.runs import _quantized
 from fnopt.interop.runs._schedules import Scheduler
 

@@ -305,14 +305,16 @@ def _scheduled_groups(
     return groups
 
 
-def _to_torch(run: NamedRun, ours: StateDict, mapping: ParamMap, step: int) -> list[StateDict]:
+def _to_torch(
+    run: NamedRun, state_dict: StateDict, mapping: ParamMap, step: int
+) -> list[StateDict]:
     """Divides fnopt's state among the run's optimizers. What was not trained here is kept."""
-    left, state_dicts = dict(ours["state"]), []
+    left, state_dicts = dict(state_dict["state"]), []
     for i, optimizer in enumerate(run.optimizers):
         old = {"state": optimizer.state, "param_groups": optimizer.groups}
         groups = mapping.optimizer_from_torch(old | {"state": {}})["param_groups"]
         taken = {name: left.pop(name) for g in groups for name in g["params"] if name in left}
-        new = mapping.optimizer_to_torch(ours | {"state": taken}, old)
+        new = mapping.optimizer_to_torch(state_dict | {"state": taken}, old)
         # Most schedulers multiply the group's current rate. An overridden rate would distort all
         # later ones, so the schedule's own is written.
         with contextlib.suppress(UnknownScheduleError):

@@ -15,6 +15,7 @@ from fnopt._common.errors import decoding
 from fnopt._common.names import listing
 from fnopt.interop import formats
 from fnopt.interop.formats import FORMATS, Placeholder, open_part, read_json
+from fnopt.interop.formats._torch import revise
 from fnopt.interop.runs import _deepspeed, _loop, _record, _schedules
 from fnopt.interop.runs._record import Missing, SavedRun, Source, StateDict, Writer
 from fnopt.interop.runs._schedules import TRAINER, Clock, Schedule, Scheduler, UnknownScheduleError
@@ -240,7 +241,7 @@ def _writer(source: Path, run: SavedRun, progress: StateDict) -> Writer:
             return _schedules.advanced(state | lists, step - progress["global_step"], groups)
 
         if (source / _SCHEDULER).exists():
-            formats.revise(source / _SCHEDULER, path / _SCHEDULER, advanced)
+            revise(source / _SCHEDULER, path / _SCHEDULER, advanced)
         epoch = (progress.get("epoch") or 0) * step / max(progress["global_step"], 1)
         new = progress | {"global_step": step, "epoch": epoch}
         (path / _STATE).write_text(json.dumps(new, indent=2, sort_keys=True) + "\n")

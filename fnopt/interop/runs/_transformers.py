@@ -3,20 +3,20 @@
 These functions import torch, and are called only for a run whose optimizer has no usable names.
 """
 
-import contextlib
 import importlib
 import math
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from fnopt._common.tiling import Shape
 from fnopt.interop.formats import read_json
-from fnopt.interop.mapping._links import Link, Split, Transpose
+from fnopt.interop.formats._files import row_major
+from fnopt.interop.mapping._links import Fuse, Link, Stack, Transpose
 
 # Trainer gives no weight decay to these names, nor to what is in an `nn.LayerNorm`.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
@@ -37,7 +37,9 @@ def build(folder: Path, adapter: str | None) -> Any:
     """
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     fields = read_json(folder / "adapter_config.json") if adapter else {}
-    with warnings.catch_warnings(action="ignore"), _offline(), torch.device("meta"):
+    # Some models fetch a part from the hub while they are built, whatever they are told.
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with warnings.catch_warnings(action="ignore"), offline, torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(
             fields["base_model_name_or_path"] if adapter else folder,
             revision=fields.get("revision"),
@@ -60,17 +62,6 @@ def build(folder: Path, adapter: str | None) -> Any:
         return peft.get_peft_model(model, settings, adapter)
 
 
-@contextlib.contextmanager
-def _offline() -> Iterator[None]:
-    """Some models fetch a part from the hub while they are built, whatever they are told."""
-    constants: Any = importlib.import_module("huggingface_hub.constants")
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
-
-
 def trainer_groups(model: Any) -> list[list[str]]:
     """Returns the names in Trainer's two param groups: with weight decay, and without."""
     layer_norm = importlib.import_module("torch").nn.LayerNorm
@@ -82,8 +73,8 @@ def trainer_groups(model: Any) -> list[list[str]]:
     return groups
 
 
-def parts_in_file(model: Any) -> dict[str, list[Link]]:
-    """Links each parameter to the tensors that `save_pretrained` makes of it, such as its experts.
+def parts_in_file(model: Any) -> dict[str, dict[str, Link]]:
+    """Returns the tensors that `save_pretrained` makes of each parameter, with their links to it.
 
     It runs transformers' own conversion on the meta device, and keeps it from copying. Each result
     is then a view of a parameter, whose offset and strides say which part it is. A parameter that
@@ -104,29 +95,27 @@ def parts_in_file(model: Any) -> dict[str, list[Link]]:
 
     params = {name: torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
     name_of = {id(x): name for name, x in params.items()}
-    found: dict[str, list[Link]] = {name: [] for name in params}
+    found: dict[str, dict[str, Link]] = {name: {} for name in params}
     with NoCopies():
         tensors = revert(model, params)
     for saved_name, tensor in tensors.items():
-        if name := name_of.get(id(tensor if tensor._base is None else tensor._base)):
-            shape = tuple(params[name].shape)
-            found[name] += _part(saved_name, tensor, shape, params[name].stride())
-    covered = {name: sum(math.prod(x.jax_shape) for x in parts) for name, parts in found.items()}
-    return {name: found[name] if covered[name] == x.numel() else [] for name, x in params.items()}
+        name = name_of.get(id(tensor if tensor._base is None else tensor._base))
+        if name and (link := _link(tensor, name, tuple(params[name].shape))):
+            found[name][saved_name] = link
+    covered = {n: sum(math.prod(x.torch_shape) for x in found[n].values()) for n in params}
+    return {name: found[name] if covered[name] == x.numel() else {} for name, x in params.items()}
 
 
-def _part(name: str, view: Any, shape: Shape, strides: Shape) -> list[Link]:
-    """Returns the link from a contiguous parameter to its view, or none unless that is a box."""
+def _link(view: Any, name: str, shape: Shape) -> Link | None:
+    """Returns the link from a view to its contiguous parameter, if the view is a box within it."""
     offsets = tuple(map(int, np.unravel_index(view.storage_offset(), shape)))
-    axes: list[int] = []
-    sizes = [1] * len(shape)
+    sizes: dict[int, int] = {}  # By the parameter's axis, in the order of the view's.
     for size, stride in zip(view.shape, view.stride(), strict=True):
-        fitting = [i for i in range(len(shape)) if strides[i] == stride and i not in axes]
-        if (axis := next((i for i in fitting if offsets[i] + size <= shape[i]), None)) is None:
-            return []
-        axes.append(axis)
+        free = (i for i, x in enumerate(row_major(shape)) if x == stride and i not in sizes)
+        if (axis := next((i for i in free if offsets[i] + size <= shape[i]), None)) is None:
+            return None
         sizes[axis] = size
-    dropped = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    order = tuple(map(sorted(axes).index, axes))
-    operations = Split(offsets, tuple(sizes), shape, dropped), Transpose(order)
-    return [Link(name, shape, tuple(view.shape), operations)]
+    link = Link(name, tuple(view.shape), shape, (Transpose(tuple(np.argsort([*sizes]).tolist())),))
+    for i, (start, total) in enumerate(zip(offsets, shape, strict=True)):
+        link = link.then(Fuse(i, start, sizes[i], total) if i in sizes else Stack(i, start, total))
+    return link
