@@ -15,7 +15,7 @@ import jax
 import pytest
 
 import fnopt
-from fnopt.cli._main import make_parser
+from fnopt.cli import make_parser
 from fnopt.interop.runs._run import Run
 from fnopt.optim import Metrics
 

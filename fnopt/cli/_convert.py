@@ -13,7 +13,7 @@ from rich import filesize
 from fnopt import checkpoint
 from fnopt._common import optimizer_state
 from fnopt._common.errors import naming, raise_all
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, verify
 from fnopt._common.names import listing
 from fnopt._common.tables import printable
 from fnopt._common.tiling import Chunk
@@ -126,8 +126,12 @@ def _leaves(tree: Any, kind: Any) -> set[Any]:
 
 
 def _counted(array: LazyArray, advance: Callable[[int], None]) -> LazyArray:
+    """Returns the array, made to report progress and to verify checksums as a writer reads it."""
+
     def fill(chunk: Chunk, out: np.ndarray) -> None:
         array.fill(chunk, out)
+        if tuple(np.add(chunk.offsets, chunk.sizes)) == array.shape:  # This is its last chunk.
+            verify([array])
         advance(out.nbytes)
 
     return LazyArray(array.shape, array.dtype, fill)

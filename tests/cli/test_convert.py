@@ -150,3 +150,15 @@ def test_only_one_array_is_in_memory(fnopt, source, target):
     tracemalloc.stop()
     assert code == 0
     assert peak < rows.nbytes / 3
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_flipped_bit_in_a_transposed_tensor_stops_the_conversion(fnopt, format):
+    torch = pytest.importorskip("torch")
+    values = torch.arange(6000.0).reshape(60, 100)
+    torch.save({"w": values.T}, "in.pt")
+    data = bytearray(Path("in.pt").read_bytes())
+    data[data.index(values[30].numpy().tobytes())] ^= 1
+    Path("in.pt").write_bytes(data)
+    assert main(["convert", "in.pt", "out", "--format", format]) == 2
+    assert not Path("out").exists()

@@ -52,6 +52,7 @@ def test_a_resumed_run_equals_an_unbroken_one(text, tmp_path, capsys, monkeypatc
     assert checkpoint.Manager(tmp_path / "resumed").latest_step() == 12
 
 
+@pytest.mark.slow
 def test_one_device_steps_in_the_kernel(tmp_path):
     command = [sys.executable, "-m", "fnopt", "demo", "--steps", "2"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)

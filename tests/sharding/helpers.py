@@ -7,7 +7,6 @@ import pytest
 from jax.sharding import AxisType
 
 from fnopt.tree import flatten
-from tests.helpers import make_mesh as make_mesh
 
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 

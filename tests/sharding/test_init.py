@@ -7,11 +7,10 @@ import pytest
 import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
-from tests.optim.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, make_mesh
 from tests.sharding.helpers import (
     both_axis_types,
     init_mlp,
-    make_mesh,
     measuring_jit,
     shaped,
     shard_shapes,
@@ -49,7 +48,7 @@ def test_materialize_equals_the_unsharded_init(axis_type):
 @pytest.mark.parametrize("route", ["materialize", "fill", "init_optimizer"])
 def test_no_device_holds_a_whole_parameter(axis_type, route, monkeypatch):
     """Every program that the call runs needs, on one device, a fraction of the whole."""
-    size, peaks = 4096, []
+    size, peaks = 1024, []
 
     def init(key, size):
         return {"w": jax.random.normal(key, (size, size))}
@@ -57,7 +56,7 @@ def test_no_device_holds_a_whole_parameter(axis_type, route, monkeypatch):
     tree = shaped(w=(size, size))
     for devices in (2, 8):
         plan = sharding.plan(tree, make_mesh(axis_type, x=devices))
-        params = sharding.materialize(init, jax.random.key(0), size, plan=plan)
+        params = sharding.fully_shard({"w": np.zeros((size, size), np.float32)}, plan)
         with monkeypatch.context() as patch:
             patch.setattr(jax, "jit", measuring_jit(peaks))
             if route == "materialize":

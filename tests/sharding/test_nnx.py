@@ -5,11 +5,10 @@ import pytest
 import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
-from tests.optim.helpers import assert_close
+from tests.helpers import assert_close, make_mesh
 from tests.sharding.helpers import (
     assert_same_shardings,
     both_axis_types,
-    make_mesh,
     measuring_jit,
     specs,
 )

@@ -12,7 +12,8 @@ import pytest
 import fnopt
 from fnopt import sharding
 from fnopt.tree import flatten
-from tests.sharding.helpers import make_mesh, shaped, specs
+from tests.helpers import make_mesh
+from tests.sharding.helpers import shaped, specs
 
 
 def model():

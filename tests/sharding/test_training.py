@@ -14,13 +14,13 @@ import fnopt
 from fnopt import checkpoint, sharding
 from fnopt.tree import flatten
 from tests import processes
-from tests.optim.helpers import assert_close, assert_same_bits, both_routes, by_step, normal, train
+from tests.helpers import assert_close, assert_same_bits, make_mesh
+from tests.optim.helpers import both_routes, by_step, by_update, normal, train
 from tests.sharding.helpers import (
     MLP,
     assert_same_shardings,
     both_axis_types,
     init_mlp,
-    make_mesh,
     shard_shapes,
 )
 
@@ -62,15 +62,16 @@ def expected():
     return run((params, TX.init(params)))
 
 
-@both_routes
 @both_axis_types
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_strategy_follows_one_device(strategy, axis_type, route, expected):
+def test_each_strategy_follows_one_device(strategy, axis_type, expected):
     mesh = make_mesh(axis_type, a=2, b=4)
-    with jax.set_mesh(mesh):
-        result = run(start(mesh, strategy), route=route)
-    assert_close(result, expected, 1e-5)
-    assert_same_shardings(result, start(mesh, strategy))
+    carry = start(mesh, strategy)
+    for route in (by_step, by_update):
+        with jax.set_mesh(mesh):
+            result = run(jax.device_put(carry, may_alias=False), route=route)
+        assert_close(result, expected, 1e-5)
+        assert_same_shardings(result, carry)
 
 
 @both_axis_types
