@@ -20,6 +20,7 @@ _METHODS = {"_Init": _HERE + "Init", "_Update": _HERE + "Update"}
 _UNUSED = dict.fromkeys(("_accumulate", "_descend"), "builtins:object")
 # By old module and old name, where to find it today.
 MOVED = {
+    "fnopt.flax._train_state": {"TrainState": "fnopt.flax:TrainState"},
     "fnopt.interop._links": {"Link": _HERE + "Fields"},
     "fnopt.interop._param_map": {"ParamMap": _HERE + "ParamMap"},
     "fnopt.optim._adamax": {"AdamaxState": "fnopt:AdamaxState", **_UNUSED},

@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 
 from fnopt._common.names import PyTree
-from fnopt.flax._train_state import initial_state, initial_step
+from fnopt.flax import _initial_state, _initial_step
 from fnopt.optim import Metrics
 from fnopt.optim.transforms import optimizer_of, step
 
@@ -32,22 +32,17 @@ class Optimizer(nnx.Optimizer):
         optimizer_of(tx)  # Refuses what is no transformation.
 
         def init(params: PyTree) -> PyTree:
-            state = initial_state(tx, params) if opt_state is None else opt_state
+            state = _initial_state(tx, params) if opt_state is None else opt_state
             return jax.tree.map(_as_placed, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
         super().__init__(model, optax.GradientTransformation(init, tx.update), wrt=wrt, **kwargs)
         self.tx = tx
-        self.step.set_value(initial_step(self._arrays(model), "uint32"))
+        self.step.set_value(_initial_step(self._arrays(model), "uint32"))
 
     def update(self, model: object, grads: PyTree, /, **options: Any) -> Metrics | None:
         """Steps `model`. It returns the metrics if `metrics=True`, and never NNX's updates."""
-        params, opt_state, *metrics = step(
-            self.tx,
-            self._arrays(grads),
-            self._arrays(model),
-            nnx.as_pure(self.opt_state),
-            **nnx.as_pure(options),
-        )
+        trees = self._arrays(grads), self._arrays(model), nnx.as_pure(self.opt_state)
+        params, opt_state, *metrics = step(optimizer_of(self.tx), *trees, nnx.as_pure(options))
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += 1

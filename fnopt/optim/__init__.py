@@ -2,11 +2,10 @@
 
 from fnopt._legacy import pickled_factory as __getattr__  # noqa: F401
 from fnopt.optim._named_optimizer import NamedOptimizer
-from fnopt.optim._resume import from_state_dict
+from fnopt.optim._optimizer import Metrics
 from fnopt.optim.groups import Group
-from fnopt.optim.options import Metrics
 from fnopt.optim.rules import AdamaxState, AdamState, AdamWState, MuonState, SGDState
-from fnopt.optim.transforms import chain, partition
+from fnopt.optim.transforms import chain, from_state_dict, partition
 
 __all__ = [
     "AdamState",

@@ -3,9 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, ItemsView, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +16,17 @@ from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.tables import Table
 from fnopt.optim import _param_groups
-from fnopt.optim._drift import check_nothing_dropped
-from fnopt.optim._inputs import as_arrays, match_active
+from fnopt.optim._inputs import StepOptions, as_arrays
 from fnopt.optim._optax import Optax
-from fnopt.optim._optimizer import Optimizer
+from fnopt.optim._optimizer import Metrics, Optimizer
+from fnopt.optim._resume import check_nothing_dropped
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.factories import adamw
 from fnopt.optim.hyperparameters import Values
-from fnopt.optim.options import Metrics, StepOptions
 from fnopt.optim.state_dict import Names, ParamGroup, SavedState, StateDict, read
-from fnopt.optim.transforms import transformation_of
+from fnopt.optim.transforms import step_param, transformation_of
 
-T = TypeVar("T")
+_step = jax.jit(Optimizer.step, donate_argnames=("params", "state"))
 
 
 class _Held(NamedTuple):
@@ -40,7 +37,8 @@ class _Held(NamedTuple):
     order: np.ndarray  # For each param group, its index in the state dict of `optimizer`.
     params: PyTree
     state: PyTree
-    uneditable: frozenset[str]  # The floats that an optax factory has copied into the state.
+    # The floats that optax has copied into the state: an index in `_optax_parts`, a key, a value.
+    uneditable: list[tuple[int, str, float]]
 
 
 class NamedOptimizer:
@@ -125,30 +123,23 @@ class NamedOptimizer:
         ):
             raise TypeError("Call either step(grads) or step(closure=f).")
         loss, grads = (None, grads) if closure is None else closure(self.params)
-        held, parsed = self._prepare(options, self._held.base.takes_extras)
-        optimizer, parsed, grads = _unaliased((held.optimizer, parsed, grads), held)
-
-        def keep(result: tuple) -> None:
-            _refuse_tracers(result[-1:])
-            self._held = held._replace(params=result[0], state=result[1])
-
-        run = partial(_step, optimizer, grads, held.params, held.state, parsed)
-        _, _, *metrics, _ = _uninterrupted(run, keep)
+        held = self._before_step(options)
+        parsed = StepOptions.parse(options, held.base.takes_extras())
+        optimizer, grads, parsed = _unaliased((held.optimizer, grads, parsed), held)
+        with deferred_signals():  # The step donates the old arrays, so its results must be kept.
+            params, state, *metrics = _step(optimizer, grads, held.params, held.state, parsed)
+            self._keep(params, state)
         return (loss, metrics[0]._replace(lr=metrics[0].lr[held.order])) if metrics else loss
 
     def step_param(self, name: str, grad: Array | None, **options: Any) -> Metrics | None:
         """Steps one parameter. Schedules are read at that parameter's own count."""
-        held, parsed = self._prepare(options, takes_extras=False)
+        held = self._before_step(options)
         if name not in (leaves := flatten(held.params)):
             raise ValueError(f"No parameter is named {name!r}. The names are {listing(leaves)}.")
-        flags = match_active(parsed.active, held.params)
-        parsed = replace(parsed, active={name: flags[name]} if name in flags else None)
-        new, state, *metrics = held.optimizer.step_param(
-            name, grad, leaves[name], held.state, parsed
+        new, state, *metrics = step_param(
+            held.optimizer, name, grad, leaves[name], held.state, options
         )
-        _refuse_tracers([new, *jax.tree.leaves(state)])
-        params = map_named(lambda key, old: new if key == name else old, held.params)
-        self._held = held._replace(params=params, state=state)
+        self._keep(map_named({name: new}.get, held.params), state)
         return metrics[0] if metrics else None
 
     def add_param_group(self, param_group: ParamGroup) -> None:
@@ -183,7 +174,7 @@ class NamedOptimizer:
         groups = [parts[0] for parts in adopted] + split_off
         held = _restore(base, groups, saved, params)
         if strict:
-            check_nothing_dropped(held.optimizer, saved, params)
+            check_nothing_dropped(held.optimizer, saved, leaves)
         self._adopt(held, [*self.param_groups, *split_off], groups)
 
     def __repr__(self) -> str:
@@ -194,11 +185,9 @@ class NamedOptimizer:
 
     def __getstate__(self) -> Values:
         base, saved = self._held.base, self._snapshot()
+        keywords = base.keywords if isinstance(base, Optax) else {}
         pickled = {
-            "optimizer": (
-                transformation_of(base),
-                base.keywords if isinstance(base, Optax) else {},
-            ),
+            "optimizer": (transformation_of(base), keywords),
             "params": self.params,
             "saved": (saved.entries, saved.groups, saved.count),
         }
@@ -217,12 +206,17 @@ class NamedOptimizer:
         at = f", at step {int(state.count)}" if isinstance(base, RuleOptimizer) else ""
         return [table._replace(caption=table.caption + at) for table in tables]
 
-    def _prepare(self, options: Values, takes_extras: bool) -> tuple[_Held, StepOptions]:
+    def _before_step(self, options: Values) -> _Held:
+        """Takes in any edits of `param_groups`."""
         if "hyperparams" in options:
             raise TypeError("NamedOptimizer takes no hyperparams=. Edit its param_groups.")
-        parsed = StepOptions.of(options, takes_extras)
         self._held = self._for_groups(self.param_groups)
-        return self._held, parsed
+        return self._held
+
+    def _keep(self, params: PyTree, state: PyTree) -> None:
+        # Under jit the results are traced, even if no input is.
+        _refuse_tracers(jax.tree.leaves((params, state)))
+        self._held = self._held._replace(params=params, state=state)
 
     def _for_groups(self, groups: list[ParamGroup]) -> _Held:
         """The optimizer for `groups` as they are now, with the state converted if it must be."""
@@ -232,10 +226,8 @@ class NamedOptimizer:
             changed = jax.tree.structure(optimizer) != jax.tree.structure(held.optimizer)  # type: ignore[operator]
         if changed:
             return _restore(held.base, groups, self._snapshot(), held.params)
-        for key in held.uneditable:
-            if _factory_values(optimizer, key, leaves) != _factory_values(
-                held.optimizer, key, leaves
-            ):
+        for i, key, value in held.uneditable:
+            if _optax_parts(optimizer)[i].keywords[key] != value:
                 raise ValueError(
                     f"The optax factory keeps {key!r} in its state, so editing it in param_groups "
                     "would do nothing. Set it back, or make a new NamedOptimizer."
@@ -250,13 +242,12 @@ class NamedOptimizer:
         return saved.with_count(int(state.count)) if isinstance(optimizer, RuleOptimizer) else saved
 
     def _adopt(self, held: _Held, groups: list[ParamGroup], values: list[ParamGroup]) -> None:
-        def keep(_: object) -> None:
+        """Holds `held`, and updates each of `groups` with its element of `values`."""
+        with deferred_signals():
             # Callers may hold the dicts and the list, as PyTorch's schedulers do.
             self._held, self.param_groups[:] = held, groups
             for group, new in zip(groups, values, strict=True):
                 group.update(new)
-
-        _uninterrupted(lambda: None, keep)
 
 
 def _as_tree(params: PyTree) -> PyTree:
@@ -272,52 +263,25 @@ def _as_tree(params: PyTree) -> PyTree:
 
 def _restore(base: Optimizer, groups: list[ParamGroup], saved: SavedState, params: PyTree) -> _Held:
     optimizer, order = _param_groups.with_groups(base, groups, flatten(params))
-    factories = [part for part, _ in optimizer.parts(flatten(params)) if isinstance(part, Optax)]
-    uneditable = frozenset(key for part in factories for key in part.floats_in_state(params))
+    parts = enumerate(_optax_parts(optimizer))
+    uneditable = [(i, key, x.keywords[key]) for i, x in parts for key in x.floats_in_state(params)]
     return _Held(base, optimizer, order, params, optimizer.restore(saved, params), uneditable)
 
 
-def _factory_values(optimizer: Optimizer, key: str, params: PyTree) -> list[float | None]:
-    return [
-        part.keywords.get(key) for part, _ in optimizer.parts(params) if isinstance(part, Optax)
-    ]
+def _optax_parts(optimizer: Optimizer) -> list[Optax]:
+    nodes = jax.tree.leaves(optimizer, is_leaf=lambda node: isinstance(node, Optax))
+    return [node for node in nodes if isinstance(node, Optax)]
 
 
 def _unaliased(inputs: PyTree, held: _Held) -> PyTree:
     """Copies any input that is one of the buffers which the step is about to donate."""
-    _refuse_tracers(leaves := jax.tree.leaves(inputs))
+    _refuse_tracers(leaves := jax.tree.leaves(inputs))  # Under vmap or grad, a step would donate.
     donated = set(map(id, jax.tree.leaves((held.params, held.state))))
     if donated.isdisjoint(map(id, leaves)):
         return inputs
     return jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in donated else leaf, inputs)
 
 
-def _uninterrupted(run: Callable[[], T], keep: Callable[[T], None]) -> T:
-    """Calls `keep(run())`, which no signal can cut short once `run` has donated the old arrays.
-
-    `keep` must be safe to repeat, since a debugger can raise where no signal can.
-    """
-    results: list[T] = []
-    with deferred_signals():
-        try:
-            results.append(run())
-            keep(results[0])
-        except KeyboardInterrupt:
-            for result in results:
-                keep(result)
-            raise
-    return results[0]
-
-
 def _refuse_tracers(leaves: Iterable[object]) -> None:
-    """Checks a step's inputs, and a result too: under jit that is traced even if no input is."""
     if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
         raise TypeError("NamedOptimizer has state, so it cannot step under jit. Use tx.step.")
-
-
-@partial(jax.jit, donate_argnames=("params", "state"))
-def _step(
-    optimizer: Optimizer, grads: PyTree, params: PyTree, state: PyTree, options: StepOptions
-) -> tuple:
-    """The last result is there to show whether the caller is being traced."""
-    return *optimizer.step(grads, params, state, options), jnp.zeros((), bool)

@@ -3,9 +3,8 @@
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -26,17 +25,14 @@ from fnopt._common.transfers import (
     to_device_like,
     to_host,
 )
-from fnopt.optim._inputs import as_arrays, match_active, match_grads
-from fnopt.optim._optimizer import Optimizer
+from fnopt.optim._inputs import STATIC, StepOptions, as_arrays, is_float, match_active, match_grads
+from fnopt.optim._optimizer import Optimizer, grad_norm
 from fnopt.optim.backends import no_update
 from fnopt.optim.groups import Leaves
 from fnopt.optim.hyperparameters import Values, number
-from fnopt.optim.options import STATIC, StepOptions, grad_norm
-from fnopt.optim.rules import RULES
+from fnopt.optim.rules import State
 from fnopt.optim.state import has_hidden_sharding, shard_like_param
 from fnopt.optim.state_dict import SavedState, StateDict
-
-_STATE_TYPES = tuple(rule.state_type for rule in RULES.values())
 
 
 def is_transformation(tx: object) -> bool:
@@ -56,30 +52,42 @@ def has_learning_rate(factory: Callable) -> bool:
 
 def _rules_and_leaves(state: PyTree) -> list:
     """The states of fnopt's rules within an optax state, and all its other leaves."""
-    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _STATE_TYPES))
+    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, State))
 
 
 def holds_rule(state: PyTree) -> bool:
-    return any(isinstance(node, _STATE_TYPES) for node in _rules_and_leaves(state))
+    return any(isinstance(node, State) for node in _rules_and_leaves(state))
 
 
-def call_update(
-    update: Callable, grads: PyTree, state: PyTree, params: PyTree, options: StepOptions
-) -> tuple[PyTree, PyTree]:
-    """Calls optax's `update`. The state stays in its memory, and as it is if the step is skipped.
+def update(
+    members: Sequence[optax.GradientTransformation],
+    grads: PyTree,
+    states: tuple,
+    params: PyTree,
+    options: StepOptions,
+) -> tuple[PyTree, tuple]:
+    """Passes `grads` through optax transformations. A skipped step leaves their states as they are.
 
-    A rule fetches its offloaded moments itself, a few at a time. optax cannot, and neither can the
-    `where` that undoes a skipped step. In those cases the whole state comes to the device.
+    A rule inside one of them gets the options that are meant for rules. It fetches its offloaded
+    moments itself, a few at a time. optax cannot, and neither can the `where` that undoes a skipped
+    step, so in those cases the whole state comes to the device.
     """
-    touched = _rules_and_leaves(state) if options.found_inf is None else jax.tree.leaves(state)
-    old = fetched(state) if any(map(is_offloaded, touched)) else state
-    updates, new = update(grads, old, params)
-    new = options.unless_skipped(new, old)
-    return updates, new if old is state else returned(new, like=state)
+    specs = options.axis_name and {name: jax.P(*axes) for name, axes in options.axis_name}
+    for_rules = {"active": options.active, "hyperparams": options.hyperparams, "axis_name": specs}
+    new_states = []
+    for tx, state in zip(members, states, strict=True):
+        touched = _rules_and_leaves(state) if options.found_inf is None else jax.tree.leaves(state)
+        old = fetched(state) if any(map(is_offloaded, touched)) else state
+        keywords = {key: x for key, x in for_rules.items() if x is not None and holds_rule(state)}
+        keywords = {**options.extras, **keywords} if takes_keywords(tx) else {}
+        grads, new = tx.update(grads, old, params, **keywords)
+        new = options.unless_skipped(new, old)
+        new_states.append(new if old is state else returned(new, like=state))
+    return grads, tuple(new_states)
 
 
 def apply_masked_updates(
-    updates: PyTree, params: PyTree, flags: Leaves, options: StepOptions, as_updates: bool
+    updates: PyTree, params: PyTree, flags: Leaves, options: StepOptions
 ) -> PyTree:
     """The new parameters, or the updates. Only a parameter with a true flag moves."""
 
@@ -88,7 +96,7 @@ def apply_masked_updates(
         return update if flag is True else jnp.where(flag, update, no_update(update))
 
     updates = map_named(masked, updates)
-    if as_updates:
+    if options.as_updates:
         return options.unless_skipped(updates, jax.tree.map(no_update, updates))
     return options.unless_skipped(optax.apply_updates(params, updates), params)
 
@@ -152,10 +160,10 @@ class Optax(Optimizer):
     """A finished transformation, or a factory with its keywords."""
 
     source: Any = field(metadata=STATIC)
-    # A factory's keywords, with `lr` for `learning_rate`. Its floats are in `numbers`, as data.
+    # A factory's keywords, with `lr` for `learning_rate`. The floats among them are in `numbers`,
+    # so that an edit compiles nothing. A finished transformation has `None` there.
     fixed: tuple[tuple[str, Any], ...] = field(default=(), metadata=STATIC)
     numbers: Values | None = None
-    hyperparams: Values | None = None  # A step's, for a rule that the transformation wraps.
 
     @classmethod
     def of_factory(cls, factory: Callable, keywords: Values) -> "Optax":
@@ -197,31 +205,23 @@ class Optax(Optimizer):
             raise TypeError(f"{self.title} must return an optax transformation, not {tx!r}.")
         return tx
 
-    @property
     def takes_extras(self) -> bool:
         return self.numbers is not None or takes_keywords(self.source)
 
     def init(self, params: PyTree) -> PyTree:
         return init_state(self._tx(), params)
 
-    def check_state(self, state: PyTree, call: str) -> None:
-        """An optax state may be anything."""
-
-    def with_hyperparams(self, hyperparams: Values | None) -> "Optax":
-        return replace(self, hyperparams=hyperparams)
+    def trained(self, params: Leaves) -> Collection[str]:
+        return params
 
     def _matched(self, grads: PyTree, params: PyTree) -> tuple[Leaves, Leaves]:
         """The parameters that can have a gradient, and the gradients that they have."""
-        floats = {n: x for n, x in flatten(params).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        floats = {n: x for n, x in flatten(params).items() if is_float(x)}
         return floats, match_grads(as_arrays(grads), params, floats)
 
     def norm(self, grads: PyTree, params: PyTree, options: StepOptions) -> Array:
         params = as_arrays(params)
         return grad_norm(self._matched(grads, params)[1], params, options, fused=False)
-
-    def active_flags(self, params: PyTree, options: StepOptions) -> Leaves:
-        flags = match_active(options.active, params)
-        return {name: flags.get(name, True) for name in flatten(params)}
 
     def floats_in_state(self, params: PyTree) -> list[str]:
         """The floats that `init` copies into the state, as `optax.rprop` does with its rate."""
@@ -231,18 +231,12 @@ class Optax(Optimizer):
         _, read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         return list(itertools.compress(sorted(self.numbers), read))
 
-    def rates(self, params: PyTree, _state: PyTree) -> Array:
+    def rates(self, params: PyTree, *_: PyTree) -> Array:
         known = {} if "lr" in self.floats_in_state(params) else self.numbers or {}
         return jnp.full(1, known.get("lr", math.nan), float)
 
     def apply(
-        self,
-        grads: PyTree,
-        params: PyTree,
-        state: PyTree,
-        options: StepOptions,
-        norm: PyTree,  # noqa: ARG002
-        as_updates: bool,
+        self, grads: PyTree, params: PyTree, state: PyTree, options: StepOptions, _norm: PyTree
     ) -> tuple[PyTree, PyTree]:
         tx, params = self._tx(), as_arrays(params)
         floats, given = self._matched(grads, params)
@@ -251,15 +245,13 @@ class Optax(Optimizer):
                 f"The gradient of {listing(skipped)} is None, and {self.title} cannot skip a "
                 "parameter. Pass zeros, or leave the parameter out of the optimizer."
             )
-        flags = self.active_flags(params, options)
-        ours = {
-            "active": {n: x for n, x in flags.items() if n in floats and x is not True},
-            "hyperparams": self.hyperparams,
-        }
-        ours = {key: value for key, value in ours.items() if value}
-        if ours and not (takes_keywords(tx) and holds_rule(state)):
+        flags = dict.fromkeys(flatten(params), True) | match_active(options.active, params)
+        active = {name: flags[name] for name in floats if flags[name] is not True}
+        options = replace(options, active=active or None, hyperparams=options.hyperparams or None)
+        for_rules = [key for key in ("active", "hyperparams") if getattr(options, key)]
+        if for_rules and not (takes_keywords(tx) and holds_rule(state)):
             raise ValueError(
-                f"Only fnopt's rules take {listing(ours)}, and {self.title} hands it on to none."
+                f"Only fnopt's rules take {listing(for_rules)}, and {self.title} passes it to none."
             )
         others = flatten(grads)
 
@@ -275,10 +267,8 @@ class Optax(Optimizer):
             dtype = max(grad.dtype, param.dtype, key=lambda dtype: dtype.itemsize)
             return options.unscaled(grad).astype(dtype)
 
-        ours |= options.axis_name_keyword() if holds_rule(state) else {}
-        update = partial(tx.update, **options.extras, **ours) if takes_keywords(tx) else tx.update
-        updates, state = call_update(update, map_named(gradient, params), state, params, options)
-        return apply_masked_updates(updates, params, flags, options, as_updates), state
+        updates, (state,) = update([tx], map_named(gradient, params), (state,), params, options)
+        return apply_masked_updates(updates, params, flags, options), state
 
     def tables(self) -> list[Table]:
         values = ["a function" if callable(x) else x for x in self.keywords.values()]

@@ -11,10 +11,9 @@ import numpy as np
 import optax
 
 from fnopt._common.names import listing, select
-from fnopt.optim._chained import Chained
+from fnopt.optim._combined import Chained, Partition, keys_for
 from fnopt.optim._optax import Optax, has_learning_rate, is_transformation
 from fnopt.optim._optimizer import Optimizer
-from fnopt.optim._partition import Partition, keys_for
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Group, Leaves, NameSet, assign
 from fnopt.optim.hyperparameters import Values, has_schedule
@@ -57,8 +56,11 @@ def base_optimizer(source: Callable | optax.GradientTransformation, keywords: Va
         if "learning_rate" not in arguments and rate.default is rate.empty:
             return Optax.of_factory(source, keywords)  # Each group must bring its own rate.
     made = optimizer_of(source(**arguments))
-    is_ours = not isinstance(made.core if isinstance(made, Chained) else made, Optax)
-    return made if is_ours else Optax.of_factory(source, keywords)
+    return Optax.of_factory(source, keywords) if isinstance(_core(made), Optax) else made
+
+
+def _core(optimizer: Optimizer) -> Optimizer:
+    return optimizer.core if isinstance(optimizer, Chained) else optimizer
 
 
 def initial_groups(base: Optimizer, params: Leaves) -> list[ParamGroup]:
@@ -88,9 +90,9 @@ def complete(base: Optimizer, group: ParamGroup, params: Leaves) -> ParamGroup:
         names += [entry] if entry in params else select(entry, params) or [entry]
     parts, group = base.parts(params), group | {"params": names}
     part, _ = parts[member := _member_of(group, parts)]
-    defaults = dict(part.defaults) if isinstance(part, RuleOptimizer) else part.keywords  # type: ignore[attr-defined]
-    is_partition = isinstance(base.core if isinstance(base, Chained) else base, Partition)
-    return {"params": names, **defaults, **group, **({"member": member} if is_partition else {})}
+    defaults = part.keywords if isinstance(part, Optax) else dict(part.defaults)  # type: ignore[attr-defined]
+    membership = {"member": member} if isinstance(_core(base), Partition) else {}
+    return {"params": names, **defaults, **group, **membership}
 
 
 def is_named(entry: object) -> bool:
@@ -106,7 +108,8 @@ def _member_of(group: ParamGroup, parts: Sequence[tuple[Optimizer, Leaves]]) -> 
             f"A param group has {listing(examples.values())}, which belong to different "
             "members of the partition. Give each member groups of its own."
         )
-    return next(iter(examples), min(group.get("member", 0), len(parts) - 1) if parts[1:] else 0)
+    claimed = min(group.get("member", 0), len(parts) - 1) if len(parts) > 1 else 0
+    return next(iter(examples), claimed)
 
 
 def with_groups(
@@ -175,10 +178,8 @@ def adopt_settings(base: Optimizer, saved: SavedState, params: Leaves) -> Optimi
         return replace(base, core=adopt_settings(base.core, saved, params))
     if isinstance(base, Partition):
         pairs = zip(base.members, base.params_by_member(params), strict=True)
-        members = tuple(adopt_settings(m, saved.part(share), share) for m, share in pairs)
-        return replace(
-            base, members=members, max_grad_norm=saved.joint_norm() or base.max_grad_norm
-        )
+        members = tuple(adopt_settings(m, saved.part(x), x) for m, x in pairs)
+        return Partition(base.keys, members, saved.joint_norm() or base.max_grad_norm)
     return base
 
 

@@ -12,15 +12,31 @@ import optax
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference, unflatten
+from fnopt._common.names import PyTree, flatten, listing, map_named, name_difference
 from fnopt._common.tables import Table
 from fnopt.optim import backends, state_dict
-from fnopt.optim._inputs import as_arrays, dtype_of, match_active, match_grads, unboxed
-from fnopt.optim._optimizer import Optimizer, check_type, skip_param
+from fnopt.optim._inputs import (
+    StepOptions,
+    as_arrays,
+    dtype_of,
+    is_float,
+    match_active,
+    match_grads,
+    types_hide_shards,
+)
+from fnopt.optim._optimizer import Optimizer, clip_factor, grad_norm, scalar_dtype, wrong_state
 from fnopt.optim.encoding import Encoding, noise_keys, noise_offset
 from fnopt.optim.groups import Group, Leaves, NameSet, assign, describe
-from fnopt.optim.hyperparameters import Number, Scalar, Values, checked, flag, number, scalars
-from fnopt.optim.options import StepOptions, clip_factor, grad_norm, scalar_dtype, types_hide_shards
+from fnopt.optim.hyperparameters import (
+    Layout,
+    Scalar,
+    Values,
+    checked,
+    flag,
+    optional_number,
+    read_table,
+    tabulate,
+)
 from fnopt.optim.rules import Moments, Rule, State
 from fnopt.optim.state import (
     counter,
@@ -35,27 +51,25 @@ from fnopt.optim.state import (
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["numbers", "max_grad_norm"],
-    meta_fields=["rule", "selectors", "variants", "schedules", "layout", "encoding", "fused"],
+    meta_fields=["rule", "selectors", "variants", "layout", "encoding", "fused"],
     drop_fields=["defaults", "groups"],
 )
 @dataclass(frozen=True)
 class RuleOptimizer(Optimizer):
     """What `fnopt.adamw` and its kin hold: a rule, with hyperparameters for each group.
 
-    `variants`, `schedules` and `numbers` have an entry for each group, and one more for the
-    parameters that are in none. A scalar is one number of a hyperparameter, such as `betas[0]`.
+    Groups are numbered in their order. The parameters that are in none get the next number.
     """
 
     rule: Rule
     selectors: tuple[Group, ...]  # The groups without their hyperparameters.
-    variants: tuple[Hashable, ...]  # The settings that are compiled in, such as `amsgrad`.
-    schedules: tuple[tuple[Callable | None, ...], ...]  # For each scalar, `None` for a number.
-    layout: Any  # Turns the list of scalars back into {"betas": (_, _), "lr": _, ...}.
+    variants: tuple[Hashable, ...]  # By group, the settings that are compiled in, as `amsgrad` is.
+    layout: Layout  # This and `numbers` hold all other hyperparameters: see `tabulate`.
+    numbers: PyTree = field(compare=False)
     encoding: Encoding
     fused: bool | None
-    numbers: PyTree = field(compare=False)  # Indexed by scalar, field of `Number`, and group.
     max_grad_norm: Scalar | None
-    # The hyperparameters as the user gave them. A step reads neither, and `jit` drops both.
+    # The hyperparameters as the user gave them. `jit` drops both, or they would be static.
     defaults: tuple[tuple[str, Any], ...] = ()
     groups: tuple[Group, ...] = ()
 
@@ -79,16 +93,18 @@ class RuleOptimizer(Optimizer):
         resolved, encoding = _resolve(defaults, groups), Encoding.checked(state_dtype, rounding)
         for variant in (variants := tuple(map(rule.variant, resolved))):
             encoding.check_slots(rule.name, rule.slots_of(variant))
+        layout, numbers = tabulate(resolved, omit=rule.structural)
         return cls(
             rule=rule,
             selectors=tuple(
                 Group(*g.patterns, frozen=g.frozen, optional=g.optional) for g in groups
             ),
             variants=variants,
-            **_tabulate(rule, resolved),
+            layout=layout,
+            numbers=numbers,
             encoding=encoding,
             fused=None if fused is None else flag("fused", fused),
-            max_grad_norm=None if max_grad_norm is None else number("max_grad_norm", max_grad_norm),
+            max_grad_norm=optional_number("max_grad_norm", max_grad_norm),
             defaults=tuple((key, defaults[key]) for key in rule.hyperparameters),
             groups=tuple(groups),
         )
@@ -110,7 +126,8 @@ class RuleOptimizer(Optimizer):
         """Each group's hyperparameters in full, and then the defaults."""
         return _resolve(dict(self.defaults), self.groups)
 
-    def with_hyperparams(self, hyperparams: Values | None) -> "RuleOptimizer":
+    def _with_hyperparams(self, hyperparams: Values | None) -> "RuleOptimizer":
+        """This optimizer with the `hyperparams=` of one step in place of its defaults."""
         if hyperparams is None:
             return self
         rule = self.rule
@@ -123,7 +140,8 @@ class RuleOptimizer(Optimizer):
                     f"hyperparams cannot switch {rule.slot_option} on, since the state has no "
                     f"place for it. Give {rule.name} a {rule.slot_option} other than 0."
                 )
-        return replace(self, **_tabulate(rule, resolved))
+        layout, numbers = tabulate(resolved, omit=rule.structural)
+        return replace(self, layout=layout, numbers=numbers)
 
     def with_fixed_groups(self, params: Leaves) -> "RuleOptimizer":
         """This optimizer with its patterns matched once, so that no predicate sees other shapes."""
@@ -145,7 +163,7 @@ class RuleOptimizer(Optimizer):
         return [name for name, group in group_of.items() if self.slots(group)]
 
     def listed_groups(self, group_of: Mapping[str, int]) -> list[int]:
-        """The state dict's groups: those with a parameter, and PyTorch's empty param groups."""
+        """The state dict's groups: those with a parameter, and a `NamedOptimizer`'s empty ones."""
         empty = (i for i, group in enumerate(self.selectors) if group == Group(NameSet()))
         return sorted({*group_of.values(), *empty})
 
@@ -177,56 +195,39 @@ class RuleOptimizer(Optimizer):
             used = any(slot in self.rule.slots_of(variant) for variant in self.variants)
             return map_named(moment, params) if used or slot == self.rule.slots[0] else None
 
-        steps = counter(
-            params, (max(1, len(self.names_with_moments(group_of))),)
-        )  # Orbax refuses size 0.
-        return self.rule.state_type(counter(params, ()), steps, *map(tree, self.rule.slots))
+        size = max(1, len(self.names_with_moments(group_of)))  # Orbax refuses an empty array.
+        counts = counter(params, ()), counter(params, (size,))
+        return self.rule.state_type(*counts, *map(tree, self.rule.slots))
 
     def check_state(self, state: PyTree, call: str) -> None:
-        expected = self.rule.state_type
-        check_type(state, isinstance(state, expected), expected.__name__, call)
+        if not isinstance(state, self.rule.state_type):
+            raise wrong_state(state, self.rule.state_type.__name__, call)
 
     def norm(self, grads: PyTree, params: PyTree, options: StepOptions) -> Array:
-        return _norm(self, as_arrays(grads), as_arrays(params), replace(options, extras={}))
+        return _norm(self, as_arrays(grads), as_arrays(params), _for_jit(options))
 
-    def active_flags(self, params: PyTree, options: StepOptions) -> Leaves:
-        flags = match_active(options.active, params)
-        return {name: flags.get(name, True) for name in assign(self.selectors, flatten(params))}
-
-    def rates(self, params: PyTree, state: State) -> Array:
+    def rates(self, params: PyTree, state: State, options: StepOptions) -> Array:
         groups = np.array(self.listed_groups(assign(self.selectors, flatten(params))), int)
-        lr = self._hyperparameters(state.count, jnp.result_type(float))["lr"]
+        now = self._with_hyperparams(options.hyperparams)
+        lr = read_table(now.layout, now.numbers, state.count, jnp.result_type(float))["lr"]
         return jnp.asarray(lr.value[groups])
 
     def apply(
-        self,
-        grads: PyTree,
-        params: PyTree,
-        state: State,
-        options: StepOptions,
-        norm: Array | None,
-        as_updates: bool,
+        self, grads: PyTree, params: PyTree, state: State, options: StepOptions, norm: Array | None
     ) -> tuple[PyTree, State]:
+        now = self._with_hyperparams(options.hyperparams)
         if isinstance(state.count, jax.core.Tracer):
             # The caller compiles, and XLA does that much faster with the numbers as constants.
-            return self._apply(grads, params, state, options, norm, as_updates)
+            return now._apply(grads, params, state, options, norm)
         try:
             # One cached dispatch for any numbers, with the names checked only while tracing.
-            return _jitted_apply(
-                self, grads, params, state, replace(options, extras={}), norm, as_updates
-            )
+            return _jitted_apply(now, grads, params, state, _for_jit(options), norm)
         except TypeError:
             as_arrays(params)  # Raises a clearer error than jit does for a leaf that is no array.
             raise
 
     def _apply(
-        self,
-        grads: PyTree,
-        params: PyTree,
-        state: State,
-        options: StepOptions,
-        norm: Array | None,
-        as_updates: bool,
+        self, grads: PyTree, params: PyTree, state: State, options: StepOptions, norm: Array | None
     ) -> tuple[PyTree, State]:
         """Matches everything by name, and hands the arithmetic to a back end."""
         all_grads, params, state = as_arrays(grads), as_arrays(params), as_arrays(state)
@@ -239,15 +240,17 @@ class RuleOptimizer(Optimizer):
         names = sorted(grads, key=lambda name: (leaves[name].shape, leaves[name].dtype.name))
         results, steps = {}, state.steps
         if names:
+            counted, groups = self.names_with_moments(group_of), [group_of[n] for n in names]
+            t, active, steps = _advance(state, counted, names, flags, options)
+
+            # The step's scalars make a table, with a row for each of `names`.
             dtype = scalar_dtype({name: leaves[name] for name in names})
-            factor = options.unscaling(dtype)  # One factor unscales, clips and maximizes.
+            by_group = read_table(self.layout, self.numbers, state.count, dtype)
+            h = jax.tree.map(lambda column: _take(column, np.array(groups)), by_group)
+            factor = 1 / options.loss_scale(dtype)  # One factor unscales, clips and maximizes.
             if self.max_grad_norm is not None:
                 norm = grad_norm(grads, params, options, self.fused) if norm is None else norm
                 factor = factor * clip_factor(norm.astype(dtype), self.max_grad_norm)
-            t, active, steps = self._advance(state, group_of, names, flags, options)
-            groups = [group_of[name] for name in names]
-            h = self._hyperparameters(state.count, dtype)
-            h = jax.tree.map(lambda column: _take(column, np.array(groups)), h)
             sign = 1 - 2 * h["maximize"].value if "maximize" in h else np.ones(len(names), dtype)
             coefficients = self.rule.coefficients(h, t.astype(dtype))
             table = backends.Scalars(sign * factor, coefficients, active.astype(dtype))
@@ -255,7 +258,7 @@ class RuleOptimizer(Optimizer):
             stochastic = any(self.encoding.needs_noise(leaves[name].dtype) for name in names)
             masked = isinstance(active, Array)
             kind = backends.StepKind(
-                self.rule, self.variants, self.encoding, stochastic, masked, as_updates
+                self.rule, self.variants, self.encoding, stochastic, masked, options.as_updates
             )
             self._check_whole_matrices(names, leaves, options)
             keys = _noise_keys(names, t, leaves, options)
@@ -264,54 +267,14 @@ class RuleOptimizer(Optimizer):
             for name, (result, new_moments) in zip(names, stepped, strict=True):
                 results[name], moments[name] = result, new_moments
 
-        if as_updates:
-            given = flatten(all_grads)
-            leaves = {n: no_step(given.get(n), p) for n, p in leaves.items() if n not in results}
+        if options.as_updates:
+            # Every update has its gradient's dtype, even that of a parameter that takes no step.
+            dtypes = {name: x.dtype for name, x in flatten(all_grads).items() if is_float(x)}
+            for name in (name for name in leaves if name not in results):
+                like = leaves[name].astype(dtypes.get(name, leaves[name].dtype))
+                results[name] = backends.no_update(like)
         count = options.unless_skipped(_increment(state.count), state.count)
-        return unflatten(leaves | results, like=params), with_moments(state, count, steps, moments)
-
-    def _advance(
-        self,
-        state: State,
-        group_of: Mapping[str, int],
-        names: Sequence[str],
-        flags: Leaves,
-        options: StepOptions,
-    ) -> tuple[Array, Array, Array]:
-        """The step number of each of `names`, whether each is active, and the new `steps`."""
-        stepped = set(names)
-        active: Any = np.array([name in stepped for name in group_of])
-        if flags:
-            active = active & jnp.stack([flags.get(name, True) for name in group_of])
-        if options.found_inf is not None:
-            active = active & ~options.skipped()
-        position = {name: i for i, name in enumerate(group_of)}
-        order, counted = (
-            np.array([position[name] for name in names]),
-            self.names_with_moments(group_of),
-        )
-        if len(counted) == len(group_of):
-            t, advances = _take(_increment(state.steps), order), active
-        else:  # A parameter without moments has no element in `steps`, and goes by `count`.
-            row_of = {name: row for row, name in enumerate(counted)}
-            rows = np.array([row_of.get(name, -1) for name in names])  # -1 is `count`, below.
-            t = _take(_increment(jnp.append(state.steps, state.count)), rows)
-            advances = active[np.array([position[name] for name in counted])] if counted else False
-        return t, _take(active, order), jnp.where(advances, _increment(state.steps), state.steps)
-
-    def _hyperparameters(self, count: Array, dtype: np.dtype) -> Values:
-        """Each hyperparameter as a `Number` of vectors by group, with schedules read at `count`.
-
-        A vector that follows from NumPy values alone is NumPy's, and compiles to a constant.
-        """
-        numbers = [Number(*rows.astype(dtype)) for rows in self.numbers]
-        for group, schedules in enumerate(self.schedules):
-            for k, schedule in enumerate(schedules):
-                if schedule is not None:
-                    now = Number.of(jnp.asarray(schedule(count), dtype))
-                    pairs = zip(map(jnp.asarray, numbers[k]), now, strict=True)
-                    numbers[k] = Number(*(vector.at[group].set(x) for vector, x in pairs))
-        return jax.tree.unflatten(self.layout, numbers)
+        return map_named(results.get, params), with_moments(state, count, steps, moments)
 
     def _checked_moments(
         self, state: State, group_of: Mapping[str, int], params: Leaves
@@ -346,39 +309,41 @@ class RuleOptimizer(Optimizer):
                 )
 
     def step_param(
-        self, name: str, grad: PyTree, param: PyTree, state: State, options: StepOptions
-    ) -> tuple[PyTree, ...]:
+        self, name: str, grad: Array | None, param: Array, state: State, options: StepOptions
+    ) -> tuple[PyTree, ...] | None:
         """Takes an ordinary step of a model that has only this parameter, at its own count."""
         flags = match_active(options.active, getattr(state, self.rule.slots[0]))
-        grad, array, found = unboxed(name, grad), unboxed(name, param), moments_by_name(state)
-        group = assign(self.selectors, {name: array}, whole=False).get(name)
+        group, found = (
+            assign(self.groups, {name: param}, whole=False).get(name),
+            moments_by_name(state),
+        )
         if group is not None and name not in (known := one_moment_each(state)):
             raise ValueError(f"No parameter is named {name!r}. The state has {listing(known)}.")
         if group is None or grad is None:
-            return skip_param(param, state, options)
+            return None
         if self.max_grad_norm is not None:
             raise ValueError("step_param cannot clip: max_grad_norm needs all gradients at once.")
-        needs_count = any(self.schedules[group]) or self.encoding.needs_noise(dtype_of(name, array))
-        if needs_count and name not in found:
+        now = self._with_hyperparams(options.hyperparams)
+        has_schedule = any(g == group for _, g, _ in now.layout.schedules)
+        if name not in found and (has_schedule or self.encoding.needs_noise(dtype_of(name, param))):
             raise ValueError(
                 f"step_param needs the count of {name!r} for a schedule or stochastic rounding, "
                 "but a parameter without moments has none. Use step."
             )
-        alone = replace(
-            self,
-            selectors=(),
-            variants=self.variants[group : group + 1],
-            schedules=self.schedules[group : group + 1],
-            numbers=jax.tree.map(lambda x: x[..., group : group + 1], self.numbers),
+        # The other groups stay, so that `hyperparams` means the same, but they match nothing.
+        unused = Group(NameSet(), frozen=True)
+        selectors = (
+            Group(NameSet([name])) if i == group else unused for i in range(len(self.groups))
         )
         row = list(found).index(name) if name in found else 0
         trees = ({name: found.get(name, {}).get(slot)} for slot in self.rule.slots)
         small = self.rule.state_type(state.steps[row], state.steps[row : row + 1], *trees)
         options = replace(options, active={name: flags[name]} if name in flags else None)
-        new, small, *metrics = alone.step({name: grad}, {name: array}, small, options)
+        alone = replace(self, selectors=tuple(selectors))
+        new, small, *metrics = alone.step({name: grad}, {name: param}, small, options)
         moments = {name: tuple(x.values()) for name, x in moments_by_name(small).items()}
-        state = with_moments(state, state.count, state.steps.at[row].set(small.steps[0]), moments)
-        return map_named(lambda *_: new[name], param), state, *metrics
+        steps = state.steps.at[row].set(small.steps[0])
+        return new[name], with_moments(state, state.count, steps, moments), *metrics
 
     def tables(self) -> list[Table]:
         """The groups in their order, and then the defaults unless the groups list every name."""
@@ -410,7 +375,7 @@ class RuleOptimizer(Optimizer):
         return state_dict.restore_rule(self, saved, params)
 
 
-_jitted_apply = jax.jit(RuleOptimizer._apply, static_argnames="as_updates")
+_jitted_apply = jax.jit(RuleOptimizer._apply)
 
 
 @jax.jit(inline=True)
@@ -423,31 +388,32 @@ def _resolve(defaults: Values, groups: Sequence[Group]) -> list[dict[str, Any]]:
     return [*({**defaults, **dict(group.overrides)} for group in groups), dict(defaults)]
 
 
-def _tabulate(rule: Rule, resolved: Sequence[Values]) -> dict[str, Any]:
-    """The fields `schedules`, `layout` and `numbers`, from each group's hyperparameters."""
-    numeric = [{k: x for k, x in values.items() if k not in rule.structural} for values in resolved]
-    rows = list(map(scalars, numeric))
-    numbers: PyTree = []
-    for column in zip(*rows, strict=True):
-        xp = jnp if any(isinstance(x, Array) for x in column) else np
-        numbers.append(xp.array([Number.of(0.0 if callable(x) else x) for x in column], float).T)
-    is_traced = any(isinstance(x, Array) for x in numbers)
-    return {
-        "schedules": tuple(tuple(map(_hashable_schedule, row)) for row in rows),
-        "layout": jax.tree.structure(numeric[0], is_leaf=callable),
-        "numbers": numbers if is_traced else np.array(numbers),  # One transfer for jit to make.
-    }
+def _for_jit(options: StepOptions) -> StepOptions:
+    """The options without those that may hold more than arrays."""
+    return replace(options, hyperparams=None, extras={})
 
 
-def _hashable_schedule(value: Any) -> Callable | None:
-    """A schedule in a form that jit can hash, or None for a number."""
-    if not callable(value):
-        return None
-    try:
-        hash(value)
-    except TypeError:
-        return value.__call__  # A dataclass, say. Its bound method hashes by identity.
-    return value
+def _advance(
+    state: State, counted: list[str], names: list[str], flags: Leaves, options: StepOptions
+) -> tuple[Array, Array, Array]:
+    """The step number of each of `names`, whether each is active, and the new `steps`.
+
+    `counted` has the name for each element of `steps`. Any other parameter goes by `count`.
+    """
+    stepped = set(names)
+
+    def are_active(some: list[str]) -> Array:
+        active: Any = np.array([name in stepped for name in some])
+        if flags:
+            active = active & jnp.stack([flags.get(name, True) for name in some])
+        return active if options.found_inf is None else active & ~options.skipped()
+
+    row_of = {name: row for row, name in enumerate(counted)}
+    rows = np.array([row_of.get(name, len(state.steps)) for name in names])
+    counts = state.steps if stepped <= row_of.keys() else jnp.append(state.steps, state.count)
+    advances = are_active(counted) if counted else False
+    steps = jnp.where(advances, _increment(state.steps), state.steps)
+    return _take(_increment(counts), rows), are_active(names), steps
 
 
 def _noise_keys(names: list[str], t: Array, params: Leaves, options: StepOptions) -> Array:
@@ -474,10 +440,3 @@ def _take(vector: Array, rows: np.ndarray) -> Array:
 def _increment(count: Array) -> Array:
     """One more, but never past the largest int32."""
     return jnp.minimum(count, 2**31 - 2) + 1
-
-
-def no_step(grad: Array | None, param: Array) -> Array:
-    """The update of a parameter that takes no step."""
-    if grad is not None and jnp.issubdtype(grad.dtype, jnp.inexact):
-        param = param.astype(grad.dtype)
-    return backends.no_update(param)

@@ -8,12 +8,25 @@ from jax.typing import DTypeLike
 
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Group
-from fnopt.optim.hyperparameters import OPTAX_SPELLINGS, Axes, Scalar, ScalarOrSchedule, Values
+from fnopt.optim.hyperparameters import Axes, Scalar, ScalarOrSchedule, Values
 from fnopt.optim.rules import RULES, AdamaxState, AdamState, AdamWState, MuonState, SGDState
 from fnopt.optim.transforms import Transform, transformation_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# optax's arguments, each with fnopt's spelling.
+_OPTAX_SPELLINGS = {
+    "learning_rate": "lr=",
+    "b1": "betas=(b1, b2)",
+    "b2": "betas=(b1, b2)",
+    "beta": "momentum=",
+    "ns_coeffs": "ns_coefficients=",
+    "mu_dtype": "state_dtype=",
+    "accumulator_dtype": "state_dtype=",
+    "mask": 'groups=[fnopt.Group("*.bias", weight_decay=0.0)], for the parameters without decay',
+}
+_OPTAX_SPELLINGS["weight_decay_mask"] = _OPTAX_SPELLINGS["mask"]
 
 
 def _explains_optax_keywords(factory: Callable[P, T]) -> Callable[P, T]:
@@ -21,8 +34,8 @@ def _explains_optax_keywords(factory: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(factory)
     def checked(*args: P.args, **keywords: P.kwargs) -> T:
-        for key in keywords.keys() & OPTAX_SPELLINGS:
-            raise TypeError(f"{factory.__name__} has no {key}=. Use {OPTAX_SPELLINGS[key]}.")
+        for key in keywords.keys() & _OPTAX_SPELLINGS:
+            raise TypeError(f"{factory.__name__} has no {key}=. Use {_OPTAX_SPELLINGS[key]}.")
         return factory(*args, **keywords)
 
     checked.__module__ = "fnopt"  # Pickles record it.

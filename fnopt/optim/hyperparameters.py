@@ -1,7 +1,7 @@
-"""Validates hyperparameters, and gives them the form in which a rule computes with them."""
+"""Validates hyperparameters, and puts them in a table that a compiled step reads."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,19 +15,6 @@ Axes: TypeAlias = tuple[int | tuple[int, ...], int | tuple[int, ...]] | None  # 
 Values: TypeAlias = Mapping[str, Any]  # Settings of several types, by name.
 # Takes the words that name a value in an error, and the value. Returns it as plain Python.
 Check: TypeAlias = Callable[[str, Any], object]
-
-# optax's arguments, each with fnopt's spelling.
-OPTAX_SPELLINGS = {
-    "learning_rate": "lr=",
-    "b1": "betas=(b1, b2)",
-    "b2": "betas=(b1, b2)",
-    "beta": "momentum=",
-    "ns_coeffs": "ns_coefficients=",
-    "mu_dtype": "state_dtype=",
-    "accumulator_dtype": "state_dtype=",
-    "mask": 'groups=[fnopt.Group("*.bias", weight_decay=0.0)], for the parameters without decay',
-}
-OPTAX_SPELLINGS["weight_decay_mask"] = OPTAX_SPELLINGS["mask"]
 
 
 class Number(NamedTuple):
@@ -44,10 +31,53 @@ class Number(NamedTuple):
     def of(cls, x: Scalar) -> "Number":
         # The floor stands in for log(0). It gives the same bias correction, and stays finite.
         x, floor = 1.0 * x, 1e-30
-        is_array = isinstance(x, jax.Array)
-        return cls(
-            x, 1 - x, jnp.log(jnp.maximum(x, floor)) if is_array else math.log(max(x, floor))
+        log = (
+            jnp.log(jnp.maximum(x, floor)) if isinstance(x, jax.Array) else math.log(max(x, floor))
         )
+        return cls(x, 1 - x, log)
+
+
+class Layout(NamedTuple):
+    """The static part of a table of hyperparameters."""
+
+    structure: Any  # Turns a list of scalars into a dict such as {"betas": (_, _), "lr": _}.
+    schedules: tuple[tuple[int, int, Callable], ...]  # Each after its scalar's and group's index.
+
+
+def tabulate(groups: Sequence[Values], omit: Collection[str]) -> tuple[Layout, Any]:
+    """Splits the groups' hyperparameters into what `jit` can hash, and an array of the numbers.
+
+    A scalar is one number of a hyperparameter, such as `betas[0]`. The array is indexed by scalar,
+    field of `Number`, and group. It is one transfer for `jit` to make, or a list if any is traced.
+    """
+    groups = [{key: x for key, x in values.items() if key not in omit} for values in groups]
+    numbers, schedules = [], []
+    for i, by_group in enumerate(zip(*map(scalars, groups), strict=True)):
+        schedules += [(i, group, _hashable(x)) for group, x in enumerate(by_group) if callable(x)]
+        xp = jnp if any(isinstance(x, jax.Array) for x in by_group) else np
+        numbers.append(xp.array([Number.of(0.0 if callable(x) else x) for x in by_group], float).T)
+    layout = Layout(jax.tree.structure(groups[0], is_leaf=callable), tuple(schedules))
+    return layout, numbers if any(isinstance(x, jax.Array) for x in numbers) else np.array(numbers)
+
+
+def read_table(layout: Layout, numbers: Any, count: jax.Array, dtype: np.dtype) -> Values:
+    """Each hyperparameter as a `Number` of vectors by group, with schedules read at `count`.
+
+    A vector that follows from NumPy values alone is NumPy's, and compiles to a constant.
+    """
+    table = [Number(*rows.astype(dtype)) for rows in numbers]
+    for i, group, schedule in layout.schedules:
+        pairs = zip(table[i], Number.of(jnp.asarray(schedule(count), dtype)), strict=True)
+        table[i] = Number(*(jnp.asarray(vector).at[group].set(x) for vector, x in pairs))
+    return jax.tree.unflatten(layout.structure, table)
+
+
+def _hashable(schedule: Any) -> Callable:
+    try:
+        hash(schedule)
+    except TypeError:
+        return schedule.__call__  # A dataclass, say. Its bound method hashes by identity.
+    return schedule
 
 
 def scalars(value: object) -> list[Any]:
@@ -74,10 +104,7 @@ def checked(values: Values, checks: Mapping[str, Check], owner: str) -> dict[str
         raise TypeError(f"{owner} must be a dict such as {{'lr': 0.1}}, but it is {values!r}.")
     for key in values:
         if key not in checks:
-            spelling = f" For optax's {key}=, use {s}." if (s := OPTAX_SPELLINGS.get(key)) else ""
-            raise ValueError(
-                f"{owner} cannot set {key!r}. It can set {', '.join(checks)}.{spelling}"
-            )
+            raise ValueError(f"{owner} cannot set {key!r}. It can set {', '.join(checks)}.")
     return {key: checks[key](f"{key} in {owner}", value) for key, value in values.items()}
 
 
@@ -106,6 +133,10 @@ def flag(what: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{what} must be True or False, but it is {value!r}.")
     return bool(value)
+
+
+def optional_number(what: str, value: Any) -> Scalar | None:
+    return None if value is None else number(what, value)
 
 
 def number_or_schedule(what: str, value: ScalarOrSchedule, **bounds: float) -> ScalarOrSchedule:

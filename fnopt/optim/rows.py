@@ -12,14 +12,13 @@ from jax import Array
 from fnopt._common.names import PyTree, flatten, listing, map_named
 from fnopt._common.optimizer_state import mirrors
 from fnopt._common.transfers import is_offloaded
-from fnopt.optim._chained import Chained
+from fnopt.optim._combined import Chained, inner, keep_leaves
+from fnopt.optim._inputs import StepOptions
 from fnopt.optim._optax import Optax
-from fnopt.optim._optimizer import Optimizer, prepare
-from fnopt.optim._partition import Partition, keep_leaves
+from fnopt.optim._optimizer import Optimizer
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Leaves
-from fnopt.optim.options import StepOptions
-from fnopt.optim.rules import MatrixRule
+from fnopt.optim.rules import Muon
 from fnopt.optim.transforms import optimizer_of
 
 
@@ -43,13 +42,13 @@ class RowSteps:
                     "step_in_backward cannot use an optax transformation, such as a chain's member "
                     "or optax.MultiSteps, which needs all gradients at once. Use tx.step."
                 )
-        call = "step_in_backward(tx, loss, params, state)"
-        optimizer, self._options = prepare(optimizer, state, options, call)
+        optimizer.check_state(state, "step_in_backward(tx, loss, params, state)")
+        self._options = StepOptions.parse(options)
         self._optimizer, self._params, self._state = optimizer, params, state
         self._by_name = optimizer.map_parts(RuleOptimizer.with_fixed_groups, flatten(params))  # type: ignore[arg-type]
-        self.trained = optimizer.active_flags(params, self._options).keys()
+        self.trained = optimizer.trained(flatten(params))
         clips = (getattr(part, "max_grad_norm", None) is not None for part in _nested(optimizer))
-        self.needs_norm = self._options.auto or any(clips)
+        self.needs_norm = self._options.detects_inf or any(clips)
         self.reports_norm = self._options.metrics
 
     def state_of(self, stacked: Collection[str]) -> tuple[Leaves, Leaves]:
@@ -77,12 +76,9 @@ class RowSteps:
     ) -> tuple[Leaves, Leaves]:
         """Steps row number `row`. It returns new values for the leaves that it is given."""
         options = replace(self._options, row=row, metrics=False)
-        new_params, new_state = map(
-            flatten, self._step(self._by_name, grads, params, state, options, norm)
-        )
-        return {name: new_params[name] for name in params}, {
-            name: new_state[name] for name in state
-        }
+        new = self._step(self._by_name, grads, params, state, options, norm)
+        new_params, new_state = map(flatten, new)
+        return {n: new_params[n] for n in params}, {n: new_state[n] for n in state}
 
     def finish(
         self, grads: Leaves, stacks: Leaves, moments: Leaves, counts: Leaves, norm: PyTree
@@ -113,14 +109,12 @@ class RowSteps:
 
 def _nested(optimizer: Optimizer) -> Iterator[Optimizer]:
     yield optimizer
-    if isinstance(optimizer, Chained):
-        yield from _nested(optimizer.core)
-    for member in optimizer.members if isinstance(optimizer, Partition) else ():
+    for member in inner(optimizer):
         yield from _nested(member)
 
 
 def _check_rows_are_separate(part: Any, params: Leaves, stacked: Collection[str]) -> None:
-    for name, group in part.trained(params).items() if isinstance(part.rule, MatrixRule) else ():
+    for name, group in part.trained(params).items() if isinstance(part.rule, Muon) else ():
         inputs, outputs = part.rule.sides(part.variants[group], params[name].ndim)
         if name in stacked and 0 in inputs + outputs:
             raise ValueError(

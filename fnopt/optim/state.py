@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from fnopt._common.names import PyTree, flatten, index, map_named
 from fnopt._common.transfers import is_offloaded, to_device
 from fnopt.optim import backends
 from fnopt.optim.rules import Moments, State
-
-S = TypeVar("S", bound=State)
 
 
 def on_device_of(leaf: object) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +74,7 @@ def moments_by_name(state: State) -> dict[str, dict[str, Array]]:
     return {name: {s: flat[name] for s, flat in slots.items() if name in flat} for name in names}
 
 
-def with_moments(state: S, count: Array, steps: Array, moments: Mapping[str, Moments]) -> S:
+def with_moments(state: State, count: Array, steps: Array, moments: Mapping[str, Moments]) -> State:
     """Returns `state` with these counts, and with new moments for the parameters in `moments`."""
 
     def tree(k: int, slot: str) -> PyTree:
@@ -85,7 +82,7 @@ def with_moments(state: S, count: Array, steps: Array, moments: Mapping[str, Mom
         return map_named(new.get, getattr(state, slot))
 
     trees = (tree(k, slot) for k, slot in enumerate(state._fields[2:]))
-    return type(state)(count, steps, *trees)  # type: ignore[call-arg]
+    return type(state)(count, steps, *trees)
 
 
 def one_moment_each(state: State) -> dict[str, Array | None]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,7 +20,7 @@ from fnopt.optim.encoding import values_of
 from fnopt.optim.groups import Leaves, assign
 from fnopt.optim.hyperparameters import Scalar, Values, at_count, checked, has_schedule, number
 from fnopt.optim.rules import RULES, Moments, Rule, State
-from fnopt.optim.state import moments_by_name, one_moment_each, with_moments
+from fnopt.optim.state import moments_by_name, one_moment_each
 
 if TYPE_CHECKING:
     from fnopt.optim._rule_optimizer import RuleOptimizer
@@ -81,11 +82,11 @@ class SavedState(NamedTuple):
         norms = (number(JOINT_NORM, g[JOINT_NORM]) for g in self.groups if JOINT_NORM in g)
         return next(norms, None)
 
-    def with_count(self, count: int | None) -> "SavedState":
+    def with_count(self, count: int | None = None) -> "SavedState":
         """Returns this with the count that the user gives, if any."""
-        return (
-            self if count is None else self._replace(count=_count("count", count), has_count=True)
-        )
+        if count is None:
+            return self
+        return self._replace(count=_count("count", count), has_count=True)
 
     def shared(self) -> Values:
         """The saved settings that hold for all groups."""
@@ -141,8 +142,9 @@ class SavedState(NamedTuple):
 
 def plain_hyperparameters(rule: Rule, group: Values) -> ParamGroup:
     """A saved group's hyperparameters, validated and as plain Python values."""
+    group = {"maximize": False, **rule.implied_by_torch, **group}  # Old PyTorch had no maximize.
     values = {key: group[key] for key in rule.hyperparameters if key in group}
-    return checked({**rule.implied_by_torch, **values}, rule.hyperparameters, "the state dict")
+    return checked(values, rule.hyperparameters, "the state dict")
 
 
 def rule_of(group: Values) -> Rule | None:
@@ -154,7 +156,7 @@ def _candidates(group: Values) -> list[Rule]:
     return [rule for name, rule in RULES.items() if group.get("rule") == name] or [*RULES.values()]
 
 
-def read(saved: Values, params: Collection[str], names: Names) -> SavedState:
+def read(saved: Values, params: Collection[str], names: Names = None) -> SavedState:
     """Checks the structure of `saved`, and replaces its keys with names from `params`."""
     name_of, groups = names_by_key(saved, names), saved["param_groups"]
     if unknown := [name for name in name_of.values() if name not in params]:
@@ -179,14 +181,8 @@ def read(saved: Values, params: Collection[str], names: Names) -> SavedState:
 def names_by_key(saved: Values, names: Names) -> dict[Any, str]:
     """The name for each key of a state dict, from `names` or its own `param_names`."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        found = (
-            f"has {listing(saved)}"
-            if isinstance(saved, Mapping)
-            else f"is a {type(saved).__name__}"
-        )
-        raise ValueError(
-            f"A state dict has the keys 'state' and 'param_groups', but this one {found}."
-        )
+        found = listing(saved) if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
+        raise ValueError(f"A state dict has the keys 'state' and 'param_groups', not {found}.")
     state = saved["state"]
     if not isinstance(state, Mapping) or not all(isinstance(e, Mapping) for e in state.values()):
         raise ValueError("A state dict's 'state' must map each parameter to a dict of its state.")
@@ -259,16 +255,13 @@ def dump_rule(optimizer: "RuleOptimizer", state: State, params: PyTree) -> State
         name: {"step": step, **dict(zip(slots, values_of((*slots.values(),)), strict=True))}
         for step, (name, slots) in zip(steps, moments_by_name(state).items(), strict=False)
     }
-    stand_ins = {n: _NoMoment() if x is None else x for n, x in one_moment_each(state).items()}
-    leaves = stand_ins if params is None else flatten(params)
-    group_of = assign(optimizer.groups, leaves, whole=False)
-    if difference := name_difference(
-        expected=optimizer.names_with_moments(group_of), found=entries
-    ):
-        raise ValueError(
-            f"The state was made for other parameters or groups: {difference}. "
-            "If a group's predicate looks at dtypes, call state_dict(state, params)."
-        )
+    if params is None:
+        group_of = _groups_from_moments(optimizer, state)
+    else:
+        group_of = assign(optimizer.groups, flatten(params), whole=False)
+    expected = optimizer.names_with_moments(group_of)
+    if difference := name_difference(expected=expected, found=entries):
+        raise ValueError(f"The state was made for other parameters or groups: {difference}.")
     rule, resolved = optimizer.rule, optimizer.resolved()
     shared = {key: x for key, x in optimizer.arguments().items() if key in SHARED}
     # As with PyTorch's, a state dict without `rounding` is from a run that rounded to nearest.
@@ -285,14 +278,38 @@ def dump_rule(optimizer: "RuleOptimizer", state: State, params: PyTree) -> State
     return {"state": entries, "param_groups": groups}
 
 
-class _NoMoment:
-    """What a group's predicate sees of a parameter when neither it nor a moment is at hand."""
+def _groups_from_moments(optimizer: "RuleOptimizer", state: State) -> dict[str, int]:
+    """The group of each trained parameter, if the state shows all that the predicates look at."""
+
+    def stand_in(moment: Array | None, dtype: DTypeLike) -> object:
+        if moment is None:
+            return _UnknownParameter()
+        # A moment has its parameter's shape. It has its dtype only if that is 64 bits or wider.
+        dtype = moment.dtype if moment.dtype.itemsize > 4 else dtype
+        return jax.ShapeDtypeStruct(moment.shape, dtype, sharding=moment.sharding)
+
+    moments = one_moment_each(state)
+    group_of: dict[str, int] = {}
+    for dtype in ("float32", "bfloat16", "float16"):
+        leaves = {name: stand_in(moment, dtype) for name, moment in moments.items()}
+        for name, group in assign(optimizer.groups, leaves, whole=False).items():
+            if group_of.setdefault(name, group) != group:
+                raise _needs_params("dtype")
+    return dict(sorted(group_of.items()))
+
+
+class _UnknownParameter:
+    """What a group's predicate sees of a parameter that has no moment."""
 
     def __getattr__(self, attribute: str) -> NoReturn:
-        raise ValueError(
-            f"A group's predicate looks at `{attribute}`, and this state has no moment to show it. "
-            "Call state_dict(state, params)."
-        )
+        raise _needs_params(attribute)
+
+
+def _needs_params(attribute: str) -> ValueError:
+    return ValueError(
+        f"A group's predicate looks at `{attribute}`, which this state does not show. "
+        "Call state_dict(state, params)."
+    )
 
 
 def restore_rule(optimizer: "RuleOptimizer", saved: SavedState, params: PyTree) -> State:
@@ -303,7 +320,7 @@ def restore_rule(optimizer: "RuleOptimizer", saved: SavedState, params: PyTree) 
         entries = {name: rule.fill_optional_moments(entry) for name, entry in entries.items()}
     else:
         saved.check(rule)
-    if any(map(any, optimizer.schedules)) and not (saved.has_count or rule.torch_counts_steps):
+    if optimizer.layout.schedules and not (saved.has_count or rule.torch_counts_steps):
         raise ValueError(
             f"PyTorch's {rule.title} saves no count, so a schedule would start over. "
             "Give from_state_dict the number of steps taken as count=, or set 'count' in each "
@@ -331,13 +348,13 @@ def restore_rule(optimizer: "RuleOptimizer", saved: SavedState, params: PyTree) 
         return to_device(value, sharding_of(leaves[name]), dtype)
 
     def moments(name: str, slots: Sequence[str]) -> Moments:
-        return (
-            encoding.from_values(tuple(moment(name, s) for s in slots)) if name in entries else ()
-        )
+        if name not in entries:
+            return ()
+        return encoding.from_values(tuple(moment(name, slot) for slot in slots))
 
     state = optimizer.init(params, moments)
     # An entry that has no count of its own is at least past its first step.
     taken = {name: int(entry.get("step", max(saved.count, 1))) for name, entry in entries.items()}
     steps = [taken.get(name, 0) for name in moments_by_name(state)] or [0]
     count = to_device_like(saved.count, state.count)
-    return with_moments(state, count, to_device_like(steps, state.steps), {})
+    return state._replace(count=count, steps=to_device_like(steps, state.steps))

@@ -1,25 +1,24 @@
 """The optax transformations that users hold, each a shell around an `Optimizer`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 import fnopt
-from fnopt._common.errors import warn
-from fnopt._common.names import Pattern, PyTree, flatten
-from fnopt.optim._chained import Chained
-from fnopt.optim._drift import changed_settings, check_nothing_dropped
+from fnopt._common.names import Pattern, PyTree, flatten, map_named
+from fnopt.optim import _resume
+from fnopt.optim._combined import Chained, Partition
+from fnopt.optim._inputs import StepOptions
 from fnopt.optim._optax import Optax, is_transformation
-from fnopt.optim._optimizer import Optimizer, prepare
-from fnopt.optim._partition import Partition
+from fnopt.optim._optimizer import Metrics, Optimizer
 from fnopt.optim._rule_optimizer import RuleOptimizer
 from fnopt.optim.groups import Group
-from fnopt.optim.hyperparameters import Scalar, Values, number
-from fnopt.optim.options import Metrics
+from fnopt.optim.hyperparameters import Scalar, Values, optional_number
 from fnopt.optim.state_dict import Names, StateDict, read
 
 S = TypeVar("S")
@@ -45,34 +44,49 @@ class _Update:
     def __call__(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **options: Any
     ) -> PyTree:
-        call = "update(grads, state, params)"
-        # optax.chain sends every keyword to every member.
-        optimizer, parsed = prepare(self.optimizer, state, options, call, takes_extras=True)
+        self.optimizer.check_state(state, call := "update(grads, state, params)")
+        parsed = StepOptions.parse(options, takes_extras=True)  # optax.chain sends every keyword.
         if params is None:
             raise ValueError(f"The optimizer needs the parameters: call {call}.")
         if parsed.metrics:
             raise TypeError("update cannot return metrics. Call step.")
-        return optimizer.step(updates, params, state, parsed, as_updates=True)
+        return self.optimizer.step(updates, params, state, replace(parsed, as_updates=True))
 
     def __reduce__(self) -> tuple:
         return getattr, (transformation_of(self.optimizer), "update")
 
 
 def step(
-    tx: optax.GradientTransformation,
-    grads: PyTree,
-    params: PyTree,
-    state: PyTree,
-    /,
-    **options: Any,
-) -> PyTree:
-    """`Transform.step` for any transformation."""
-    optimizer, call = optimizer_of(tx), "step(grads, params, state)"
-    optimizer, parsed = prepare(optimizer, state, options, call, optimizer.takes_extras)
+    optimizer: Optimizer, grads: PyTree, params: PyTree, state: PyTree, options: Values
+) -> tuple:
+    """`Transform.step` for any optimizer."""
+    optimizer.check_state(state, "step(grads, params, state)")
+    parsed = StepOptions.parse(options, optimizer.takes_extras())
     return optimizer.step(grads, params, state, parsed)
 
 
+def step_param(
+    optimizer: Optimizer, name: str, grad: PyTree, param: PyTree, state: PyTree, options: Values
+) -> tuple:
+    """`Transform.step_param` for any optimizer. `grad` and `param` may be in Flax's boxes."""
+
+    def unboxed(x: PyTree) -> Any:
+        if (leaves := flatten({name: x})).keys() - {name}:
+            raise TypeError(f"step_param takes one array for {name!r}, not a {type(x).__name__}.")
+        return leaves.get(name)
+
+    optimizer.check_state(state, "step_param(name, grad, param, state)")
+    parsed = StepOptions.parse(options)
+    if results := optimizer.step_param(name, unboxed(grad), unboxed(param), state, parsed):
+        return map_named(lambda *_: results[0], param), *results[1:]
+    if parsed.metrics:
+        return param, state, Metrics(jnp.zeros(()), jnp.zeros(0), parsed.skipped())
+    return param, state
+
+
 class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
+    """optax's pair of `init` and `update`, with `step`. `S` is the type of the state."""
+
     __slots__ = ()
 
     if TYPE_CHECKING:
@@ -81,6 +95,20 @@ class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
         def update(
             self, updates: PyTree, state: S, params: PyTree = None, **options: Any
         ) -> tuple[PyTree, S]: ...
+
+    @overload
+    def step(
+        self, grads: PyTree, params: PyTree, state: S, *, metrics: Literal[True], **options: Any
+    ) -> tuple[PyTree, S, Metrics]: ...
+    @overload
+    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple[PyTree, S]: ...
+    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple:
+        """Returns the new `params` and `state`, in one pass over memory.
+
+        Donate both to work in place, and return them in this order: JAX pairs donated
+        buffers with results by position. A gradient of `None` skips its parameter.
+        """
+        return step(optimizer_of(self), grads, params, state, options)
 
     def __repr__(self) -> str:
         def spelled(value: object) -> str:
@@ -120,20 +148,6 @@ class Transform(_Shell[S]):
 
     __slots__ = ()
 
-    @overload
-    def step(
-        self, grads: PyTree, params: PyTree, state: S, *, metrics: Literal[True], **options: Any
-    ) -> tuple[PyTree, S, Metrics]: ...
-    @overload
-    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple[PyTree, S]: ...
-    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple:
-        """Returns the new `params` and `state`, in one pass over memory.
-
-        Donate both to work in place, and return them in this order: JAX pairs donated
-        buffers with results by position. A gradient of `None` skips its parameter.
-        """
-        return step(self, grads, params, state, **options)
-
     def step_param(
         self, name: str, grad: Array | None, param: Array, state: S, **options: Any
     ) -> tuple:
@@ -141,16 +155,13 @@ class Transform(_Shell[S]):
 
         It leaves `state.count` alone, and reads schedules at the parameter's own count.
         """
-        call = "step_param(name, grad, param, state)"
-        optimizer, parsed = prepare(optimizer_of(self), state, options, call)
-        return optimizer.step_param(name, grad, param, state, parsed)
+        return step_param(optimizer_of(self), name, grad, param, state, options)
 
     def state_dict(self, state: S, params: PyTree = None) -> StateDict:
         """Returns `{"state": ..., "param_groups": ...}` as PyTorch has it, keyed by name.
 
-        It holds the state's own arrays, so donating `state` invalidates them. Pass
-        `params` if a group's predicate looks at dtypes, which moments need not share,
-        and for a partition with an optax member.
+        It holds the state's own arrays, so donating `state` invalidates them. It asks
+        for `params` if a group's predicate looks at dtypes, and if a member is optax's.
         """
         optimizer_of(self).check_state(state, "state_dict(state)")
         return optimizer_of(self).dump(state, params)
@@ -170,26 +181,13 @@ class Transform(_Shell[S]):
                 the order of the saved groups. Integer keys need this or `param_names`.
             strict: If false, drop the saved state of parameters that are frozen here.
         """
-        optimizer, parsed = optimizer_of(self), read(saved, flatten(params), names)
-        state = optimizer.restore(parsed, params)
-        if strict:
-            check_nothing_dropped(optimizer, parsed, params)
-        if changes := changed_settings(optimizer, parsed, flatten(params)):
-            warn(
-                f"The optimizer keeps its own settings: {'; '.join(changes)}. "
-                "fnopt.from_state_dict adopts the saved ones."
-            )
-        return state
+        return _resume.load(optimizer_of(self), read(saved, flatten(params), names), params, strict)
 
 
 class Chain(_Shell[tuple]):
     """What `fnopt.chain` returns. Its state is that of `optax.chain`."""
 
     __slots__ = ()
-
-    def step(self, grads: PyTree, params: PyTree, state: tuple, **options: Any) -> PyTree:
-        """Does what `Transform.step` does, through all the members."""
-        return step(self, grads, params, state, **options)
 
 
 def chain(*transforms: optax.GradientTransformation) -> Chain:
@@ -244,11 +242,55 @@ def partition(
     members = tuple(map(optimizer_of, [*transforms.values(), *([] if rest is None else [rest])]))
     if any(isinstance(member, Partition) for member in members):
         raise TypeError("A member cannot be a partition itself. List its members in this one.")
-    norm = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm)
+    norm = optional_number("max_grad_norm", max_grad_norm)
     return transformation_of(Partition(tuple(Group(*key) for key in keys), members, norm))
 
 
+def from_state_dict(
+    saved: Values | list[Values],
+    params: PyTree,
+    *,
+    names: Names | list[Names] = None,
+    count: int | list[int | None] | None = None,
+    strict: bool = True,
+    **overrides: Any,
+) -> tuple[Transform, PyTree]:
+    """Returns the optimizer that wrote a state dict, and its state.
+
+    The algorithm, groups, hyperparameters, moments and counts are the saved ones. A
+    parameter that no saved group lists is frozen, as it was in PyTorch.
+
+    It refuses where the run would not go on as it was saved: a schedule that is missing or gives
+    another rate, a saved setting that `groups=` changes, or a tied weight under two names.
+
+    Args:
+        saved: A state dict of fnopt or of PyTorch. A list of them gives a `partition`.
+        params: The parameters that it belongs to.
+        names: The parameter's name for each saved key: a mapping, or a list in the
+            order of the saved groups. Integer keys need this or `param_names`.
+            For a list of state dicts, it is a list of these.
+        count: The number of steps taken, at which schedules go on. PyTorch saves none
+            for SGD and Muon.
+        strict: If false, accept those differences.
+        **overrides: Arguments of the rule's function, which replace the saved value
+            in every group. A state dict has only a schedule's current value, so
+            pass `lr=schedule` to continue one. `groups=` replaces the saved groups,
+            and the first of those then supplies the defaults. With several members,
+            each override but `max_grad_norm` is a list with one value or `None` for each.
+
+    Example:
+        >>> import fnopt, jax.numpy as jnp
+        >>> params = {"w": jnp.ones(2)}
+        >>> tx = fnopt.adamax(0.5)
+        >>> from_state_dict(tx.state_dict(tx.init(params)), params, eps=1e-6)[0]
+        adamax(lr=0.5, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, maximize=False)
+    """
+    optimizer, state = _resume.rebuild(saved, params, names, count, overrides, strict)
+    return transformation_of(optimizer), state
+
+
 def optimizer_of(tx: optax.GradientTransformation) -> Optimizer:
+    """The inside of one of fnopt's transformations, or a wrapper around any other."""
     if isinstance(tx, _Shell):
         return tx[1].optimizer
     if not is_transformation(tx):
@@ -260,6 +302,7 @@ def optimizer_of(tx: optax.GradientTransformation) -> Optimizer:
 
 
 def transformation_of(optimizer: Optimizer) -> optax.GradientTransformation:
+    """The inverse of `optimizer_of`."""
     if isinstance(optimizer, Optax):
         return optimizer.source
     shell = Chain if isinstance(optimizer, Chained) else Transform

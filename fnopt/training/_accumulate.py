@@ -48,7 +48,7 @@ def accumulate(
 
     def value_and_grad(params: PyTree, batch: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten(params)
-        floats = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _is_float(x)}
+        floats = {i: jnp.asarray(x) for i, x in enumerate(leaves) if is_float(x)}
         # The gradient is taken of a wide copy, so that it is summed in that dtype.
         wide = {i: x.astype(_sum_dtype(x)) for i, x in floats.items()}
 
@@ -57,7 +57,7 @@ def accumulate(
             merged = structure.unflatten(narrow.get(i, x) for i, x in enumerate(leaves))
             result = loss(merged, batch, *args, **kwargs)
             value, aux = result if has_aux else (result, None)
-            if not _is_float(value) or jnp.shape(value):
+            if not is_float(value) or jnp.shape(value):
                 raise TypeError(
                     f"loss must return one float, but it returned {jax.tree.map(jax.typeof, value)}"
                     ". If it returns (value, aux), pass has_aux=True."
@@ -95,7 +95,7 @@ def accumulate(
     return value_and_grad
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact))
 
 
@@ -143,7 +143,7 @@ def _combine(shares: Array, rows: set[int], stacked: Array, whole: Any) -> Array
             )
         return jnp.swapaxes(stacked, 0, 1).reshape(whole.shape)
     shares = shares.reshape(-1, *[1] * (stacked.ndim - 1))
-    if not _is_float(stacked):
+    if not is_float(stacked):
         return jnp.where(shares == 0, 0, stacked).sum(0)
     terms = stacked.astype(_sum_dtype(stacked)) * shares
     return jnp.where(shares == 0, 0, terms).sum(0).astype(stacked.dtype)

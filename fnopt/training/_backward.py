@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from fnopt._common.names import PyTree, flatten, listing, unflatten
 from fnopt.optim.rows import RowSteps
-from fnopt.training._cut import Operands, Pieces, cut
+from fnopt.training._accumulate import is_float
+from fnopt.training._layers import Operands, Pieces, cut
 
 Leaves: TypeAlias = Mapping[str, Array]
 # Takes a layer's index, its gradients, the stacks and an accumulator. Returns the new last two.
@@ -130,8 +131,8 @@ def _trace(
     traced, result = jax.make_jaxpr(loss_of, return_shape=True)(*flatten(params).values())
     pieces = cut(traced, stacked)
     value = result[0] if has_aux and isinstance(result, tuple | list) and result else result
-    is_float = getattr(value, "shape", None) == () and jnp.issubdtype(value.dtype, jnp.floating)
-    if not is_float or (has_aux and value is result):
+    is_loss = getattr(value, "shape", None) == () and jnp.issubdtype(value.dtype, jnp.floating)
+    if not is_loss or (has_aux and value is result):
         expected = "(value, aux)" if has_aux else "one float, or (value, aux) with has_aux=True"
         raise TypeError(f"loss must return {expected}, but it returned {result}.")
     return pieces, jax.tree.structure(result)
@@ -176,15 +177,12 @@ def _backward(
 
     stacks = {name: operands.stacks[position] for name, position in positions.items()}
     read_only = [None if k in positions.values() else x for k, x in enumerate(operands.stacks)]
-    d_shared = [jnp.zeros_like(x) if _is_float(x) else None for x in operands.shared]
+    d_shared = [jnp.zeros_like(x) if is_float(x) else None for x in operands.shared]
     loop = d_shared, _without_float0(d_last), stacks, start
     scanned = jnp.arange(len(operands.stacks[0])), inputs, read_only
     (d_shared, d_carry, stacks, accumulated), d_stacks = lax.scan(body, loop, scanned, reverse=True)
-    return (
-        Operands(*map(_with_float0, (d_shared, d_carry, d_stacks), operands)),
-        stacks,
-        accumulated,
-    )
+    d_operands = Operands(*map(_with_float0, (d_shared, d_carry, d_stacks), operands))
+    return d_operands, stacks, accumulated
 
 
 def _unfused(function: Callable, i: Array, *rows: Leaves) -> PyTree:
@@ -217,10 +215,6 @@ def _without_float0(grads: PyTree) -> PyTree:
 
 def _with_float0(grads: list[Array | None], values: list[Array]) -> list[Any]:
     def zeros(x: Array) -> Any:
-        return jnp.zeros_like(x) if _is_float(x) else np.zeros(jnp.shape(x), jax.dtypes.float0)
+        return jnp.zeros_like(x) if is_float(x) else np.zeros(jnp.shape(x), jax.dtypes.float0)
 
     return [zeros(x) if grad is None else grad for grad, x in zip(grads, values, strict=True)]
-
-
-def _is_float(x: Array) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)

@@ -5,7 +5,8 @@ import pytest
 
 import fnopt
 from fnopt.tree import flatten
-from tests.optim.helpers import assert_close, both_rules, train
+from tests.helpers import assert_close
+from tests.optim.helpers import both_rules, train
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

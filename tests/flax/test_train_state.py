@@ -8,7 +8,8 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 import fnopt
-from tests.optim.helpers import assert_close, assert_same_bits, both_rules, train
+from tests.helpers import assert_close, assert_same_bits
+from tests.optim.helpers import both_rules, train
 
 MODEL = nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, "model")))
 

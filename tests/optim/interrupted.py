@@ -47,31 +47,15 @@ def contents(optimizer):
         return None
 
 
-def at_lines(call, sample=None):
-    """Raises at each line that `call` runs. Returns how many were tried, and those that failed.
+class SignalAtLine(AtLine):
+    """Sends a real SIGINT at the line, so that the code may defer it."""
 
-    A `sample` has that many at random, and all the last lines, where the state changes hands.
-    """
-    optimizer = make()
-    call(make())  # Compiles.
-    before = contents(optimizer)
-    with AtLine() as counted:
-        call(optimizer)
-    after = contents(optimizer)
-    assert before != after
-    numbers = range(len(counted.lines))
-    if sample is not None:
-        last = [i for i in numbers if counted.lines[i][1] in ("keep", "_uninterrupted")]
-        last += numbers[-10:]
-        numbers = sorted({*random.Random(0).sample(numbers, sample), *last})
-    failed, optimizer = [], make()
-    for number in numbers:
-        with contextlib.suppress(KeyboardInterrupt), AtLine(number):
-            call(optimizer)
-        if (found := contents(optimizer)) != before:
-            failed += [] if found == after else [counted.lines[number]]
-            optimizer = make()
-    return len(numbers), failed
+    def _trace(self, *arguments):
+        try:
+            return super()._trace(*arguments)
+        except KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+            return self._trace
 
 
 @contextlib.contextmanager
@@ -84,6 +68,34 @@ def _audible():
     finally:
         gc.enable()
         signal.signal(signal.SIGINT, handler)
+
+
+@_audible()
+def at_lines(call, sample=None):
+    """Interrupts each line that `call` runs. Returns how many were tried, and those that failed.
+
+    A `sample` has that many at random, and all the last lines, where the state changes hands.
+    """
+    optimizer = make()
+    call(make())  # Compiles.
+    before = contents(optimizer)
+    with AtLine() as counted:
+        call(optimizer)
+    after = contents(optimizer)
+    assert before != after
+    numbers = range(len(counted.lines))
+    if sample is not None:
+        last = [i for i in numbers if counted.lines[i][1] in ("step", "_keep", "_adopt")]
+        last += numbers[-10:]
+        numbers = sorted({*random.Random(0).sample(numbers, sample), *last})
+    failed, optimizer = [], make()
+    for number in numbers:
+        with contextlib.suppress(KeyboardInterrupt), SignalAtLine(number):
+            call(optimizer)
+        if (found := contents(optimizer)) != before:
+            failed += [] if found == after else [counted.lines[number]]
+            optimizer = make()
+    return len(numbers), failed
 
 
 @_audible()

@@ -1,4 +1,4 @@
-"""Adam and SGD against PyTorch in every mode, and every rule on the inputs of PyTorch's own tests.
+"""The rules against PyTorch in every mode, and on the inputs of PyTorch's own tests.
 
 It is too slow for each run: `pytest tests/optim/parity_sweep.py`.
 """
@@ -8,7 +8,7 @@ import torch
 
 from fnopt.optim.rules import RULES
 from tests.optim.helpers import both_forms, both_routes, by_step
-from tests.optim.test_parity import MORE_CASES, TOLERANCE, distance_after_200_steps
+from tests.optim.test_parity import CASES, MORE_CASES, TOLERANCE, distance_after_200_steps
 
 
 def inputs_of_optim_db():
@@ -35,7 +35,7 @@ def inputs_of_optim_db():
 @both_forms
 @both_routes
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize(("rule", "options"), MORE_CASES, ids=str)
+@pytest.mark.parametrize(("rule", "options"), CASES + MORE_CASES, ids=str)
 def test_every_mode(rule, options, dtype, route, fused):
     assert distance_after_200_steps(rule, options, dtype, route, fused) <= TOLERANCE[dtype]
 

@@ -11,7 +11,7 @@ import pytest
 
 import fnopt
 from fnopt import interop, sharding
-from fnopt.optim._eight_bit import decode, encode
+from fnopt.optim.encoding import from_codes, to_codes
 from tests.helpers import assert_close, assert_same_bits, make_mesh
 from tests.optim.helpers import arrays, both_forms, by_update, gradients, normal, train
 from tests.optim.test_kernel import instruction_set  # noqa: F401
@@ -30,19 +30,19 @@ def test_the_codes_mean_what_the_format_says():
     sizes = np.array([2.0**octave * (1 + k / 16) for octave in range(-4, 4) for k in range(16)])
     units = 2 ** np.floor(np.log2(np.maximum(v, 2.0**-66)) / 2)
     m = np.sign(M_CODES) * (sizes[np.abs(M_CODES)] - 1 / 16) * units[V_CODES]
-    np.testing.assert_array_equal(decode(M_CODES, V_CODES), (m, v[V_CODES]))
+    np.testing.assert_array_equal(from_codes(M_CODES, V_CODES), (m, v[V_CODES]))
 
 
 @pytest.mark.parametrize("noise", [0, 0x8080, 0xFFFF])
 def test_no_noise_moves_a_value_that_has_a_code(noise):
-    assert_same_bits(encode(*decode(M_CODES, V_CODES), np.uint32(noise)), (M_CODES, V_CODES))
+    assert_same_bits(to_codes(*from_codes(M_CODES, V_CODES), np.uint32(noise)), (M_CODES, V_CODES))
 
 
 def test_rounding_has_no_bias():
     rng = np.random.default_rng(0)
     v = (2 ** rng.uniform(-65, 27, (64, 1))).astype(np.float32)
     m = (np.sqrt(v) * rng.choice([-1, 1], v.shape) * 2 ** rng.uniform(-8, 2, v.shape)).astype("f4")
-    rounded = decode(*encode(*np.broadcast_arrays(m, v, NOISE[None])))
+    rounded = from_codes(*to_codes(*np.broadcast_arrays(m, v, NOISE[None])))
     mean_m, mean_v = (np.asarray(x, float).mean(1, keepdims=True) for x in rounded)
     np.testing.assert_allclose(mean_v, v, rtol=2**-16)
     # Eight bits of noise decide between codes that are a 16th of `|m| + sqrt(v) / 16` apart.
@@ -51,7 +51,7 @@ def test_rounding_has_no_bias():
 
 def test_values_out_of_range_take_the_nearest_code():
     m, v = np.float32([1e30, -1e30, 3e38, 0]), np.float32([1, 1, 3e38, 1e-37])
-    np.testing.assert_array_equal(encode(m, v), ([127, -127, 127, 0], [228, 228, 255, 1]))
+    np.testing.assert_array_equal(to_codes(m, v), ([127, -127, 127, 0], [228, 228, 255, 1]))
 
 
 @both_forms
@@ -125,7 +125,7 @@ def test_kernel_and_xla_give_the_same_codes(rule, instruction_set):  # noqa: F81
     """From every pair of codes, and in each of the kernel's three pairs of dtypes."""
     m_codes = np.append(M_CODES, np.int8([-128] * 3))
     v_codes = np.append(V_CODES, np.uint8([0, 100, 255]))
-    size = np.sqrt(np.nan_to_num(decode(m_codes, v_codes)[1]))
+    size = np.sqrt(np.nan_to_num(from_codes(m_codes, v_codes)[1]))
     pairs = {"a": ("float32",) * 2, "b": ("bfloat16",) * 2, "c": ("bfloat16", "float32")}
     rng = np.random.default_rng(0)
     params = {n: jnp.array(rng.standard_normal(size.shape), p) for n, (p, _) in pairs.items()}
@@ -215,7 +215,7 @@ def test_optax_gets_values():
     assert_same_bits((theirs.mu["a"], theirs.nu["a"]), (ours["exp_avg"], ours["exp_avg_sq"]))
 
 
-def test_a_named_optimizer_keeps_its_codes_through_packing_edits_and_pickles():
+def test_a_named_optimizer_keeps_its_codes_through_edits_and_pickles():
     shapes = dict.fromkeys("abc", (5, 7))
     params, grads = arrays(0, "bfloat16", shapes=shapes), gradients(3, "bfloat16", shapes=shapes)
     optimizer = fnopt.NamedOptimizer(params, lr=0.1, **INT8)

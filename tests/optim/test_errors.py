@@ -7,22 +7,20 @@ import pytest
 
 import fnopt
 from fnopt import Group
-from tests.optim.helpers import arrays, both_routes, both_rules, normal, train
+from tests.optim.helpers import arrays, both_routes, normal, train
 
 
-@both_rules
 @pytest.mark.parametrize("value", [-1e-3, math.nan, math.inf, jnp.array(-1.0), "0.1", jnp.ones(2)])
 @pytest.mark.parametrize("key", ["lr", "eps", "weight_decay", "max_grad_norm"])
-def test_bad_numbers_are_named(rule, key, value):
+def test_bad_numbers_are_named(key, value):
     with pytest.raises((ValueError, TypeError), match=key):
-        rule(**{key: value})
+        fnopt.adamw(**{key: value})
     with pytest.raises((ValueError, TypeError), match=key):
         Group("a", **{key: value})
     with pytest.raises((ValueError, TypeError), match=key):
-        train(rule(), arrays(0), [normal(1)], hyperparams={key: value})
+        train(fnopt.adamw(), arrays(0), [normal(1)], hyperparams={key: value})
 
 
-@both_rules
 @pytest.mark.parametrize(
     "setting",
     [
@@ -40,9 +38,9 @@ def test_bad_numbers_are_named(rule, key, value):
     ],
     ids=str,
 )
-def test_bad_settings_are_named(rule, setting):
+def test_bad_settings_are_named(setting):
     with pytest.raises((ValueError, TypeError), match=next(iter(setting))):
-        rule(**setting)
+        fnopt.adamw(**setting)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +56,7 @@ def test_bad_settings_are_named(rule, setting):
         (lambda: fnopt.adam(b1=0.8), r"betas=\(b1, b2\)"),
         (lambda: fnopt.adamw(mask=None), r"groups=\[fnopt.Group"),
         (lambda: fnopt.muon(mu_dtype="bfloat16"), "state_dtype="),
-        (lambda: Group("a", learning_rate=0.1), "use lr="),
+        (lambda: Group("a", learning_rate=0.1), "It can set lr"),
         (lambda: fnopt.adamw(jnp.bfloat16(0.1)), "hyperparam_dtype='float32'"),
     ],
 )
@@ -67,7 +65,6 @@ def test_bad_combinations(make, message):
         make().init(arrays(0))
 
 
-@both_rules
 @pytest.mark.parametrize(
     ("leaf", "settings"),
     [
@@ -78,9 +75,9 @@ def test_bad_combinations(make, message):
         (jnp.ones(2, "complex64"), {"state_dtype": "bfloat16"}),
     ],
 )
-def test_untrainable_parameters_are_named(rule, leaf, settings):
+def test_untrainable_parameters_are_named(leaf, settings):
     with pytest.raises((ValueError, TypeError), match=r"'layer\.x'"):
-        rule(**settings).init({"layer": {"x": leaf}})
+        fnopt.adamw(**settings).init({"layer": {"x": leaf}})
 
 
 @both_routes

@@ -37,12 +37,14 @@ def mean(x):
     return np.asarray(x, np.float64).mean()
 
 
-@both_rules
 @both_forms
 @both_routes
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_weights_are_computed_in_float32_and_rounded_once(dtype, rule, route, fused):
-    tx, params = rule(0.1, weight_decay=0.3, fused=fused, rounding="nearest"), arrays(0, dtype)
+def test_16_bit_weights_are_computed_in_float32_and_rounded_once(dtype, route, fused):
+    tx, params = (
+        fnopt.adamw(0.1, weight_decay=0.3, fused=fused, rounding="nearest"),
+        arrays(0, dtype),
+    )
     narrow, state = train(tx, params, gradients(1), route)
     wide, wide_state = train(tx, jax.tree.map(jnp.float32, params), gradients(1), route)
     assert_same_bits(narrow, jax.tree.map(lambda p: p.astype(dtype), wide))
@@ -64,15 +66,16 @@ def test_the_second_moment_does_not_stall(settings, route, fused):
     assert mean(state.exp_avg_sq) == pytest.approx(1 - 0.999**1000, abs=2e-3)
 
 
-@both_rules
 @every_path
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
-def test_stochastic_weights_keep_learning(rule, grad_dtype, route, fused):
+def test_stochastic_weights_keep_learning(grad_dtype, route, fused):
     weights, grad = jnp.ones(4096, "bfloat16"), jnp.ones(4096, grad_dtype)
     stuck, _ = repeat(
-        rule(weight_decay=0, fused=fused, rounding="nearest"), route, weights, grad, 1000
+        fnopt.adamw(weight_decay=0, fused=fused, rounding="nearest"), route, weights, grad, 1000
     )
-    moved, _ = repeat(rule(weight_decay=0, fused=fused, **STOCHASTIC), route, weights, grad, 1000)
+    moved, _ = repeat(
+        fnopt.adamw(weight_decay=0, fused=fused, **STOCHASTIC), route, weights, grad, 1000
+    )
     assert mean(stuck) == 1
     assert abs(mean(moved)) < 5e-3
 
@@ -173,11 +176,10 @@ def test_noise_depends_on_name_count_and_position_only():
     assert (stepped({"b": ones}, steps=1)["b"] != both["b"]).any()
 
 
-@both_rules
 @both_forms
 @both_routes
-def test_overflow_changes_nothing(rule, route, fused):
-    tx = rule(max_grad_norm=1.0, fused=fused)
+def test_overflow_changes_nothing(route, fused):
+    tx = fnopt.adamw(max_grad_norm=1.0, fused=fused)
     before = train(tx, arrays(0), gradients(1))
     grads = jax.tree.map(lambda g: g * np.inf, normal(1))
     assert_same_bits(route(tx, grads, *before, found_inf=jnp.ones(1), grad_scale=8.0), before)

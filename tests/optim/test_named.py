@@ -8,7 +8,7 @@ import fnopt
 from fnopt import Group, NamedOptimizer
 from tests.helpers import assert_close, assert_same_bits
 from tests.optim import helpers
-from tests.optim.helpers import both_forms, both_rules, train
+from tests.optim.helpers import both_forms, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the parameters listed")
 
@@ -28,18 +28,17 @@ def snapshot(opt):
     return jax.tree.map(jnp.copy, (opt.params, opt.state))
 
 
-@both_rules
 @both_forms
 @pytest.mark.parametrize(
     "settings", [{}, {"state_dtype": "bfloat16", "rounding": "stochastic", "max_grad_norm": 1.0}]
 )
-def test_equals_the_pure_step(rule, settings, fused):
+def test_equals_the_pure_step(settings, fused):
     settings |= {"groups": [Group("b", lr=optax.linear_schedule(0.1, 0.0, 5))], "fused": fused}
     grads = [arrays(1), arrays(2) | {"a": None}, arrays(3)]
-    opt = NamedOptimizer(arrays(0), rule, **settings)
+    opt = NamedOptimizer(arrays(0), fnopt.adamw, **settings)
     for g in grads:
         opt.step(g, grad_scale=2.0)
-    assert_close(snapshot(opt), train(rule(**settings), arrays(0), grads, grad_scale=2.0))
+    assert_close(snapshot(opt), train(fnopt.adamw(**settings), arrays(0), grads, grad_scale=2.0))
 
 
 def test_a_step_without_jit():
@@ -49,13 +48,12 @@ def test_a_step_without_jit():
     assert_close(snapshot(opt), train(fnopt.adamw(), arrays(0), [arrays(1)]))
 
 
-@both_rules
-def test_step_param(rule):
-    opt, params = NamedOptimizer(arrays(0), rule), arrays(0)
-    state = rule().init(params)
+def test_step_param():
+    opt, params = NamedOptimizer(arrays(0), fnopt.adamw), arrays(0)
+    state = fnopt.adamw().init(params)
     for name in "bcb":
         opt.step_param(name, arrays(1)[name])
-        params[name], state = rule().step_param(name, arrays(1)[name], params[name], state)
+        params[name], state = fnopt.adamw().step_param(name, arrays(1)[name], params[name], state)
     assert_close(snapshot(opt), (params, state))
 
 

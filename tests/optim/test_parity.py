@@ -10,7 +10,6 @@ import fnopt
 from fnopt.optim.rules import RULES
 from tests.optim.helpers import (
     both_forms,
-    both_routes,
     by_step,
     by_update,
     gradients,
@@ -24,6 +23,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("recwarn")
 
 TOLERANCE = {"float32": 2e-6, "complex64": 2e-6, "float64": 1e-13, "complex128": 1e-13}
+# tests/optim/parity_sweep.py runs these and MORE_CASES in every dtype, back end and route.
 CASES = [
     ("adamw", {}),
     ("adamw", {"amsgrad": True, "betas": (0.8, 0.9)}),
@@ -35,7 +35,7 @@ CASES = [
     ("adamax", {"betas": (0.0, 0.0)}),
 ]
 TORCH = {"adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
-# tests/optim/parity_sweep.py runs these in every dtype, back end and route.
+PATHS = [(route, fused) for route in (by_step, by_update) for fused in (True, False)]
 MORE_CASES = [
     ("adam", {"weight_decay": 0.1}),
     (
@@ -92,12 +92,11 @@ def references(case, dtype):
     return start, grads, (stateful, params)
 
 
-@both_forms
-@both_routes
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("case", range(len(CASES)), ids=map(str, CASES))
-def test_matches_torch(case, dtype, route, fused):
-    rule, options = CASES[case]
+def test_matches_torch(case, dtype):
+    """Each case takes every path in some dtype, and each dtype takes every path in some case."""
+    (rule, options), (route, fused) = CASES[case], PATHS[(case + [*TOLERANCE].index(dtype)) % 4]
     start, grads, expected = references(case, dtype)
     with jax.enable_x64(TOLERANCE[dtype] < 1e-10):
         ours, state = train(getattr(fnopt, rule)(1e-3, fused=fused, **options), start, grads, route)
@@ -125,8 +124,9 @@ def test_adam_and_sgd_match_torch(rule, options, dtype, route, fused):
 
 
 @both_forms
-@both_routes
-@pytest.mark.parametrize("case", [1, 2, 3, 6])
+@pytest.mark.parametrize(
+    ("case", "route"), [(1, by_step), (2, by_update), (3, by_step), (6, by_update)]
+)
 def test_matches_torch_with_the_settings_compiled_in(case, route, fused):
     rule, options = CASES[case]
     start, grads, expected = references(case, "float32")
@@ -170,9 +170,8 @@ def test_step_param_matches_torch(fused):
 
 
 @both_forms
-@both_routes
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("rule", TORCH)
+@pytest.mark.parametrize(("rule", "route"), [("adamw", by_step), ("adamax", by_update)])
 def test_clipping_matches_clip_grad_norm(rule, dtype, route, fused):
     start, grads = normal(0, dtype, 0.02), sparse_gradients(dtype)
     params = tensors(start)

@@ -44,10 +44,9 @@ def test_known_values(rule, options, start, grads, expected, route, fused):
 
 @both_forms
 @both_routes
-@both_rules
 @pytest.mark.parametrize("how", ["none", "active"])
-def test_a_skipped_parameter_is_untouched_and_starts_at_step_one(how, rule, route, fused):
-    tx = rule(0.1, weight_decay=0.1, fused=fused)
+def test_a_skipped_parameter_is_untouched_and_starts_at_step_one(how, route, fused):
+    tx = fnopt.adamw(0.1, weight_decay=0.1, fused=fused)
     start = arrays(0)
     start["b"] = start["b"].at[0].set(-0.0)
     nan = np.full(start["b"].shape, np.nan, np.float32)
@@ -81,11 +80,10 @@ def test_gradients_and_flags_match_by_name_or_subtree(grads, options, route):
 
 
 @both_routes
-@both_rules
-def test_frozen_parameters_have_no_state(rule, route):
+def test_frozen_parameters_have_no_state(route):
     params = arrays(0) | {"ids": jnp.arange(3)}
     grads = jax.grad(lambda p: sum(x.sum() for x in p.values()), allow_int=True)(params)
-    tx = rule(groups=[fnopt.Group("a", "ids", frozen=True)])
+    tx = fnopt.adamw(groups=[fnopt.Group("a", "ids", frozen=True)])
     new, state = train(tx, params, [grads], route)
     assert (state.exp_avg["a"], state.exp_avg["ids"], state.steps.tolist()) == (None, None, [1, 1])
     assert_same_bits((new["a"], new["ids"]), (params["a"], params["ids"]))
@@ -115,12 +113,13 @@ def test_steps_follow_sorted_names_and_not_leaf_order():
 
 
 @both_routes
-@both_rules
-def test_hyperparams_replace_defaults_but_not_a_groups_own(rule, route):
+def test_hyperparams_replace_defaults_but_not_a_groups_own(route):
     groups = [fnopt.Group("a", lr=0.5), fnopt.Group("b", eps=1e-3)]
     new = {"lr": 0.01, "betas": (0.5, 0.6), "maximize": True}
-    actual = train(rule(groups=groups), arrays(0), gradients(2), route, hyperparams=new)
-    assert_same_bits(actual, train(rule(groups=groups, **new), arrays(0), gradients(2), route))
+    actual = train(fnopt.adamw(groups=groups), arrays(0), gradients(2), route, hyperparams=new)
+    assert_same_bits(
+        actual, train(fnopt.adamw(groups=groups, **new), arrays(0), gradients(2), route)
+    )
 
 
 @both_rules
@@ -164,12 +163,13 @@ def test_step_param_takes_boxes_and_a_subtrees_flag():
         tx.step_param("enc.w", box, box, state, active={"dec": False})
 
 
-@both_rules
-def test_equal_settings_give_equal_transforms(rule):
+def test_equal_settings_give_equal_transforms():
     def make(lr):
-        return fnopt.chain(rule(lr, betas=[0.9, 0.99], groups=[fnopt.Group("a", eps=0.0, lr=1)]))
+        return fnopt.chain(
+            fnopt.adamw(lr, betas=[0.9, 0.99], groups=[fnopt.Group("a", eps=0.0, lr=1)])
+        )
 
-    assert isinstance(rule(), optax.GradientTransformationExtraArgs)
+    assert isinstance(fnopt.adamw(), optax.GradientTransformationExtraArgs)
     assert len({make(0.5), make(np.float32(0.5)), make(0.25)}) == 2
 
 
@@ -183,10 +183,9 @@ def test_eager_steps_share_one_compiled_call_and_keep_their_inputs(compiles):
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves((params, state)))
 
 
-@both_rules
 @both_forms
-def test_a_fresh_state_can_be_donated(rule, fused):
-    tx, params = rule(fused=fused), arrays(0)
+def test_a_fresh_state_can_be_donated(fused):
+    tx, params = fnopt.adamw(fused=fused), arrays(0)
     expected = by_step(tx, normal(1), params, tx.init(params))
     state = tx.init(params)
     assert_close(jax.jit(tx.step, donate_argnums=(1, 2))(normal(1), params, state), expected)

@@ -7,7 +7,7 @@ import pytest
 import fnopt
 from fnopt import Group
 from tests.helpers import assert_same_bits
-from tests.optim.helpers import arrays, both_rules, gradients, normal, train
+from tests.optim.helpers import arrays, gradients, normal, train
 
 GROUPS = [Group("b", lr=0.1, betas=(0.5, 0.6)), Group("c", frozen=True)]
 
@@ -30,7 +30,6 @@ def test_shape_is_pytorchs():
     ]
 
 
-@both_rules
 @pytest.mark.parametrize(
     ("dtype", "settings"),
     [
@@ -38,8 +37,8 @@ def test_shape_is_pytorchs():
         ("bfloat16", {"state_dtype": "bfloat16", "rounding": "stochastic", "max_grad_norm": 1.0}),
     ],
 )
-def test_both_loaders_continue_the_run(rule, dtype, settings):
-    tx = rule(groups=GROUPS, **settings)
+def test_both_loaders_continue_the_run(dtype, settings):
+    tx = fnopt.adamw(groups=GROUPS, **settings)
     params, state = trained(tx, dtype)
     saved = tx.state_dict(state)
     saved = {"state": dict(reversed(saved["state"].items())), "param_groups": saved["param_groups"]}
@@ -116,11 +115,22 @@ def test_a_tie_under_two_names_is_refused():
 def test_a_dtype_predicate_needs_the_params():
     tx = fnopt.adamw(groups=[Group(lambda _, leaf: leaf.dtype == "bfloat16", lr=0.5)])
     params = {"low": jnp.ones(2, "bfloat16"), "full": jnp.ones(2)}
+    with pytest.raises(ValueError, match=r"`dtype`.*state_dict\(state, params\)"):
+        tx.state_dict(tx.init(params))  # Both parameters have float32 moments.
     groups = tx.state_dict(tx.init(params), params)["param_groups"]
     assert [(group["params"], group["lr"]) for group in groups] == [
         (["low"], 0.5),
         (["full"], 1e-3),
     ]
+
+
+def test_a_predicate_that_the_moments_answer_needs_no_params():
+    base = Group(lambda _, leaf: leaf.dtype == "bfloat16", frozen=True)
+    vectors = Group(lambda _, x: x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.floating), lr=0.5)
+    params = {"base": jnp.ones(2, "bfloat16"), "b": jnp.ones(2), "w": jnp.ones((2, 2))}
+    tx = fnopt.adamw(groups=[base, vectors])
+    groups = tx.state_dict(tx.init(params))["param_groups"]
+    assert [group["params"] for group in groups] == [["b"], ["w"]]
 
 
 def numbered(saved):

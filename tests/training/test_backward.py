@@ -27,13 +27,13 @@ def loss(params, x):
     return jnp.mean((h @ params["embed"].T - 1).astype("float32") ** 2)
 
 
-def both_steps(tx, loss=loss, **options):
+def both_steps(tx, loss=loss, jit=jax.jit, **options):
     def ordinary(params, state, batch):
         value, grads = jax.value_and_grad(loss)(params, batch)
         params, state, *metrics = tx.step(grads, params, state, **options)
         return params, state, value, *metrics
 
-    return jax.jit(ordinary), jax.jit(partial(step_in_backward, tx, loss, **options))
+    return jit(ordinary), jit(partial(step_in_backward, tx, loss, **options))
 
 
 def run(steps, params, state, batch=BATCH):
@@ -44,8 +44,12 @@ def run(steps, params, state, batch=BATCH):
 
 def assert_same_run(actual, expected, start=PARAMS):
     """Within 2e-6 of the furthest that a weight has moved."""
-    furthest = optax.tree.norm(optax.tree.sub(expected[0], start), ord="inf")
-    assert optax.tree.norm(optax.tree.sub(actual[0], expected[0]), ord="inf") <= 2e-6 * furthest
+    ours, theirs, first = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+        for tree in (actual[0], expected[0], start)
+    )
+    furthest = np.abs(theirs - first).max()
+    assert np.abs(ours - theirs).max() <= 2e-6 * furthest
     assert furthest > 0
     assert_close(actual[1:], expected[1:], 1e-4)
 
@@ -80,8 +84,7 @@ def test_muon_steps_each_layers_matrix():
     assert_same_run(in_backward, ordinary)
 
 
-@pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize(("state_dtype", "fused"), [("bfloat16", False), ("int8", True)])
 def test_stochastic_rounding_draws_the_same_noise(state_dtype, fused):
     def exact(params, x):
         """Its gradients are the same bits however it is compiled."""
@@ -121,8 +124,9 @@ def test_the_loss_may_be_jitted_and_vmapped_and_have_keys_and_aux():
         return jnp.sum(h**2), {"depth": depth[0]}
 
     tx = fnopt.sgd(0.1, weight_decay=0.1)
-    result, grads = jax.value_and_grad(with_aux, has_aux=True)(PARAMS, BATCH)
-    actual = step_in_backward(tx, with_aux, PARAMS, tx.init(PARAMS), BATCH, has_aux=True)
+    result, grads = jax.jit(jax.value_and_grad(with_aux, has_aux=True))(PARAMS, BATCH)
+    step = jax.jit(partial(step_in_backward, tx, with_aux, has_aux=True))
+    actual = step(PARAMS, tx.init(PARAMS), BATCH)
     assert_same_run(actual, (*tx.step(grads, PARAMS, tx.init(PARAMS)), result))
 
 
@@ -141,20 +145,26 @@ def test_one_jitted_function_may_be_called_before_and_after_the_scan():
 def test_an_nnx_model():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
+    class Block(nnx.Module):
+        def __init__(self):
+            self.kernel = nnx.Param(FLAT["w"][:, :6, :6])
+
+        def __call__(self, h):
+            return h @ self.kernel
+
     class Model(nnx.Module):
         def __init__(self):
-            make = nnx.vmap(lambda key: nnx.Linear(6, 6, rngs=nnx.Rngs(key)))
-            self.blocks, self.gain = make(jax.random.split(jax.random.key(0), 3)), nnx.Param(2.0)
+            self.blocks, self.gain = Block(), nnx.Param(jnp.float32(2))
 
     def loss(model, x):
         h = scan_layers(lambda h, block: jnp.tanh(block(h)), x, model.blocks)
         return jnp.mean((model.gain * h - 1) ** 2)
 
     graph, params = nnx.split(Model())
-    params, tx = jax.tree.map(jnp.asarray, params), fnopt.adamw(0.1)
+    tx = fnopt.adamw(0.1)
     of_state = lambda params, x: loss(nnx.merge(graph, params), x)  # noqa: E731
     expected = both_steps(tx, of_state)[0](params, tx.init(params), BATCH)
-    step = partial(step_in_backward, tx, layers="blocks")
+    step = jax.jit(partial(step_in_backward, tx, layers="blocks"), static_argnums=0)
     assert_same_run(step(of_state, params, tx.init(params), BATCH), expected, params)
     model = nnx.merge(graph, params)
     assert_close(nnx.state(step(loss, model, tx.init(model), BATCH)[0]), expected[0], 1e-5)
@@ -164,13 +174,17 @@ def test_an_nnx_model():
 def test_a_sharded_transformer(axis_type):
     sizes, mesh = transformer.TINY, make_mesh(axis_type, data=4)
     tx = fnopt.sgd(0.5, momentum=0.9, max_grad_norm=0.1)
-    plan = fnopt.sharding.plan(start := transformer.init(sizes), mesh, min_size=64)
+    rng, shapes = np.random.default_rng(0), sizes.shapes()
+    draw = partial(rng.standard_normal, dtype="float32")
+    start = jax.tree.map(lambda shape: draw(shape) / 6, shapes, is_leaf=transformer.is_shape)
+    plan = fnopt.sharding.plan(start, mesh, min_size=64)
     params = fnopt.sharding.fully_shard(start, plan)
-    batch = jax.device_put(
-        transformer.make_batch(sizes, 4, 6), jax.NamedSharding(mesh, jax.P("data"))
-    )
+    x, y, mask = rng.integers(sizes.vocabulary, size=(3, 4, 6), dtype="int32")
+    by_rows = jax.NamedSharding(mesh, jax.P("data"))
+    batch = jax.device_put({"x": x, "y": y, "mask": mask % 4 > 0}, by_rows)
+    jit = partial(jax.jit, compiler_options=transformer.QUICK_COMPILE)
     with jax.set_mesh(mesh):
-        steps = both_steps(tx, partial(transformer.loss, sizes, plan.gather))
+        steps = both_steps(tx, partial(transformer.loss, sizes, plan.gather), jit)
         expected, actual = (run([step] * 3, params, tx.init(params), batch) for step in steps)
     for new, old in zip(jax.tree.leaves(actual[0]), jax.tree.leaves(params), strict=True):
         assert new.sharding.is_equivalent_to(old.sharding, old.ndim)

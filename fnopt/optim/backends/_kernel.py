@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, finish_leaf
+from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, step_leaf
 from fnopt.optim.encoding import compute_dtype
 
 # XLA's compile time grows steeply with the number of aliased operands in one call.
@@ -76,7 +76,8 @@ def step(kind: StepKind, table: Scalars, keys: Array, leaves: list[Leaf]) -> Ste
         for row, (grad, param, _) in enumerate(leaves):
             scalars, moments = jax.tree.unflatten(structure, matrix[row]), results[row][1]
             key = keys[row] if kind.stochastic else None
-            results[row] = finish_leaf(kind, scalars, key, grad, param, moments), moments
+            update, _ = step_leaf(kind, scalars, key, grad, param, moments, accumulates=False)
+            results[row] = update, moments
     return [results[row] for row in range(len(leaves))]
 
 
@@ -109,7 +110,8 @@ def _call(
         stochastic=kind.stochastic,
         moves_param=not kind.as_updates,
     )
-    outputs, n = [*params, *outputs] if kind.as_updates else outputs, len(leaves)
+    outputs = [*params, *outputs] if kind.as_updates else outputs
+    n = len(leaves)  # The outputs are n parameters, then n moments for each slot.
     return [(outputs[i], tuple(outputs[n + i :: n])) for i in range(n)]
 
 

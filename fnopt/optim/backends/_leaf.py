@@ -1,8 +1,8 @@
 """What a back end is given, and the step of one parameter of any dtype in plain JAX."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,12 @@ from fnopt._common.names import PyTree
 from fnopt.optim.encoding import (
     Encoding,
     compute_dtype,
-    difference,
     mix,
     noise_like,
     round_randomly,
     unbiased_update,
 )
-from fnopt.optim.rules import MatrixRule, Moments, Rule
+from fnopt.optim.rules import Moments, Muon, Rule
 
 T = TypeVar("T")
 
@@ -27,7 +26,7 @@ class StepKind(NamedTuple):
     """What a step computes, apart from its numbers."""
 
     rule: Rule
-    variants: tuple[Hashable, ...]  # By group.
+    variants: tuple[Any, ...]  # By group.
     encoding: Encoding
     stochastic: bool  # Whether any weight or moment is rounded at random.
     masked: bool  # Whether any parameter may be inactive.
@@ -38,7 +37,7 @@ class Scalars(NamedTuple):
     """The numbers of one parameter's step, or a table of them with a row for each parameter."""
 
     grad_factor: Array  # The sign for `maximize`, the inverse loss scale and the clipping.
-    coefficients: tuple[Array, ...]  # The rule's own.
+    coefficients: Any  # The rule's own NamedTuple.
     active: Array
 
 
@@ -52,7 +51,7 @@ def no_update(like: Array) -> Array:
 
 
 # Under jit, leaves of one shape share a trace.
-@partial(jax.jit, static_argnums=0, inline=True)
+@partial(jax.jit, static_argnames=("kind", "accumulates"), inline=True)
 def step_leaf(
     kind: StepKind,
     s: Scalars,
@@ -61,37 +60,49 @@ def step_leaf(
     param: Array,
     moments: Moments,
     direction: Array | None = None,
+    accumulates: bool = True,
 ) -> tuple[Array, Moments]:
     """Returns the new parameter, or its update, and the new moments.
 
-    A `MatrixRule` descends along `direction`, and any other along the gradient.
+    Muon descends along `direction`, and any other rule along the gradient. Without `accumulates`,
+    the moments are the new ones already.
     """
     s, g, p, noise = _widened(s, key, grad, param, moments)
-    accumulate, encoding = partial(kind.rule.accumulate, s.coefficients), kind.encoding
-    new = _by_parts(accumulate, encoding.clamp_gradient(g), p, encoding.decode(moments))
-    stored = jax.tree.map(partial(_if_active, kind, s), encoding.encode(new, noise), moments)
+    rule, encoding = kind.rule, kind.encoding
+
+    def if_active(new: Array, old: Array) -> Array:
+        return jnp.where(s.active != 0, new, old) if kind.masked else new
+
+    new = encoding.decode(moments)
+    if accumulates:
+        new = _by_parts(
+            partial(rule.accumulate, s.coefficients), encoding.clamp_gradient(g), p, new
+        )
+    stored = jax.tree.map(if_active, encoding.encode(new, noise), moments)
+
     direction = g if direction is None else direction
-    return _descend(kind, s, grad, param, direction, p, new, noise), stored
+    decayed, descent = _by_parts(partial(rule.descend, s.coefficients), direction, p, new)
+    if noise is not None and param.dtype.itemsize == 2:
+        result = round_randomly(decayed - descent, noise >> 16, param.dtype)
+        if kind.as_updates and grad.dtype == param.dtype:
+            result = unbiased_update(p, result, mix(noise), param.dtype)
+        elif kind.as_updates:
+            result = _difference(p, result)
+    else:
+        # In this order, adding the update to `p` rounds as `decayed - descent` does.
+        result = (_difference(p, decayed) if kind.as_updates else decayed) - descent
+    result = _reshard_explicit(result.astype((grad if kind.as_updates else param).dtype), param)
+    return if_active(result, no_update(result) if kind.as_updates else param), stored
 
 
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def matrix_of(
-    rule: MatrixRule, encoding: Encoding, s: Scalars, grad: Array, param: Array, moments: Moments
+    rule: Muon, encoding: Encoding, s: Scalars, grad: Array, param: Array, moments: Moments
 ) -> Array:
-    """The input of the rule's `transform`. XLA shares the new moments with `step_leaf`."""
+    """The matrix that Muon orthogonalizes. XLA shares the new moments with `step_leaf`."""
     s, g, p, _ = _widened(s, None, grad, param, moments)
-    return rule.matrix(
-        s.coefficients, g, rule.accumulate(s.coefficients, g, p, encoding.decode(moments))
-    )
-
-
-@partial(jax.jit, static_argnums=0, inline=True)
-def finish_leaf(
-    kind: StepKind, s: Scalars, key: Array | None, grad: Array, param: Array, new: Moments
-) -> Array:
-    """The second half of `step_leaf`, for moments that are already accumulated."""
-    s, g, p, noise = _widened(s, key, grad, param, new)
-    return _descend(kind, s, grad, param, g, p, new, noise)
+    new = rule.accumulate(s.coefficients, g, p, encoding.decode(moments))
+    return rule.matrix(s.coefficients, g, new)
 
 
 def _widened(
@@ -105,33 +116,9 @@ def _widened(
     return s, _by_parts(lambda g: g * s.grad_factor, g), p, noise
 
 
-def _descend(
-    kind: StepKind,
-    s: Scalars,
-    grad: Array,
-    param: Array,
-    g: Array,
-    p: Array,
-    moments: Moments,
-    noise: Array | None,
-) -> Array:
-    """The new parameter or its update, in its final dtype. `g` and `p` are the widened inputs."""
-    decayed, descent = _by_parts(partial(kind.rule.descend, s.coefficients), g, p, moments)
-    if noise is not None and param.dtype.itemsize == 2:
-        result = round_randomly(decayed - descent, noise >> 16, param.dtype)
-        if kind.as_updates and grad.dtype == param.dtype:
-            result = unbiased_update(p, result, mix(noise), param.dtype)
-        elif kind.as_updates:
-            result = difference(p, result)
-    else:
-        # In this order, adding the update to `p` rounds as `decayed - descent` does.
-        result = (difference(p, decayed) if kind.as_updates else decayed) - descent
-    result = _reshard_explicit(result.astype((grad if kind.as_updates else param).dtype), param)
-    return _if_active(kind, s, result, no_update(result) if kind.as_updates else param)
-
-
-def _if_active(kind: StepKind, s: Scalars, new: Array, old: Array) -> Array:
-    return jnp.where(s.active != 0, new, old) if kind.masked else new
+def _difference(old: Array, new: Array) -> Array:
+    """`new - old`, which is 0 for an infinite parameter that stays as it is."""
+    return jnp.where(jnp.isinf(old) & (new == old), 0, new - old)
 
 
 def _by_parts(function: Callable[..., T], first: Array, *rest: PyTree) -> T:

@@ -1,4 +1,4 @@
-"""The step of a rule that needs each matrix whole.
+"""Muon's step, which needs each matrix whole.
 
 Matrices of one shape are stacked, and the stack is resharded so that one device owns each matrix.
 That takes one exchange there and one back, and no device repeats another's arithmetic.
@@ -6,7 +6,7 @@ That takes one exchange there and one back, and no device repeats another's arit
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 
@@ -18,7 +18,8 @@ from jax.sharding import AbstractMesh
 
 from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, matrix_of, on_mesh_of, step_leaf
 from fnopt.optim.encoding import compute_dtype
-from fnopt.optim.rules import MatrixRule, Moments
+from fnopt.optim.rules import Moments
+from fnopt.optim.rules._muon import Coefficients, Muon, Variant
 
 # The stacks are scratch memory. A device owns this many elements at once, or else one matrix.
 OWNED_ELEMENTS = 1 << 25
@@ -26,7 +27,7 @@ OWNED_ELEMENTS = 1 << 25
 
 def step_matrices(
     kind: StepKind,
-    rule: MatrixRule,
+    rule: Muon,
     groups: Sequence[int],
     table: Scalars,
     scalars: Mapping[int, tuple[Scalars, Array | None]],
@@ -37,27 +38,27 @@ def step_matrices(
     results: dict[int, tuple[Array, Moments]] = {}
     unfinished: list[int] = []
     scratch = 0
-    for batch, share in _batches(rule, variants, leaves):
+    for batch, owned in _batches(rule, variants, leaves):
         inputs, variant = {i: leaves[i] for i in batch}, variants[batch[0]]
-        if unfinished and scratch + share > OWNED_ELEMENTS:
+        if unfinished and scratch + owned > OWNED_ELEMENTS:
             # Left to itself, XLA may build every stack before it has used the first.
             inputs, done = lax.optimization_barrier((inputs, {i: results[i] for i in unfinished}))
             results, unfinished, scratch = results | done, [], 0
-        unfinished, scratch = unfinished + batch, scratch + share
+        unfinished, scratch = unfinished + batch, scratch + owned
 
         matrices = [matrix_of(rule, kind.encoding, scalars[i][0], *inputs[i]) for i in batch]
         c = jax.tree.map(itemgetter(np.array(batch)), table.coefficients)
         shape = matrices[0].shape
         sizes = (math.prod(shape[x] for x in side) for side in rule.sides(variant, len(shape)))
         scale = rule.scale(variant, *sizes)
-        for i, x in zip(batch, _transformed(rule, variant, c, matrices), strict=True):
+        for i, x in zip(batch, _orthogonalized(rule, variant, c, matrices), strict=True):
             direction = scale * x.astype(compute_dtype(inputs[i][1].dtype))
             results[i] = step_leaf(kind, *scalars[i], *inputs[i], direction)
     return [results[i] for i in leaves]
 
 
 def _batches(
-    rule: MatrixRule, variants: Sequence[Hashable], leaves: Mapping[int, Leaf]
+    rule: Muon, variants: Sequence[Variant], leaves: Mapping[int, Leaf]
 ) -> Iterator[tuple[list[int], int]]:
     """The leaves of each stack, and about how many of its elements a device owns."""
     alike = defaultdict(list)
@@ -79,16 +80,16 @@ def owner_count(mesh: AbstractMesh) -> int:
     return 1 if mesh.empty or mesh.manual_axes else mesh.size
 
 
-def _transformed(
-    rule: MatrixRule, variant: Hashable, c: tuple[Array, ...], leaves: list[Array]
+def _orthogonalized(
+    rule: Muon, variant: Variant, c: Coefficients, leaves: list[Array]
 ) -> list[Array]:
-    """Applies `rule.transform` to leaves of one type, each by its element of the vectors `c`."""
+    """Orthogonalizes leaves of one type, each by its element of the vectors `c`."""
     sharding = jax.typeof(leaves[0]).sharding
     if sharding.mesh.explicit_axes:
         # The exchanges are left to the partitioner, as they must be where a type has no sharding.
         c = jax.tree.map(lambda column: on_mesh_of(leaves[0], jnp.asarray(column)), c)
         on_auto = jax.sharding.auto_axes(
-            partial(_transformed, rule, variant),
+            partial(_orthogonalized, rule, variant),
             axes=sharding.mesh.explicit_axes,
             out_sharding=[sharding] * len(leaves),
         )
@@ -105,18 +106,18 @@ def _transformed(
         [x.transpose(stacked + kept).reshape(per_leaf, *(shape[k] for k in kept)) for x in leaves]
     )
 
-    def transform(c: tuple[Array, ...], stack: Array) -> Array:
+    def orthogonalize(c: Coefficients, stack: Array) -> Array:
         order = [0, *(1 + kept.index(axis) for axis in outputs + inputs)]
         sizes = (math.prod(shape[axis] for axis in side) for side in (outputs, inputs))
         x = stack.transpose(order)
-        result = rule.transform(variant, c, x.reshape(len(x), *sizes))
+        result = rule.orthogonalize(variant, c, x.reshape(len(x), *sizes))
         return result.reshape(x.shape).transpose(np.argsort(order))
 
     c = jax.tree.map(lambda column: column.repeat(per_leaf).reshape(-1, 1, 1), c)
     if owner_count(sharding.mesh) == 1:
-        stack = transform(c, stack)
+        stack = orthogonalize(c, stack)
     else:
-        stack = _on_owners(transform, sharding.mesh, c, stack, was_stack=bool(stacked))
+        stack = _on_owners(orthogonalize, sharding.mesh, c, stack, was_stack=bool(stacked))
     moved = [shape[axis] for axis in stacked + kept]
     return [x.transpose(np.argsort(stacked + kept)) for x in stack.reshape(len(leaves), *moved)]
 
@@ -124,7 +125,7 @@ def _transformed(
 def _on_owners(
     function: Callable[..., Array],
     mesh: AbstractMesh,
-    c: tuple[Array, ...],
+    c: Coefficients,
     stack: Array,
     *,
     was_stack: bool,

@@ -1,7 +1,6 @@
 """The step as XLA operations, arranged for the platform that will compile it."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -13,12 +12,14 @@ from fnopt._common.transfers import fetched, is_offloaded, returned
 from fnopt.optim.backends._leaf import Leaf, Scalars, StepKind, Stepped, on_mesh_of, step_leaf
 from fnopt.optim.backends._matrices import owner_count, step_matrices
 from fnopt.optim.encoding import compute_dtype
-from fnopt.optim.rules import MatrixRule, Moments, Rule
+from fnopt.optim.rules import Moments, Muon, Rule
 
 # XLA merges the leaves of a bucket into one GPU kernel, if their operands fit its limit.
 _BUCKET_SIZE = 12
 
-Reader: TypeAlias = Callable[[int, int], Array]  # From a column and a row to a scalar.
+Reader: TypeAlias = Callable[
+    [int, int], Array
+]  # From a column and a position in a bucket to a scalar.
 
 
 def step(
@@ -34,7 +35,7 @@ def step(
     halves = (keys >> 16, keys & 0xFFFF) if kind.stochastic else ()
     columns = [*jax.tree.leaves(table), *(half.astype(table.active.dtype) for half in halves)]
     isolates = platform in ("cuda", "rocm") and any(isinstance(column, Array) for column in columns)
-    reader = _isolated(columns) if isolates else lambda rows: lambda k, i: columns[k][rows[i]]
+    reader = _isolated(columns) if isolates else lambda rows: lambda col, i: columns[col][rows[i]]
 
     def step_wave(wave: Mapping[int, Leaf]) -> Stepped:
         rows, size = list(wave), _BUCKET_SIZE if isolates else len(wave)
@@ -43,7 +44,7 @@ def step(
             read = functools.cache(reader(bucket))
             scalars += _scalars(kind, table, [groups[i] for i in bucket], read)
         by_row = dict(zip(rows, scalars, strict=True))
-        if isinstance(kind.rule, MatrixRule):
+        if isinstance(kind.rule, Muon):
             return step_matrices(kind, kind.rule, groups, table, by_row, wave)
         return [step_leaf(kind, *by_row[i], *leaf) for i, leaf in wave.items()]
 
@@ -52,14 +53,14 @@ def step(
 
 def _isolated(columns: list[Array]) -> Callable[[list[int]], Reader]:
     """Gives each bucket its rows of the traced columns, as an operand that no other shares."""
-    traced = [k for k, column in enumerate(columns) if isinstance(column, Array)]
+    traced = [col for col, column in enumerate(columns) if isinstance(column, Array)]
     # XLA gives every bare slice a kernel, but merges slices that feed some arithmetic.
     # So the table is negated before it is cut, and each part is negated back.
-    negated = lax.optimization_barrier(-jnp.stack([columns[k] for k in traced], axis=1))
+    negated = lax.optimization_barrier(-jnp.stack([columns[col] for col in traced], axis=1))
 
     def reader(rows: list[int]) -> Reader:
         part = lax.optimization_barrier(-negated[rows[0] : rows[-1] + 1])
-        return lambda k, i: part[i, traced.index(k)] if k in traced else columns[k][rows[i]]
+        return lambda col, i: part[i, traced.index(col)] if col in traced else columns[col][rows[i]]
 
     return reader
 
@@ -76,14 +77,13 @@ def _scalars(
     scalars = []
     for i, group in enumerate(groups):
         first_of_group = groups.index(group)
-        rows = (i if path[-1].name in per_leaf else first_of_group for path, _ in columns)
+        positions = (i if path[-1].name in per_leaf else first_of_group for path, _ in columns)
         key = None
         if kind.stochastic:
-            high, low = (read(len(columns) + k, i).astype(jnp.uint32) for k in (0, 1))
+            high, low = (read(len(columns) + half, i).astype(jnp.uint32) for half in (0, 1))
             key = high << 16 | low
-        scalars.append(
-            (jax.tree.unflatten(structure, itertools.starmap(read, enumerate(rows))), key)
-        )
+        values = [read(col, position) for col, position in enumerate(positions)]
+        scalars.append((jax.tree.unflatten(structure, values), key))
     return scalars
 
 
@@ -109,11 +109,13 @@ def _in_waves(
     sizes = [sum(m.size * m.dtype.itemsize for m in leaf[2] if is_offloaded(m)) for leaf in leaves]
     # XLA holds a wave twice, as input and as output. Waves of 0.75 times the largest leaf then need
     # no more memory than that leaf does. Muon needs one matrix for each device in a wave.
-    share = 0.75 if rule.elementwise else owner_count(jax.typeof(leaves[0][1]).sharding.mesh)
+    leaves_per_wave = (
+        0.75 if rule.elementwise else owner_count(jax.typeof(leaves[0][1]).sharding.mesh)
+    )
     results: list[Array] = []
     new_moments: list[Moments] = []
     last = 0
-    for rows in _waves(sizes, share * max(sizes)):
+    for rows in _waves(sizes, leaves_per_wave * max(sizes)):
         old = [leaves[i][2] for i in rows]
         if results and rule.elementwise:
             # An update must stay free to fuse with the caller's `apply_updates`.

@@ -1,4 +1,4 @@
-// The code of _eight_bit.py, which explains it. Each function is the body of a loop of its own.
+// The codes of encoding.py, which explains them. Each function is the body of a loop of its own.
 // Those that fit 16 bits take twice as many elements at once as those that need 32.
 #pragma once
 

@@ -2,9 +2,10 @@
 
 from fnopt.optim.rules._adam import Adam, Adamax, AdamaxState, AdamState, AdamW, AdamWState
 from fnopt.optim.rules._muon import Muon, MuonState
-from fnopt.optim.rules._rule import MatrixRule, Moments, Rule, State, sqrt
+from fnopt.optim.rules._rule import Moments, Rule, sqrt
 from fnopt.optim.rules._sgd import SGD, SGDState
 
+State = AdamWState | AdamState | AdamaxState | SGDState | MuonState
 # A state dict that names no rule is from the first that fits, so Adam without decay is AdamW.
 RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamW(), Adam(), Adamax(), SGD(), Muon())}
 # Rules that share the name of a hyperparameter also share its check.

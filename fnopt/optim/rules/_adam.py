@@ -127,9 +127,14 @@ class AdamW(Rule[Coefficients]):
         return param - c.shrinkage * finite(param), c.step_size * moments[0] / denominator
 
     def mismatch(self, group: Values) -> str | None:
+        decoupled = self.markers["decoupled_weight_decay"]
+        if (
+            group.get("weight_decay")
+            and group.get("decoupled_weight_decay", decoupled) != decoupled
+        ):
+            other = "Adam's, which is coupled" if decoupled else "AdamW's, which is decoupled"
+            return f"its weight decay is {other}"
         # Among PyTorch's optimizers with these moments, only Adam and AdamW have amsgrad.
-        if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
-            return "it is Adam's, whose weight decay is coupled (added to the gradient)"
         return super().mismatch(group)
 
     def ambiguity(self, group: Values) -> str | None:
@@ -152,11 +157,6 @@ class Adam(AdamW):
 
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
         return super().accumulate(c, grad + c.weight_decay * finite(param), param, moments)
-
-    def mismatch(self, group: Values) -> str | None:
-        if group.get("weight_decay") and group.get("decoupled_weight_decay"):
-            return "it is AdamW's, whose weight decay is decoupled from the gradient"
-        return Rule.mismatch(self, group)
 
 
 class Adamax(AdamW):

@@ -19,7 +19,7 @@ from fnopt.optim.hyperparameters import (
     number,
     number_or_schedule,
 )
-from fnopt.optim.rules._rule import MatrixRule, Moments, Sides, finite, shrinkage, sqrt
+from fnopt.optim.rules._rule import Moments, Rule, finite, shrinkage, sqrt
 from fnopt.optim.rules._sgd import momentum
 
 _FLAX_KERNEL = 0, 1
@@ -91,7 +91,9 @@ def _axes(what: str, value: Any) -> Axes:
     return None if value is None else (inputs, outputs)
 
 
-class Muon(MatrixRule[Coefficients]):
+class Muon(Rule[Coefficients]):
+    """In place of the gradient, its `descend` gets `scale(...) * orthogonalize(matrix(...))`."""
+
     name, title = "muon", "Muon"
     state_type = MuonState
     hyperparameters = {
@@ -106,6 +108,7 @@ class Muon(MatrixRule[Coefficients]):
         "axes": _axes,
     }
     structural = Variant._fields
+    elementwise = False
     saved_fields = ("momentum_buffer",)
     implied_by_torch = {"axes": (1, 0)}
 
@@ -150,15 +153,19 @@ class Muon(MatrixRule[Coefficients]):
     def accumulate(self, c: Coefficients, grad: Array, param: Array, moments: Moments) -> Moments:
         return (c.momentum * moments[0] + c.one_minus_momentum * grad,)
 
-    def sides(self, variant: Variant, ndim: int) -> Sides:
-        inputs, outputs = (tuple(x % ndim for x in side) for side in _sides(variant))
-        return inputs, outputs
+    def sides(self, variant: Variant, ndim: int) -> list[tuple[int, ...]]:
+        """The axes of a parameter's inputs, and those of its outputs. Any others make a stack."""
+        return [tuple(axis % ndim for axis in side) for side in _sides(variant)]
 
     def matrix(self, c: Coefficients, grad: Array, moments: Moments) -> Array:
+        """Given the new moments, returns the input of `orthogonalize`, element by element."""
         return _rounded(c.from_grad * grad + c.from_buffer * moments[0])
 
-    def transform(self, variant: Variant, c: Coefficients, x: Array) -> Array:
-        """The Newton-Schulz iteration. It rounds to bfloat16 exactly where PyTorch does."""
+    def orthogonalize(self, variant: Variant, c: Coefficients, x: Array) -> Array:
+        """The Newton-Schulz iteration. It rounds to bfloat16 exactly where PyTorch does.
+
+        `x` has the shape (matrices, outputs, inputs), and each of `c` the shape (matrices, 1, 1).
+        """
         tall = x.shape[1] > x.shape[2]
         x = x.mT if tall else x
         norm = _rounded(_frobenius_norm(_wide(x)))

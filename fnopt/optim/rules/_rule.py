@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from types import MappingProxyType
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,19 +12,7 @@ from fnopt._common.names import listing
 from fnopt.optim.hyperparameters import Check, Values
 
 Moments: TypeAlias = tuple[Array, ...]
-Sides: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 C = TypeVar("C", bound=tuple)
-
-
-class State(Protocol):
-    """A NamedTuple of `count`, `steps`, and then for each slot a tree like the parameters."""
-
-    @property
-    def count(self) -> Array: ...
-    @property
-    def steps(self) -> Array: ...
-    @property
-    def _fields(self) -> tuple[str, ...]: ...
 
 
 class Rule(ABC, Generic[C]):
@@ -32,7 +20,7 @@ class Rule(ABC, Generic[C]):
 
     name: str  # The name of its function in fnopt, and of its loops in kernel/rules.h.
     title: str  # The name of its class in PyTorch.
-    state_type: type[Any]
+    state_type: type[Any]  # A NamedTuple of `count`, `steps`, and a tree of moments for each slot.
     hyperparameters: Mapping[str, Check]  # With `lr`, `weight_decay` and perhaps `maximize`.
     structural: tuple[str, ...] = ()  # The hyperparameters that are compiled into the step.
     slot_option: str = ""  # The hyperparameter that decides which moments a parameter has.
@@ -40,7 +28,7 @@ class Rule(ABC, Generic[C]):
     saved_fields: tuple[str, ...]  # The keys of a parameter's entry in PyTorch's state dict.
     markers: Values = MappingProxyType({})  # The group keys that distinguish Adam from AdamW.
     implied_by_torch: Values = MappingProxyType({})  # PyTorch's fixed value for fnopt's own keys.
-    elementwise = True
+    elementwise = True  # If not, a step needs each parameter whole.
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -99,30 +87,6 @@ class Rule(ABC, Generic[C]):
     def ambiguity(self, _group: Values) -> str | None:
         """An error's text, if another rule could have saved this group and steps differently."""
         return None
-
-
-class MatrixRule(Rule[C]):
-    """A rule that works on whole matrices between `accumulate` and `descend`.
-
-    In place of the gradient, `descend` gets `scale(...) * transform(matrix(...))`.
-    """
-
-    elementwise = False
-
-    @abstractmethod
-    def sides(self, variant: Any, ndim: int) -> Sides:
-        """The axes of a parameter's inputs and of its outputs. Any others make a stack."""
-
-    @abstractmethod
-    def matrix(self, c: C, grad: Array, moments: Moments) -> Array:
-        """Given the new moments, returns the input of `transform`, element by element."""
-
-    @abstractmethod
-    def transform(self, variant: Any, c: C, x: Array) -> Array:
-        """Maps a stack of shape (matrices, outputs, inputs), by `c` of shape (matrices, 1, 1)."""
-
-    @abstractmethod
-    def scale(self, variant: Any, inputs: int, outputs: int) -> float: ...
 
 
 def finite(param: Array) -> Array:
