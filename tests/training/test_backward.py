@@ -173,7 +173,8 @@ def test_an_nnx_model():
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_transformer(axis_type):
     sizes, mesh = transformer.TINY, make_mesh(axis_type, data=4)
-    tx = fnopt.sgd(0.5, momentum=0.9, max_grad_norm=0.1)
+    # The weights must move far enough that the tolerance is more than their last bit.
+    tx = fnopt.sgd(4.0, momentum=0.9, max_grad_norm=0.1)
     rng, shapes = np.random.default_rng(0), sizes.shapes()
     draw = partial(rng.standard_normal, dtype="float32")
     start = jax.tree.map(lambda shape: draw(shape) / 6, shapes, is_leaf=transformer.is_shape)
