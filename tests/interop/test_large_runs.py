@@ -234,12 +234,14 @@ def test_a_shard_of_a_zero_run_reads_only_its_share(tmp_path, monkeypatch, stage
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_flipped_bit_in_a_zero_buffer_is_found(tmp_path, stage):
     # Padding ends the last rank's buffer, so no parameter reads that buffer to its end.
-    masters = large_runs.write_zero(tmp_path, {"a": (5, 7), "b": (9,)}, 3, stage)
+    masters = large_runs.write_zero(tmp_path, {"c": (3,), "a": (5, 7), "b": (9,)}, 3, stage)
     flip_a_bit(next(tmp_path.glob("*/zero_pp_rank_2_*_optim_states.pt")), masters["b"][-1])
     with pytest.raises(ValueError, match="rank_2.*fails its checksum"):
         interop.read_run(tmp_path).resume(lr=0.1)
     with pytest.raises(ValueError, match="rank_2.*fails its checksum"):
         np.asarray(interop.read_run(tmp_path).weights["b"])
+    if stage == 2:  # The damage is in the last rank's part of "b", and "c" is in the first's.
+        assert_same(np.asarray(interop.read_run(tmp_path).weights["c"]), masters["c"])
 
 
 def test_a_buffer_is_verified_once_and_a_block_at_a_time(tmp_path, monkeypatch):

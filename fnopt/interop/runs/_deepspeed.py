@@ -209,7 +209,8 @@ def _parameter(
                 stored.fill_overlap(box.offsets, chunk, out)
                 start += math.prod(box.sizes)
 
-    return LazyArray(shape, parts[0].dtype, fill, checks_of(parts))
+    holders = parts[first // share : -(-(first + math.prod(shape)) // share)] if share else ()
+    return LazyArray(shape, parts[0].dtype, fill, checks_of(holders))
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Chunk]:

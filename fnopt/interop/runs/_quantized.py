@@ -11,7 +11,6 @@ import numpy as np
 from fnopt._common.lazy import LazyArray, checks_of
 from fnopt._common.tiling import Chunk, Shape, intersect, slices, tile_shape, tiles
 from fnopt.interop.formats import Placeholder
-from fnopt.interop.formats._files import reshaped
 
 _BNB_STATE = "__bnb_optimizer_quant_state__"
 _BNB_FIELDS = _BNB_STATE, "state", "qmap", "absmax"  # The last three end in 1 or 2.
@@ -70,7 +69,7 @@ def _dequantized(
 
     def take(vector: LazyArray, indices: np.ndarray) -> np.ndarray:
         first, last = int(indices.flat[0]), int(indices.flat[-1])
-        return np.asarray(reshaped(vector, first, (last + 1 - first,)))[indices - first]
+        return vector.read(Chunk((first,), (last + 1 - first,)))[indices - first]
 
     def fill(chunk: Chunk, out: np.ndarray) -> None:
         values = np.asarray(table)
