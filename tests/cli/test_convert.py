@@ -153,10 +153,10 @@ def test_only_one_array_is_in_memory(fnopt, source, target):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_flipped_bit_in_a_transposed_tensor_stops_the_conversion(fnopt, format):
+def test_a_flipped_bit_in_part_of_a_storage_stops_the_conversion(fnopt, format):
     torch = pytest.importorskip("torch")
     values = torch.arange(6000.0).reshape(60, 100)
-    torch.save({"w": values.T}, "in.pt")
+    torch.save({"w": values[20:40]}, "in.pt")
     data = bytearray(Path("in.pt").read_bytes())
     data[data.index(values[30].numpy().tobytes())] ^= 1
     Path("in.pt").write_bytes(data)

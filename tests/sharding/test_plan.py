@@ -222,3 +222,11 @@ def test_bad_input_is_named(call, message):
 def test_a_wrong_type_is_named(call, message):
     with pytest.raises(TypeError, match=message):
         call(make_mesh(x=4))
+
+
+def test_a_dimension_that_tensor_parallelism_splits_is_the_last_resort():
+    mesh = make_mesh(data=2, model=4)
+    shapes = shaped(free=(16, 6), odd=(16, 3))
+    tree = {name: nn.Partitioned(x, ("model", None)) for name, x in shapes.items()}
+    found = specs(sharding.plan(tree, mesh, min_size=0))
+    assert found == {"free": ("model", "data"), "odd": (("model", "data"), None)}
