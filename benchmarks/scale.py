@@ -18,7 +18,7 @@ from benchmarks.options import parse_sections, parser_for
 from fnopt import checkpoint
 from fnopt._common.tiling import Grid
 from fnopt._storage import locate
-from fnopt.checkpoint import _resume, format, leaves
+from fnopt.checkpoint import _load, format, leaves
 from fnopt.checkpoint.format import _index, _store
 from fnopt.checkpoint.load_plan import LoadPlan
 from fnopt.checkpoint.save_plan import SavePlan
@@ -130,7 +130,7 @@ def merging(folder, args):
         with _stage("Resume: open the step, and plan the load"):
             source = format.open_source(locate(folder / "step"))
             plan = LoadPlan(source.entries, tree)
-            assert not _resume._worth_sharing(source, plan)
+            assert not _load._worth_sharing(source, plan)
             wanted = {n: leaves.wanted_chunks(x.sharding, x.shape) for n, x in tree.items()}
         with _stage(
             f"Resume: find its cells, from {len(first_range)} arrays", len(tree) / len(first_range)
@@ -138,7 +138,9 @@ def merging(folder, args):
             keys = [
                 _store.cell_key(n, box, source.cells[n]) for n in first_range for box in wanted[n]
             ]
-            assert all(read.result().value for read in [source._store.read(key) for key in keys])
+            assert all(
+                read.result().value for read in [source._database.keys.read(key) for key in keys]
+            )
     keys = sum(len(Grid(x.shape, source.cells[name])) for name, x in tree.items())
     print(f"  The whole index would have {keys:,} keys.")
 

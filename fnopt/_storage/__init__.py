@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fnopt._storage._bucket import BucketLocation, is_draft_file, is_vacant  # noqa: F401
 from fnopt._storage._disk import DiskLocation
-from fnopt._storage._location import RECORD, SCRATCH, Draft, Kind, Location, PathLike, Views  # noqa: F401
+from fnopt._storage._location import RECORD, SCRATCH, Draft, Kind, Location, PathLike  # noqa: F401
 
 _URL = re.compile(r"[a-z][a-z0-9]+:/|[A-Z][A-Z0-9]+://")  # `Path` drops the second slash.
 _MANGLED = re.compile(r"(.*\W)?(gs|s3):(?=(/+))")
@@ -34,4 +34,4 @@ def on_disk(path: PathLike) -> DiskLocation:
     """Resolves a local path at once, so that a later change of directory cannot move it."""
     if _URL.match(os.fspath(path)):
         raise ValueError("It is a URL, and PyTorch's formats need a local or mounted file system.")
-    return DiskLocation.resolved(path)
+    return DiskLocation(Path(os.path.realpath(Path(path).expanduser())))

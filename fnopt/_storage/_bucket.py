@@ -16,17 +16,16 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError
 from fnopt._storage._client import Client, connect
-from fnopt._storage._location import RECORD, SCRATCH, Kind
+from fnopt._storage._location import RECORD, SCRATCH, Kind, Location, T
 
 _OVERTAKEN = "Another writer saved or deleted there in the meantime."
-_REFUSED = b""  # The generation that TensorStore gives a write whose condition failed.
 _MARKER = re.compile(rb'\{"vacant": "[0-9a-f]{16}", "condemned": \[.*\]\}')
 _DRAFT_FILE = re.compile(rf"[0-9a-f]{{16}}-({SCRATCH})?[0-9a-f]{{32}}")
 # It also matches the empty objects that consoles and mounts make to stand for folders.
@@ -44,13 +43,13 @@ def is_vacant(record: bytes | None) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class BucketLocation:
+class BucketLocation(Location):
     """A `Location` under gs:// or s3://."""
 
     client: Client
     key: str
     stamp: str = ""
-    is_remote: ClassVar[bool] = True
+    is_remote = True
 
     @classmethod
     def parsed(cls, url: str) -> "BucketLocation":
@@ -67,18 +66,11 @@ class BucketLocation:
             raise ValueError("A bucket has no folders named '.' or '..'. Spell the path out.")
         return cls(connect(scheme, bucket), "/".join(filter(None, names)))
 
-    @property
-    def name(self) -> str:
-        return self.key.rpartition("/")[2]
-
     def __str__(self) -> str:
         return f"{self.client.url}/{self.key}"
 
     def __truediv__(self, name: str) -> "BucketLocation":
         return dataclasses.replace(self, key=f"{self.key}/{name}") if name else self
-
-    def current(self) -> "BucketLocation":
-        return self
 
     def read(self, most: int) -> bytes | None:
         content, _ = self.client.read(self.key)
@@ -99,6 +91,9 @@ class BucketLocation:
     def wait(self, future: Any) -> Any:
         return self.client.wait(future)
 
+    def retrying(self, work: Callable[[], T]) -> T:
+        return self.client.retrying(work)
+
     @contextlib.contextmanager
     def stage(self, kind: Kind, *, overwrite: bool) -> Iterator["BucketDraft"]:
         draft = BucketDraft(self, kind, overwrite)
@@ -115,28 +110,43 @@ class BucketLocation:
         draft.discard()
 
     def join(self, token: str) -> "BucketLocation":
-        self.client.check_credentials(f"{self.key}/")
         return dataclasses.replace(self, stamp=f"{token}-")
 
-    def sync(self) -> None:
-        """An object is durable once it is written."""
-
     def delete(self) -> None:
-        folder, marked = _Folder(self), None
+        marked = None
         while marked is None:
-            record, generation = folder.record()
-            if not (keys := set(folder.listing())):
+            record, generation = self.record()
+            if not (keys := self.listing()):
                 return
             condemned = _condemned(record) if is_vacant(record) else _children(keys)
-            marked = folder.swap(_marker(secrets.token_hex(8), condemned), generation)
+            marked = self.swap(_marker(secrets.token_hex(8), condemned), generation)
         doomed = keys - {RECORD} - _foreign(keys, condemned)
         # The views go first, so that Orbax never takes what remains for a whole checkpoint.
-        folder.remove(key for key in doomed if "/" not in key)
-        folder.remove(key for key in doomed if "/" in key)
-        self.client.answer(folder.start_write(RECORD, None, marked))
+        self.remove(key for key in doomed if "/" not in key)
+        self.remove(key for key in doomed if "/" in key)
+        self.client.write_if(f"{self.key}/{RECORD}", None, marked)
 
-    def clear_leftovers(self, names: str) -> None:
-        """Clears nothing, since a bucket has no locks that would show a writer to be dead."""
+    def listing(self) -> set[str]:
+        """The objects in this folder at any depth, by the rest of their keys."""
+        return set(self.client.keys(f"{self.key}/"))
+
+    def record(self) -> tuple[bytes | None, bytes]:
+        """The record and its generation."""
+        return self.client.read(f"{self.key}/{RECORD}")
+
+    def swap(self, record: bytes, expected: bytes) -> bytes | None:
+        """Returns the new generation, or `None` if the record is now another writer's."""
+        if generation := self.client.write_if(f"{self.key}/{RECORD}", record, expected):
+            return generation
+        # A write whose answer was lost is sent again, and is then refused because of itself.
+        found, generation = self.record()
+        return generation if found == record else None
+
+    def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
+        self.client.write({f"{self.key}/{key}": content for key, content in objects})
+
+    def remove(self, keys: Iterable[str]) -> None:
+        self.write((key, None) for key in keys)
 
 
 class BucketDraft:
@@ -146,8 +156,7 @@ class BucketDraft:
         if kind.views is None:
             raise ValueError(f"A {kind.noun} needs a local or mounted file system.")
         self._target, self._kind, self._overwrite, self._views = target, kind, overwrite, kind.views
-        self._folder, self._may_have_committed = _Folder(target), False
-        self.token, self.published = secrets.token_hex(8), False
+        self.token, self.published, self._may_have_committed = secrets.token_hex(8), False, False
         self._stamp = f"{self.token}-"
         # `claim` sets the record's generation, the key of the draft's first object, and the names
         # that the commit may replace, which are `None` for all.
@@ -156,7 +165,7 @@ class BucketDraft:
 
     def publish(self, files: Mapping[str, bytes] | None = None) -> None:
         record = (files or {})[RECORD]
-        listed = set(self._folder.listing())
+        listed = self._target.listing()
         if self._probe not in listed:  # A rival's cleanup always deletes this oldest object.
             raise OSError(errno.ESTALE, _OVERTAKEN)
         # Check again, since the writing may have taken minutes.
@@ -169,7 +178,7 @@ class BucketDraft:
                 views = self._write_views(record, listed)
                 others = _foreign(listed, self._replaces or set())
                 old = (listed - others) | self._kind.written_files(self._target, listed)
-                self._folder.remove(key for key in old - views - {RECORD} if not self._uses(key))
+                self._target.remove(key for key in old - views - {RECORD} if not self._uses(key))
         except (OSError, ValueError) as error:
             text = "%s is saved, but its files for Orbax may be stale, and old data remains: %s"
             logging.getLogger("fnopt.checkpoint").warning(text, self._target, error)
@@ -182,15 +191,15 @@ class BucketDraft:
         # A marker stays. S3 cannot delete it atomically, and might hit a rival's commit instead.
         if not self._may_have_committed:
             with contextlib.suppress(OSError):
-                self._folder.remove(key for key in self._folder.listing() if self._wrote(key))
+                self._target.remove(key for key in self._target.listing() if self._wrote(key))
 
     def claim(self) -> bool:
         """Finds the record that the commit will replace. False if a rival changed it meanwhile."""
-        record, self._generation = self._folder.record()
+        record, self._generation = self._target.record()
         try:
             self._replaces = self._check_place(record)
         except FileExistsError:
-            if self._folder.record()[1] != self._generation:
+            if self._target.record()[1] != self._generation:
                 return False
             raise
         # A rival may delete the probe, and then a correct server accepts a write to it too.
@@ -201,7 +210,7 @@ class BucketDraft:
                 "without which one save could destroy another. Upgrade it, or save to a disk.",
             )
         if self._replaces is not None:
-            marked = self._folder.swap(_marker(self.token, self._replaces), self._generation)
+            marked = self._target.swap(_marker(self.token, self._replaces), self._generation)
             if marked is None:
                 return False
             self._generation = marked
@@ -215,7 +224,7 @@ class BucketDraft:
         except (ConnectionError, TimeoutError):
             raise
         except (OSError, DamageError) as error:
-            if not self._may_have_committed and self._folder.record()[1] != self._generation:
+            if not self._may_have_committed and self._target.record()[1] != self._generation:
                 raise OSError(errno.ESTALE, _OVERTAKEN) from error
             raise
 
@@ -224,16 +233,13 @@ class BucketDraft:
         if record is not None and not is_vacant(record):
             self._kind.check_replaceable(self._target, overwrite=self._overwrite)
             return None
-        keys = self._folder.listing()
+        keys = self._target.listing()
         if not _foreign(keys, _condemned(record)):
             return _condemned(record) & _children(keys)
         if record is not None:  # Something other than fnopt added files after the marker.
             raise self._kind.wrong_kind_error()
         self._kind.check_replaceable(self._target, overwrite=self._overwrite)
-        if self._views.is_foreign_result(self._target):
-            reason = f"A {self._kind.noun} of Orbax's cannot be replaced safely in a bucket."
-            raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
-        replaced = _children(self._kind.written_files(self._target, set(keys)))
+        replaced = _children(self._kind.written_files(self._target, keys))
         if others := _foreign(keys, replaced):
             reason = f"It has {min(others)}, which no save wrote, beside a damaged checkpoint."
             raise FileExistsError(errno.EEXIST, f"{reason} Move that file.")
@@ -241,25 +247,22 @@ class BucketDraft:
 
     def _honours_conditions(self) -> bool:
         """Makes two writes that the server must refuse, to an object that does not matter."""
-        client = self._target.client
-        key = self._probe = self._stamp + _scratch_name()
-        present = client.answer(self._folder.start_write(key, b"probe")).generation
+        client, self._probe = self._target.client, self._stamp + _scratch_name()
+        key = (self._target / self._probe).key
+        present = client.write_if(key, b"probe", None) or b""
         middle = len(present) // 2  # A generation is opaque, but has its framing at the ends.
         digit = b"1" if present[middle : middle + 1] == b"0" else b"0"
         other = present[:middle] + digit + present[middle + 1 :]
-        writes = [
-            self._folder.start_write(key, b"probe", wrong) for wrong in (client.absent, other)
-        ]
-        return {client.answer(write).generation for write in writes} == {_REFUSED}
+        return not any(client.write_if(key, b"probe", wrong) for wrong in (client.absent, other))
 
     def _commit(self, record: bytes) -> None:
         self._may_have_committed = True
         try:
-            generation = self._folder.swap(record, self._generation)
+            generation = self._target.swap(record, self._generation)
         except OSError as error:
             found = None
             with contextlib.suppress(OSError):
-                found, generation = self._folder.record()
+                found, generation = self._target.record()
             if found != record:  # The request may yet arrive.
                 outcome = f"Either the new {self._kind.noun} or what was there before is in place."
                 raise OSError(error.errno, f"{error.strerror} {outcome}") from None
@@ -272,17 +275,17 @@ class BucketDraft:
         """Undoes the commit if the data was deleted. MinIO accepts a swap of a deleted record."""
         if (self._target / self._probe).read(2**10) is None:
             # If this swap is refused, a later save has replaced this one and deleted the probe.
-            self.published = self._folder.swap(_marker(self.token), self._generation) is None
+            self.published = self._target.swap(_marker(self.token), self._generation) is None
 
     def _write_views(self, record: bytes | None, listed: set[str]) -> set[str]:
         """Writes the views and returns their names. If a rival has committed, it writes those."""
         written: set[str] = set()
         while True:
-            views = [*self._views.of_record(record).items()]
-            self._folder.remove(listed.intersection(dict(views[-1:])))
-            self._folder.write([*dict.fromkeys(written - dict(views).keys()).items(), *views[:-1]])
-            self._folder.write(views[-1:])
-            previous, (record, _) = record, self._folder.record()
+            views = [*self._views(record).items()]
+            self._target.remove(listed.intersection(dict(views[-1:])))
+            self._target.write([*dict.fromkeys(written - dict(views).keys()).items(), *views[:-1]])
+            self._target.write(views[-1:])
+            previous, (record, _) = record, self._target.record()
             listed = written = set(dict(views))
             if record == previous:
                 return written
@@ -292,37 +295,6 @@ class BucketDraft:
 
     def _uses(self, key: str) -> bool:
         return self._wrote(key) and f"{self._stamp}{SCRATCH}" not in key
-
-
-class _Folder:
-    """The objects under a location, by the rest of their keys."""
-
-    def __init__(self, location: BucketLocation) -> None:
-        self._client, self._prefix = location.client, f"{location.key}/"
-
-    def listing(self) -> list[str]:
-        return self._client.keys(self._prefix)
-
-    def record(self) -> tuple[bytes | None, bytes]:
-        return self._client.read(self._prefix + RECORD)
-
-    def swap(self, record: bytes, expected: bytes) -> bytes | None:
-        """Returns the new generation, or `None` if the record is now another writer's."""
-        generation = self._client.answer(self.start_write(RECORD, record, expected)).generation
-        if generation != _REFUSED:
-            return generation
-        # A write whose answer was lost is sent again, and is then refused because of itself.
-        found, generation = self.record()
-        return generation if found == record else None
-
-    def start_write(self, key: str, content: bytes | None, expected: bytes | None = None) -> Any:
-        return self._client.store.write(self._prefix + key, content, if_equal=expected)
-
-    def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
-        self._client.write((self._prefix + key, content) for key, content in objects)
-
-    def remove(self, keys: Iterable[str]) -> None:
-        self.write((key, None) for key in keys)
 
 
 def _scratch_name() -> str:

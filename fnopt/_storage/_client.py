@@ -4,13 +4,13 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError
-from fnopt._storage._location import cause_of
+from fnopt._storage._location import T, cause_of
 
 # About five minutes in all, since a bucket throttles its clients while it scales up.
 RETRIES = {"max_retries": 16, "initial_delay": "125ms", "max_delay": "32s"}
@@ -56,22 +56,31 @@ class Client:
 
     def read(self, key: str) -> tuple[bytes | None, bytes]:
         """An object's bytes, or `None` if there is none, and its generation."""
-        result = self._ask(lambda: self.store.read(key))
+        result = self._ask(lambda: self._store.read(key))
         return result.value if result.state == "value" else None, result.stamp.generation
 
-    def write(self, objects: Iterable[tuple[str, bytes | None]]) -> None:
+    def write(self, objects: Mapping[str, bytes | None]) -> None:
         """Writes objects in parallel, and deletes those that are `None`."""
-        futures = [self.store.write(key, content) for key, content in objects]
-        for future in futures:  # Wait for all, so that none lands after a failure is reported.
-            self._wait_while_alive(future)
-        for future in futures:
-            self.answer(future)
+
+        def write_all() -> None:
+            futures = [self._store.write(key, content) for key, content in objects.items()]
+            for future in futures:  # Wait for all, so that none lands after a failure is reported.
+                self._wait_while_alive(future)
+            for future in futures:
+                self._answer(future)
+
+        self.retrying(write_all)
+
+    def write_if(self, key: str, content: bytes | None, expected: bytes | None) -> bytes | None:
+        """Writes if the object has the generation `expected`, and returns its new one if so."""
+        stamp = self._ask(lambda: self._store.write(key, content, if_equal=expected))
+        return stamp.generation or None
 
     def keys(self, prefix: str) -> list[str]:
         """What follows `prefix` in every key that starts with it."""
         # It lists a range, since a store at `prefix` would leave out the key that equals it.
         span = ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
-        keys = self._ask(lambda: self.store.list(span))
+        keys = self._ask(lambda: self._store.list(span))
         return [key.decode().removeprefix(prefix) for key in keys]
 
     def checked_keys(self, prefix: str) -> set[str]:
@@ -88,18 +97,22 @@ class Client:
         if self.spec["driver"] != "gcs":
             return
         try:
-            self.write([(prefix + probe, b"probe")])
+            self.write({prefix + probe: b"probe"})
         except PermissionError:
             return  # Whoever cannot write cannot start a run afresh either.
         try:
             if probe not in self.keys(prefix):
                 raise _refusal(403, "a listing lacks an object that was just written")
         finally:
-            self.write([(prefix + probe, None)])
+            self.write({prefix + probe: None})
 
-    def check_credentials(self, prefix: str) -> None:
-        """Makes one request, so that rotated credentials are renewed before data is written."""
-        self.read(f"{prefix}ping")
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Runs `work`. If it is denied, the credentials may be old, so it tries fresh ones."""
+        try:
+            return work()
+        except PermissionError:
+            self._connect()
+            return work()
 
     def _connect(self) -> None:
         """Opens the bucket in a new context, which looks the credentials up again."""
@@ -114,7 +127,7 @@ class Client:
             f"{driver}_request_retries": RETRIES | {"max_retries": 2},
         }
         try:
-            self.store, self._pings = (
+            self._store, self._pings = (
                 ts.KvStore.open(self.spec, context=context).result()
                 for context in (self.context, ts.Context(for_pings, parent=self.context))
             )
@@ -122,12 +135,7 @@ class Client:
             raise ValueError(cause_of(str(error))) from None
 
     def _ask(self, request: Callable[[], Any]) -> Any:
-        """Makes a request. If it is denied, the credentials may be old, so it tries fresh ones."""
-        try:
-            return self.answer(request())
-        except PermissionError:
-            self._connect()
-            return self.answer(request())
+        return self.retrying(lambda: self._answer(request()))
 
     def _confirm_access(self, prefix: str) -> None:
         # A caller who may not list usually gets a 403 for an absent object too. And Google tells
@@ -135,14 +143,14 @@ class Client:
         self.read(f"{prefix}ping")
         host = self._environment.get("TENSORSTORE_GCS_HTTP_URL", "https://storage.googleapis.com")
         spec = {"driver": "http", "base_url": f"{host}/storage/v1/b/"}
-        buckets = self.answer(ts.KvStore.open(spec, context=self.context))
+        buckets = self._answer(ts.KvStore.open(spec, context=self.context))
         try:
-            if self.answer(buckets.read(self.spec["bucket"])).state == "missing":
+            if self._answer(buckets.read(self.spec["bucket"])).state == "missing":
                 raise _refusal(404, "HTTP 404")
         except PermissionError:
             pass
 
-    def answer(self, future: Any) -> Any:
+    def _answer(self, future: Any) -> Any:
         """The result of a request that does not look into an object, and so finds no damage."""
         try:
             return self.wait(future)

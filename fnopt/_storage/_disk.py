@@ -14,7 +14,6 @@ import ctypes
 import dataclasses
 import errno
 import fcntl
-import functools
 import logging
 import os
 import re
@@ -23,33 +22,25 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO
 
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError, NotSyncedError
-from fnopt._storage._location import Kind, PathLike, cause_of
+from fnopt._storage._location import Kind, Location, cause_of
 
 _MARK = ".orbax-checkpoint-tmp-"
 _SCRATCH = re.compile(rf"(.+){re.escape(_MARK)}[0-9a-f]{{16}}", re.DOTALL)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# The default of one thread per core is too few for a slow mount.
+_CONTEXT = ts.Context({"file_io_concurrency": {"limit": 128}})
 
 
 @dataclasses.dataclass(frozen=True)
-class DiskLocation:
+class DiskLocation(Location):
     """A `Location` on a local or mounted disk."""
 
     path: Path
-    is_remote: ClassVar[bool] = False
-    stamp: ClassVar[str] = ""
-
-    @classmethod
-    def resolved(cls, path: PathLike) -> "DiskLocation":
-        return cls(Path(os.path.realpath(Path(path).expanduser())))
-
-    @property
-    def name(self) -> str:
-        return self.path.name
 
     def __str__(self) -> str:
         return str(self.path)
@@ -78,14 +69,11 @@ class DiskLocation:
             raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder.") from None
         return sorted({name.removesuffix(f"{_MARK}previous") for name in names} - {".DS_Store"})
 
-    def confirm_empty(self) -> None:
-        """A disk reports a listing that fails, so there is nothing to confirm."""
-
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self.path}/"}
 
     def context(self) -> ts.Context:
-        return _context()
+        return _CONTEXT
 
     def wait(self, future: Any) -> Any:
         try:
@@ -157,10 +145,9 @@ class DiskDraft:
         if taken := _is_taken(target, self._kind):  # It may have changed during the writing.
             self._kind.check_replaceable(self._target, overwrite=self._overwrite)
         self._identity = self.path.stat()
-        if self._kind.is_folder and target.is_symlink():  # Replace the link, and not its target.
-            _replace_folder(self.path, target)
-        elif self._kind.is_folder and taken:
-            self._keep_other_files()
+        if self._kind.is_folder and (taken or target.is_symlink()):
+            if not target.is_symlink():  # Only a link is replaced, and its target stays as it is.
+                self._keep_other_files()
             _replace_folder(self.path, target)
         else:
             _move(self.path, target)
@@ -192,12 +179,6 @@ class DiskDraft:
                 shutil.copy2(old / name, link, follow_symlinks=False)
         if others:
             _sync_all(self.path)
-
-
-@functools.cache
-def _context() -> ts.Context:
-    # The default of one thread per core is too few for a slow mount.
-    return ts.Context({"file_io_concurrency": {"limit": 128}})
 
 
 def _translated(text: str) -> DamageError | OSError:

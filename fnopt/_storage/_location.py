@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import tensorstore as ts
 
+T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 
 RECORD = "fnopt.json"  # In a bucket, the one file whose replacement publishes a folder.
@@ -16,24 +17,26 @@ SCRATCH = "tmp-"  # After a draft's stamp, it marks a file that the bucket drops
 
 
 class Location(Protocol):
-    """A place that may hold a file or a folder. `str` gives its path."""
+    """A place that may hold a file or a folder. `str` gives its path.
+
+    Attributes:
+        is_remote: Whether each access is a request, and only `RECORD` is published atomically.
+        stamp: Within a draft's folder, how the name of every file that is written must start.
+    """
+
+    is_remote = False
+    stamp = ""
 
     @property
     def name(self) -> str:
         """The last part of the path."""
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether each access is a request, and only `RECORD` is published atomically."""
-
-    @property
-    def stamp(self) -> str:
-        """Within a draft's folder, how the name of every file that is written must start."""
+        return str(self).rpartition("/")[2]
 
     def __truediv__(self, name: str) -> Self: ...
 
     def current(self) -> Self:
         """Where to read what was last published here."""
+        return self
 
     def read(self, most: int) -> bytes | None:
         """The first `most` bytes of a file, or `None` if there is no such file."""
@@ -43,6 +46,7 @@ class Location(Protocol):
 
     def confirm_empty(self) -> None:
         """Raises if a folder may look empty only because the storage refuses to list it."""
+        return
 
     def kvstore(self) -> dict[str, Any]:
         """Describes a folder to TensorStore."""
@@ -53,6 +57,10 @@ class Location(Protocol):
     def wait(self, future: Any) -> Any:
         """The result of TensorStore's work here. It raises only `DamageError` and `OSError`."""
 
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Runs `work`. If the credentials are refused, it runs once more in a new `context`."""
+        return work()
+
     def stage(self, kind: "Kind", *, overwrite: bool) -> AbstractContextManager["Draft"]:
         """Starts to build what will appear here. A draft that is not published is deleted."""
 
@@ -61,20 +69,20 @@ class Location(Protocol):
 
     def sync(self) -> None:
         """Makes what has been written in a draft's subfolder outlast a power cut."""
+        return
 
     def delete(self) -> None:
         """Deletes a folder, such that a kill never leaves half of it to be read."""
 
-    def clear_leftovers(self, names: str) -> None:
+    def clear_leftovers(self, names: str, /) -> None:  # noqa: ARG002
         """Deletes the drafts of the children matching a regex, if their writers are surely dead."""
+        return
 
 
 class Draft(Protocol):
     """A result under construction, which no reader sees."""
 
-    @property
-    def token(self) -> str:
-        """Tells it from every other draft."""
+    token: str  # It is random, and so distinguishes this draft from every other.
 
     @property
     def published(self) -> bool:
@@ -84,23 +92,15 @@ class Draft(Protocol):
         """Adds `files` to the draft, and puts it in place: whole and durably, or not at all."""
 
 
-class Views(NamedTuple):
-    """The files of a folder that only other programs need, and a bucket writes after the commit."""
-
-    # Derives each file's bytes from `RECORD`. The last file marks the others as complete.
-    of_record: Callable[[bytes | None], dict[str, bytes]]
-    # Whether a `Location` without `RECORD` holds a finished result of another program. That
-    # program ignores the record, so no commit could replace its result atomically.
-    is_foreign_result: Callable[[Any], bool]
-
-
 class Kind(NamedTuple):
     """What a writer makes. Only one of the same kind is ever replaced."""
 
     noun: str
     is_folder: bool
     found_at: Callable[[Any], bool]  # Takes a `Location` that has some content.
-    views: Views | None = None  # Only a kind that has them can go in a bucket.
+    # Derives from `RECORD` the files that only other programs need, which a bucket writes after
+    # the commit. The last marks the others as complete. Only a kind with views can go in a bucket.
+    views: Callable[[bytes | None], dict[str, bytes]] | None = None
     # Given a `Location` and the relative paths of its files, those that its writer made. An
     # overwrite keeps the others. By default it replaces the whole folder.
     written_files: Callable[[Any, set[str]], set[str]] = lambda _, files: files

@@ -1,7 +1,6 @@
 """Keeps the checkpoints of a training run."""
 
 import contextlib
-import dataclasses
 import errno
 import functools
 import inspect
@@ -16,14 +15,13 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from fnopt._common.errors import DamageError, naming, warn
 from fnopt._common.names import PyTree, listing
-from fnopt._storage import Draft, Location, PathLike, locate
+from fnopt._storage import Draft, PathLike, locate
 from fnopt.checkpoint import exchange, format
-from fnopt.checkpoint._load import load, verify
+from fnopt.checkpoint._load import LoadFailedError, load, load_together, verify
 from fnopt.checkpoint._preemption import Timer
-from fnopt.checkpoint._resume import LoadFailedError, load_together
-from fnopt.checkpoint._save import Destination, Save
+from fnopt.checkpoint._save import Save
 from fnopt.checkpoint.exchange import JointCall
-from fnopt.checkpoint.run import ATTEMPTS, Metrics, Retention, RunFolder, SavedStep, encode_step
+from fnopt.checkpoint.run import ATTEMPTS, Retention, RunFolder, SavedStep, encode_step
 from fnopt.checkpoint.save_plan import SavePlanner
 
 
@@ -35,8 +33,8 @@ class Manager:
     a `Manager` of its own. Leaving `with manager:` calls `wait`.
 
     Each step records the arguments from `keep` to `mode`. One that is left out has the value
-    that the run recorded, or in a new run its default. The newest step without a NaN is always
-    kept.
+    that the run recorded, or in a new run its default. A step is also kept while every later one
+    has more arrays with a NaN or an infinity, so a run that diverges keeps its last good step.
 
     Args:
         directory: The folder, which the first save creates, or a gs:// or s3:// URL.
@@ -69,11 +67,12 @@ class Manager:
         self._every, self._timer = every, Timer(every_seconds) if every_seconds else None
         arguments = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
         policy: dict[str, Any] = {name: value for name, value in arguments if value is not ...}
-        Retention(**policy)  # It checks the arguments.
         with naming(f"Cannot open {directory}"):
             self._run = RunFolder(locate(directory), **policy)
+        # This checks the arguments. Only `keep_best` without `metric` needs a look at the run.
+        needs_metric = policy.get("keep_best") and "metric" not in policy
+        self._run.retention(self._run.numbers() if needs_metric else [])
         self._background: JointCall | None = None
-        self._last_save = _LastSave()
 
     def should_save(self, step: SupportsIndex) -> bool:
         """Whether `every` or `every_seconds` calls for a save. All processes get the same answer.
@@ -113,7 +112,7 @@ class Manager:
         """
 
         def body(call: JointCall) -> None:
-            Save(call, self._destination(step, metrics, overwrite), tree, planner).run()
+            self._plan(call, step, tree, metrics, overwrite, planner).run()
             self.wait()
 
         exchange.call(step, body)
@@ -135,10 +134,7 @@ class Manager:
         def body(call: JointCall) -> futures.Future[None]:
             self.wait()
             self._background = call
-            # `wait` may have raised on another process. This save must then raise at once: were
-            # the error left in its future, each later save would fail on one process or another.
-            destination = self._destination(step, metrics, overwrite)
-            return Save(call, destination, tree, planner).start(raises_early=True)
+            return self._plan(call, step, tree, metrics, overwrite, planner).start()
 
         return exchange.call(step, body)
 
@@ -227,7 +223,15 @@ class Manager:
             self._timer.close()
         self.wait()
 
-    def _destination(self, step: SupportsIndex, metrics: Any, overwrite: bool) -> Destination:
+    def _plan(
+        self,
+        call: JointCall,
+        step: SupportsIndex,
+        tree: PyTree,
+        metrics: Any,
+        overwrite: bool,
+        planner: SavePlanner | None,
+    ) -> Save:
         if self._timer:
             self._timer.restart()
         number, wanted = _number(step), self._run.policy.get("metric")
@@ -238,7 +242,7 @@ class Manager:
                     f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
                     f"and have {listing(metrics) or 'nothing'}."
                 )
-        return _NewStep(self._run, self._last_save, number, metrics, overwrite)
+        return _StepSave(self._run, number, metrics, call, tree, planner, overwrite)
 
     def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
         identity = self._run.identity(number)
@@ -253,7 +257,7 @@ class Manager:
     ) -> tuple[int | None, Any]:
         _check_resume_options(options)
         self._wait_quietly()
-        self._last_save = _LastSave()
+        self._run.take_over()
         ceiling, attempts = math.inf, itertools.count(1)
         while chosen := self._choose(call, ceiling):
             number, identity = chosen
@@ -335,77 +339,37 @@ class Manager:
         return str(self._run.folder(number))
 
 
-@dataclasses.dataclass
-class _LastSave:
-    """What process 0 saw at a manager's last save, by which it notices another manager's."""
+class _StepSave(Save):
+    """The save of a step. Only an undamaged step needs `overwrite` to be replaced."""
 
-    numbers: set[int] | None = None
-    step: SavedStep | None = None
+    _item = format.ITEM
 
-    def find_rival_step(self, run: RunFolder, numbers: list[int]) -> int | None:
-        """A step that somebody else has saved since then, if there is one."""
-        if self.numbers is None:
-            return None
-        for number in set(numbers) - self.numbers:
-            if run.condition(number) == "finished":
-                return number
-        if self.step and run.identity(self.step.number) != self.step.identity:
-            return next((step.number for step in run.undamaged([self.step.number])), None)
-        return None
-
-
-class _NewStep(Destination):
-    """A step's folder. Only an undamaged step needs `overwrite` to be replaced."""
-
-    is_step = True
-
-    def __init__(
-        self, run: RunFolder, last: _LastSave, number: int, metrics: Metrics | None, overwrite: bool
-    ) -> None:
-        super().__init__(str(run.folder(number)), overwrite)
-        self._run, self._last_save, self._number, self._metrics = run, last, number, metrics
-        self._warnings: list[str] = []
-
-    def locate(self) -> Location:
-        return self._run.folder(self._number)  # If that is a symlink, only the link is replaced.
+    def __init__(self, run: RunFolder, number: int, metrics: Any, call: JointCall, *rest: Any):
+        super().__init__(call, run.folder(number), *rest)
+        self._run, self._number, self._metrics, self._warnings = run, number, metrics, list[str]()
 
     @contextlib.contextmanager
-    def stage(self, location: Location) -> Iterator[Draft]:
-        run, number = self._run, self._number
-        run.location.clear_leftovers(r"\d+")
-        numbers = self._numbers = run.numbers()
-        if (rival := self._last_save.find_rival_step(run, numbers)) is not None:
-            raise OSError(
-                errno.EBUSY,
-                f"Another program has saved step {rival} there since this manager last saved, and "
-                "the two would delete each other's steps. Stop one of them, or give each a folder.",
-            )
-        self._last_save.numbers, self._last_save.step = {number, *numbers}, None
+    def _stage(self) -> Iterator[Draft]:
+        run, number, kind = self._run, self._number, format.CHECKPOINT
+        numbers = self._numbers = run.begin_save(number)
         old = next(run.undamaged([number] if number in numbers else []), None)
         # Decide now whether the step is broken, so that one that appears later is not replaced.
         condition = run.condition(number) if number in numbers and not old else "other"
-        is_broken = condition != "other"
-        kind = format.CHECKPOINT._replace(found_at=lambda at: format.condition(at) != "other")
-        if is_broken and kind.views:  # A bucket refuses to replace Orbax's step, unless broken.
-            kind = kind._replace(views=kind.views._replace(is_foreign_result=lambda _: False))
-        with location.stage(kind, overwrite=self.overwrite or is_broken) as draft:
+        if is_broken := condition != "other":
+            kind = kind._replace(found_at=lambda at: format.condition(at) != "other")
+        with self._location.stage(kind, overwrite=self._overwrite or is_broken) as draft:
             metrics = old.metrics if old and self._metrics is None else self._metrics or {}
             behind = self._abandoned_steps(is_first_save=not old and condition != "finished")
             self._step = SavedStep(number, 0, metrics, behind, self._retention())
             yield draft
 
-    def record(self, has_nan: bool) -> dict[str, Any]:
-        self._step = self._step._replace(has_nan=has_nan)
-        return encode_step(self._step)
-
-    def committed(self) -> list[str]:
-        with contextlib.suppress(OSError):  # The step is saved, whatever happens now.
-            self._step = self._step._replace(identity=self._run.identity(self._number))
-            self._last_save.step = self._step
-        self._run.remember(self._step)
-        numbers = [self._number, *(number for number in self._numbers if number < self._number)]
-        if retention := self._step.retention:
-            self._run.prune(numbers, retention, self._warnings.append)
+    def _commit(self, root: bytes, non_finite: int) -> list[str]:
+        step = self._step._replace(non_finite=non_finite)
+        self._draft.publish(self._description.finish(self._folder, root, encode_step(step)))
+        self._run.end_save(step)
+        if step.retention:
+            lower = (number for number in self._numbers if number < step.number)
+            self._run.prune([step.number, *lower], step.retention, self._warnings.append)
         return self._warnings
 
     def _retention(self) -> Retention | None:

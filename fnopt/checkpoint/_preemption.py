@@ -6,8 +6,9 @@ JAX has such a sync point for signals too, but it hears only SIGTERM and fires o
 import atexit
 import contextlib
 import ctypes
+import functools
 import math
-import multiprocessing.util
+import multiprocessing
 import operator
 import os
 import signal
@@ -16,19 +17,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Self, SupportsIndex
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
+from typing import Any, Self, SupportsIndex
 
 import jax
 
 from fnopt.checkpoint import exchange
+
+_CAUGHT: list[signal.Signals] = []  # By all the blocks that are open.
+_start_process = BaseProcess.start
 
 
 class Preemption:
     """Within `with`, catches the signals by which a job is told to stop.
 
     With several processes, each enters the block and calls `reached` at every step. Workers
-    that `multiprocessing` forks within the block, such as those of PyTorch's `DataLoader`,
-    outlive the signal, so that the loop can reach its last step.
+    that `multiprocessing` starts within the block, such as those of Grain and of PyTorch's
+    `DataLoader`, outlive the signal, so that the loop can reach its last step.
 
     Args:
         *signals: Those to catch. By default, `signal.SIGTERM`.
@@ -60,8 +66,8 @@ class Preemption:
             self._agreement = stack.enter_context(contextlib.closing(Agreement("Preemption")))
             for caught in self._signals:
                 stack.enter_context(_handling(caught, self._agreement.request))
-            # The registry holds `self` weakly.
-            multiprocessing.util.register_after_fork(self, Preemption._shield_worker)
+            if hasattr(signal, "sigwaitinfo"):  # macOS lacks it.
+                stack.enter_context(_shielding_workers(self._signals))
             self._open = stack.pop_all()
         return self
 
@@ -77,27 +83,6 @@ class Preemption:
         elif not self._reached:
             raise RuntimeError("No signal is caught outside `with checkpoint.Preemption():`.")
         return self._reached
-
-    def _shield_worker(self) -> None:
-        """Runs in a forked worker, and makes it ignore the signals unless its parent sends them.
-
-        A scheduler may signal every process of a job. A handler cannot tell who sent a signal,
-        and PyTorch replaces it anyway, so the signals are blocked and a thread takes them.
-        """
-        if not self._open or not hasattr(signal, "sigwaitinfo"):
-            return
-        parent, self._open = os.getppid(), None
-
-        def watch() -> None:
-            while (caught := signal.sigwaitinfo(self._signals)).si_pid != parent == os.getppid():
-                pass
-            if (loading := sys.modules.get("torch.utils.data")) and loading.get_worker_info():
-                os._exit(0)  # A DataLoader takes any other end of a worker for a crash.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
-            signal.raise_signal(caught.si_signo)
-
-        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        threading.Thread(target=watch, name="fnopt-preemption", daemon=True).start()
 
 
 class Timer:
@@ -228,3 +213,53 @@ def _handling(number: signal.Signals, handler: Callable[[], None]) -> Iterator[N
     finally:
         signal.signal(number, previous)
         libc.sigaction(int(number), action, None)
+
+
+@contextlib.contextmanager
+def _shielding_workers(signals: list[signal.Signals]) -> Iterator[None]:
+    """Makes the workers that start in the block ignore `signals`, unless their parent sends them.
+
+    A scheduler may signal every process of a job. `multiprocessing` has no hook that reaches a
+    spawned worker, so its `start` is replaced.
+    """
+    _CAUGHT.extend(signals)
+    BaseProcess.start = _start_shielded  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        del _CAUGHT[-len(signals) :]
+        # A fork server keeps the mask that it started with, so its later workers need theirs set.
+        if not _CAUGHT and "multiprocessing.forkserver" not in sys.modules:
+            BaseProcess.start = _start_process  # type: ignore[method-assign]
+
+
+def _start_shielded(process: Any) -> None:
+    """Starts a worker with the signals blocked. Unlike a handler, a mask survives `exec`."""
+    resource_tracker.ensure_running()  # Its own first start would unblock SIGTERM.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
+    try:
+        process.run = functools.partial(_run_shielded, process.run, mask, list(_CAUGHT))
+        _start_process(process)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        vars(process).pop("run", None)
+
+
+def _run_shielded(run: Callable[[], None], mask: set[int], signals: list[signal.Signals]) -> None:
+    """Runs in the worker. A thread takes the signals, since a handler cannot see who sent one."""
+    parent: Any = multiprocessing.parent_process()
+    forked_by = os.getppid()
+
+    def watch() -> None:
+        while (caught := signal.sigwaitinfo(signals)).si_pid != parent.pid:
+            if os.getppid() != forked_by or not parent.is_alive():
+                break  # Anybody may end an orphan.
+        if (loading := sys.modules.get("torch.utils.data")) and loading.get_worker_info():
+            os._exit(0)  # A DataLoader takes any other end of a worker for a crash.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        signal.raise_signal(caught.si_signo)
+
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, *signals})
+    if signals:
+        threading.Thread(target=watch, name="fnopt-preemption", daemon=True).start()
+    run()

@@ -24,7 +24,6 @@ import numpy as np
 from fnopt._common.errors import naming, raise_all, warn
 from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree
-from fnopt._common.tiling import Chunk
 from fnopt._common.transfers import is_off_host, start_to_host
 from fnopt._storage import Draft, Location, PathLike, locate
 from fnopt.checkpoint import exchange, format
@@ -59,7 +58,7 @@ def save(
         ValueError: If a leaf cannot be stored, or the processes' trees conflict.
         OSError: If `path` is taken or cannot be written. What was there is kept.
     """
-    exchange.call(path, lambda call: Save(call, Destination(path, overwrite), tree, planner).run())
+    exchange.call(path, lambda call: Save(call, path, tree, planner, overwrite).run())
 
 
 def save_async(
@@ -72,163 +71,134 @@ def save_async(
     and nobody asks the future why, the process exits with 1.
 
     Returns:
-        A future whose `result()` waits for the commit, or raises what `save` would.
+        A future whose `result()` waits for the commit, or raises why it failed.
+
+    Raises:
+        ValueError: If a leaf cannot be stored, or the processes' trees conflict.
     """
-    return exchange.call(
-        path, lambda call: Save(call, Destination(path, overwrite), tree, planner).start()
-    )
-
-
-class Destination:
-    """Where a save goes. A manager's step overrides the methods, which run on process 0."""
-
-    is_step = False
-
-    def __init__(self, path: PathLike, overwrite: bool) -> None:
-        self.path, self.overwrite = path, overwrite
-
-    def locate(self) -> Location:
-        """Resolves the path. Unlike the other methods, it runs on every process."""
-        return locate(self.path)
-
-    def stage(self, location: Location) -> contextlib.AbstractContextManager[Draft]:
-        """Makes the draft, once the saves before this one have ended."""
-        return location.stage(format.CHECKPOINT, overwrite=self.overwrite)
-
-    def record(self, has_nan: bool) -> dict[str, Any]:  # noqa: ARG002
-        """Returns the manifest's field `run`, just before the commit."""
-        return {}
-
-    def committed(self) -> list[str]:
-        """Runs after the commit, and returns warnings for every process."""
-        return []
+    return exchange.call(path, lambda call: Save(call, path, tree, planner, overwrite).start())
 
 
 class Save:
-    """One process's part of one save, which `run` or `start` takes through all its stages."""
+    """One process's part of one save. Making it plans the writes, and `run` or `start` does them.
+
+    A manager's step overrides `_stage` and `_commit`, which run only on process 0.
+    """
+
+    _item = ""  # The subfolder that holds the tree, if there is one.
 
     def __init__(
-        self, call: JointCall, destination: Destination, tree: PyTree, planner: SavePlanner | None
+        self,
+        call: JointCall,
+        path: PathLike | Location,
+        tree: PyTree,
+        planner: SavePlanner | None,
+        overwrite: bool,
     ) -> None:
-        self._call, self._destination = call, destination
-        with self.reporting_errors():
-            self._location = destination.locate()
+        self._call, self._path, self._overwrite = call, path, overwrite
+        self._snapshot: collections.deque[np.ndarray] | None = None
+        with self._reporting_errors():
+            self._location = locate(path) if isinstance(path, str | os.PathLike) else path
             self._plan = SavePlan(tree, planner or SavePlanner())
             arrays = self._plan.arrays.items()
             abstract = [name for name, x in arrays if isinstance(x, jax.ShapeDtypeStruct)]
             raise_all([f"{name!r} is a ShapeDtypeStruct and has no values." for name in abstract])
-        self._item = format.ITEM if destination.is_step else ""
-        self._writes: dict[str, list[Chunk]] = {}
-        self._snapshot: collections.deque[np.ndarray] | None = None
+            self._plan.merge(call.together)
+            self._writes = self._plan.writes()
 
     def run(self) -> None:
         """Returns once the tree is committed."""
-        with self.reporting_errors():
-            self.plan()
-            if jax.process_count() == 1:  # Nobody else depends on it, so Ctrl-C may cut it short.
-                self._wait_for_earlier_saves()
-                return self.write()
-        outcome = self._run_on_thread(self.write)
+        if jax.process_count() == 1:  # Nobody else depends on it, so Ctrl-C may cut it short.
+            self._wait_for_earlier_saves()
+            return self.write()
+        outcome = self._write_on_thread()
         self._call.done.wait()
         return outcome.result()
 
-    def start(self, *, raises_early: bool = False) -> futures.Future[None]:
-        """Returns once this process has a copy of what it will write.
-
-        A conflict with the other processes goes to the future, unless `raises_early`.
-        """
-        with self.reporting_errors():
-            self._wait_for_earlier_saves()
-            try:
-                self.plan()
-            except (OSError, ValueError) as error:
-                if raises_early:
-                    raise
-                self._call.hang_up(error)
-                rest: Callable[[], None] = functools.partial(_raise, error)
-            else:
-                self.take_snapshot()
-                rest = self.write
-        outcome = self._run_on_thread(rest)
+    def start(self) -> futures.Future[None]:
+        """Returns once this process has a copy of what it will write."""
+        self._wait_for_earlier_saves()
+        self.take_snapshot()
+        outcome = self._write_on_thread()
         outcome.add_done_callback(lambda _: outcome.report_failure())
         return outcome
 
-    def plan(self) -> None:
-        """Learns which chunks this process writes."""
-        self._plan.merge(self._call.together)
-        self._writes = self._plan.writes()
-
-    def take_snapshot(self) -> None:
-        """Copies those chunks to the host, so that the tree is free to change."""
+    def take_snapshot(self) -> "Save":
+        """Copies the chunks that this process writes to the host, so that the tree may change."""
         names = [name for name, chunks in self._writes.items() for _ in chunks]
-        values = list(self._transferred_chunks())
+        with self._reporting_errors():
+            values = list(self._transferred_chunks())
         # A transfer from an accelerator is a copy already. Anything else is a view.
         views = [i for i, name in enumerate(names) if not is_off_host(self._plan.arrays[name])]
         for i, copy in zip(views, _copied([values[i] for i in views]), strict=True):
             values[i] = copy
         self._snapshot, self._plan.arrays = collections.deque(values), {}
+        return self
 
     def write(self) -> None:
         """Returns once process 0 has published what every process wrote."""
-        with contextlib.ExitStack() as cleanup:
+        with self._reporting_errors(), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
-            together = self._call.together
-            token, starts = together(self._check_not_abandoned, lambda _: self._stage(cleanup))
+            together, rank, count = self._call.together, jax.process_index(), jax.process_count()
+            token, starts = together(self._check_not_abandoned, lambda _: self._begin(cleanup))
             self._folder = self._location.join(token) / self._item
             make_root, merge = self._write_part, functools.partial(format.merge, self._folder)
             if starts:
-                spread = format.SpreadMerge(
-                    self._folder, jax.process_index(), jax.process_count(), starts
-                )
+                spread = format.SpreadMerge(self._folder, rank, count, starts)
                 together(lambda: spread.offer(self._write_part()))
                 together(spread.merge_group)
                 make_root, merge = spread.merge_range, spread.join  # type: ignore[assignment]
             try:
                 warnings = together(
-                    lambda: (base64.b64encode(make_root()).decode(), self._has_nan),
-                    functools.partial(self._publish, merge),
+                    lambda: (base64.b64encode(make_root()).decode(), self._non_finite),
+                    functools.partial(self._finish, merge),
                 )
             except BaseException as error:
-                is_interrupt = jax.process_index() == 0 and not isinstance(error, OSError)
-                if is_interrupt and self._draft.published:
+                if rank == 0 and not isinstance(error, OSError) and self._draft.published:
                     self._call.answer([])  # Tell the other processes that the commit succeeded.
                 raise
         for text in warnings:
             warn(text)
 
+    def _stage(self) -> contextlib.AbstractContextManager[Draft]:
+        """Makes the draft, once the saves before this one have ended."""
+        return self._location.stage(format.CHECKPOINT, overwrite=self._overwrite)
+
+    def _commit(self, root: bytes, non_finite: int) -> list[str]:  # noqa: ARG002
+        """Publishes the draft, and returns warnings for every process."""
+        self._draft.publish(self._description.finish(self._folder, root, {}))
+        return []
+
     @contextlib.contextmanager
-    def reporting_errors(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         """Sends an error to the other processes, and then adds the path, as each of them does."""
-        with naming(f"Cannot save {self._destination.path}"):
+        with naming(f"Cannot save {self._path}"):
             try:
                 yield
             except BaseException as error:
                 self._call.hang_up(error)
                 raise
 
-    def _stage(self, cleanup: contextlib.ExitStack) -> tuple[str, list[str]]:
+    def _begin(self, cleanup: contextlib.ExitStack) -> tuple[str, list[str]]:
         """Returns the draft's token, and how to spread the merge of the indexes, if at all."""
         entries, count = self._plan.entries, jax.process_count()
         self._description = format.Description(entries, self._item)
-        self._draft = cleanup.enter_context(self._destination.stage(self._location))
+        self._draft = cleanup.enter_context(self._stage())
         return self._draft.token, format.SpreadMerge.range_starts(arrays_of(entries), count)
 
     def _write_part(self) -> bytes:
         chunks = self._transferred_chunks()
         if (copies := self._snapshot) is not None:
             chunks = (copies.popleft() for _ in range(len(copies)))
-        part = format.Part(jax.process_index(), self._plan.entries, self._writes)
-        root = part.write(self._folder, chunks, looks_for_nan=self._destination.is_step)
-        self._has_nan = part.has_nan
+        root, self._non_finite = format.write_part(
+            self._folder, jax.process_index(), self._plan.entries, self._writes, chunks
+        )
         self._check_not_abandoned()
         return root
 
-    def _publish(self, merge: Callable[[dict[int, bytes]], bytes], reports: list[Any]) -> list[str]:
+    def _finish(self, merge: Callable[[dict[int, bytes]], bytes], reports: list[Any]) -> list[str]:
         roots = {rank: base64.b64decode(root) for rank, (root, _) in enumerate(reports) if root}
-        record = self._destination.record(any(has_nan for _, has_nan in reports))
-        root = merge(roots) if roots else b""
-        self._draft.publish(self._description.finish(self._folder, root, record))
-        return self._destination.committed()
+        return self._commit(merge(roots) if roots else b"", sum(count for _, count in reports))
 
     def _check_not_abandoned(self) -> None:
         """Once the caller of `save` has left, the tree may change while it is being read."""
@@ -259,8 +229,8 @@ class Save:
         while window:
             yield window.popleft()[1]()
 
-    def _run_on_thread(self, rest: Callable[[], None]) -> "_Outcome":
-        """Runs the rest of the call on a thread of its own, after the saves before it."""
+    def _write_on_thread(self) -> "_Outcome":
+        """Runs `write` on a thread of its own, after the saves before it."""
         call, outcome = self._call, _Outcome()
         call.outcome = outcome
 
@@ -268,9 +238,8 @@ class Save:
             if not call.take_over():
                 return
             try:
-                with self.reporting_errors():
-                    self._wait_for_earlier_saves()
-                    rest()
+                self._wait_for_earlier_saves()
+                self.write()
             except BaseException as error:
                 call.hang_up(error)
                 outcome.set_exception(_without_locals(error))
@@ -342,10 +311,6 @@ def _copy(array: np.ndarray) -> np.ndarray:
     copy: np.ndarray = np.ndarray(array.shape, array.dtype, pages)
     copy[...] = array
     return copy
-
-
-def _raise(error: BaseException) -> None:
-    raise error
 
 
 def _without_locals(error: BaseException) -> BaseException:

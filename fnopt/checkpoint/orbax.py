@@ -24,19 +24,14 @@ class Handler(ocp.AsyncCheckpointHandler):
         checkpoint.save(directory, args.tree, planner=args.planner)
 
     async def async_save(self, directory: PathLike, args: "Save") -> list[ocp.Future]:
-        def take_snapshot(call: exchange.JointCall) -> _save.Save:
-            save = _save.Save(call, _save.Destination(directory, False), args.tree, args.planner)
-            with save.reporting_errors():
-                save.plan()
-                save.take_snapshot()
-            return save
+        def plan(call: exchange.JointCall) -> _save.Save:
+            return _save.Save(call, directory, args.tree, args.planner, False).take_snapshot()
 
         async def write(save: _save.Save) -> None:
-            with save.reporting_errors():
-                save.write()
+            save.write()
 
         # Orbax runs it on a thread, once the item's folder has been made.
-        writing = write(exchange.call(directory, take_snapshot))
+        writing = write(exchange.call(directory, plan))
         return [ocp.future.CommitFutureAwaitingContractedSignals(writing)]
 
     def restore(self, directory: PathLike, args: "Restore | None" = None) -> PyTree:

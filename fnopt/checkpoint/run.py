@@ -36,7 +36,7 @@ class SavedStep(NamedTuple):
     metrics: Metrics
     behind: Mapping[int, int] = {}  # The identity of each higher step that this one abandoned.
     retention: "Retention | None" = None  # Orbax and the first releases of fnopt recorded none.
-    has_nan: bool = False
+    non_finite: int = 0  # How many of its arrays' shards have a NaN or an infinity.
     is_loadable: bool = True  # False if Orbax saved an item that fnopt cannot read.
 
 
@@ -82,11 +82,14 @@ class Retention:
         A policy applies to the steps that recorded none only if the user gave it explicitly.
         """
         kept = set(self.ranked(steps)[: self.keep_best] if self.keep_best else ())
-        for step in (step for step in steps if not step.has_nan):
-            kept.add(step.number)
-            # A step without a policy was not searched for NaNs, so the good one may be older.
-            if step.retention:
-                break
+        # A step stays while every later one has more non-finite shards. So the last step before a
+        # divergence stays, even in a run whose state always has a NaN as a placeholder.
+        fewest = math.inf
+        for step in steps:
+            if step.non_finite < fewest:
+                kept.add(step.number)
+            if step.retention:  # A step without a policy was not searched, so it proves nothing.
+                fewest = min(fewest, step.non_finite)
         return [
             step.number
             for step in ([] if self.keep is None else reversed(steps[self.keep :]))
@@ -118,6 +121,9 @@ class RunFolder:
         self._bad_data: set[tuple[int, int]] = set()
         # What each finished step was when it was last opened. `None` stands for a damaged one.
         self._known: dict[int, SavedStep | None] = {}
+        # The steps that were there at this manager's last save, and the one that it committed.
+        self._numbers_at_last_save: set[int] | None = None
+        self._last_saved: SavedStep | None = None
 
     def folder(self, number: int) -> Location:
         return self.location / str(number)
@@ -150,12 +156,35 @@ class RunFolder:
             self._known[number] = None
             raise
         if step:
-            self.remember(step)
+            self._known[number] = step
         return step
 
-    def remember(self, step: SavedStep) -> None:
-        """Caches a step, so that later saves need not open it."""
+    def begin_save(self, number: int) -> list[int]:
+        """Returns `numbers()`. Raises if another program has saved since this manager last did."""
+        self.location.clear_leftovers(r"\d+")
+        numbers, before, last = self.numbers(), self._numbers_at_last_save, self._last_saved
+        added = [] if before is None else set(numbers) - before
+        rivals = [other for other in added if self.condition(other) == "finished"]
+        if last and self.identity(last.number) != last.identity:
+            rivals += [step.number for step in self.undamaged([last.number])]
+        if rivals:
+            raise OSError(
+                errno.EBUSY,
+                f"Another program has saved step {rivals[0]} there since this manager last saved, "
+                "and the two would delete each other's steps. Stop one, or give each a folder.",
+            )
+        self._numbers_at_last_save, self._last_saved = {number, *numbers}, None
+        return numbers
+
+    def end_save(self, step: SavedStep) -> None:
+        """Notes a step that has been committed, so that later saves need not open it."""
+        with contextlib.suppress(OSError):  # The step is saved, whatever happens now.
+            step = self._last_saved = step._replace(identity=self.identity(step.number))
         self._known[step.number] = step
+
+    def take_over(self) -> None:
+        """Accepts whatever other programs have saved so far."""
+        self._numbers_at_last_save = self._last_saved = None
 
     def identity(self, number: int) -> int:
         """What `SavedStep.identity` would be, without a check of the step."""
@@ -239,15 +268,14 @@ class RunFolder:
         """
         if retention.keep is None:
             return
-        steps, unfinished, has_good_step = list[SavedStep](), [], False
+        steps, unfinished = list[SavedStep](), []
         try:
             for number in numbers:
-                is_old = len(steps) >= retention.keep and has_good_step
+                is_old = len(steps) >= retention.keep
                 if is_old and retention.is_milestone(number) and not retention.keep_best:
                     continue  # A long run has thousands, and they need not be opened.
                 if step := next(self.recall([number], warn), None):
                     steps.append(step)
-                    has_good_step = has_good_step or not step.has_nan
                 elif number not in self._known and self.condition(number) == "unfinished":
                     unfinished.append(number)
         except (OSError, ValueError) as error:
@@ -322,7 +350,7 @@ def encode_step(step: SavedStep) -> dict[str, Any]:
         "metrics": {name: repr(value) for name, value in step.metrics.items()},
         "behind": step.behind,
         "retention": {k: x if isinstance(x, str | None) else int(x) for k, x in policy.items()},
-        "nan": step.has_nan,
+        "non_finite": step.non_finite,
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -336,5 +364,5 @@ def decode_step(number: int, identity: int, record: dict[str, Any]) -> SavedStep
         {name: float(text) for name, text in record.get("metrics", {}).items()},
         {int(higher): other for higher, other in record.get("behind", {}).items()},
         Retention(**policy) if policy else None,
-        record.get("nan", False),
+        record.get("non_finite", 0),
     )

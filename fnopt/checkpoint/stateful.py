@@ -10,8 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from fnopt._common.names import PyTree, index, name_of
-from fnopt._common.paths import is_storable_key
+from fnopt._common.names import PyTree, index, name_of, walk
+from fnopt._common.paths import is_empty, is_storable_key
 from fnopt._common.transfers import to_host
 
 T = TypeVar("T")
@@ -80,16 +80,22 @@ def with_states(tree: PyTree) -> PyTree:
 def as_tree(state: Any) -> PyTree:
     """Turns a state's tensors into arrays, and its mappings into dicts that JAX does not sort."""
     if isinstance(state, Mapping):
-        return collections.OrderedDict((_key(key), as_tree(value)) for key, value in state.items())
+        return collections.OrderedDict(
+            (_checked_key(key.item() if isinstance(key, np.generic) else key), as_tree(value))
+            for key, value in state.items()
+        )
     if type(state) in (list, tuple):
         return type(state)(map(as_tree, state))
+    for path, _ in walk(state, is_leaf=is_empty):  # A named tuple, say, may hold dicts too.
+        for level in path:
+            _checked_key(level.key if isinstance(level, jax.tree_util.DictKey) else None)
     is_tensor = "torch" in sys.modules and isinstance(state, sys.modules["torch"].Tensor)
     return to_host(state).view(TorchArray) if is_tensor else state
 
 
-def _key(key: Any) -> Any:
+def _checked_key(key: Any) -> Any:
     """Refuses a key that the object would get back as text, and so no longer find."""
-    if not is_storable_key(key := key.item() if isinstance(key, np.generic) else key):
+    if not is_storable_key(key):
         raise ValueError(
             f"An object's state has the key {key!r}, and a {type(key).__name__} cannot be stored "
             "as a key. Use strings or numbers as keys, or a list of pairs in place of the dict."

@@ -233,19 +233,55 @@ def test_a_short_soak(tmp_path):
     assert "damaged steps" in output
 
 
-def test_a_forked_worker_can_still_be_ended():
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_workers_outlive_a_signal_unless_it_is_their_parents():
     code = """
-import multiprocessing, time
+import multiprocessing, multiprocessing.connection, subprocess
 from fnopt import checkpoint
+
+def started(method):
+    ours, theirs = multiprocessing.Pipe()
+    echo = "while True: pipe.send(pipe.recv())"
+    worker = multiprocessing.get_context(method).Process(target=exec, args=(echo, {"pipe": theirs}))
+    worker.start(), theirs.close()
+    return worker, ours
+
+def ended(worker, pipe):
+    pipe.send(1), pipe.recv(), worker.terminate(), worker.join()
+    print(worker.exitcode)
+
 with checkpoint.Preemption():
-    context = multiprocessing.get_context("fork")
-    started = context.Event()
-    worker = context.Process(target=lambda: (started.set(), time.sleep(30)))
-    worker.start(), started.wait(), worker.terminate(), worker.join()
-print(worker.exitcode)
+    for worker, pipe in [started(method) for method in ("spawn", "forkserver", "fork")]:
+        subprocess.run(f"kill -TERM {worker.pid}", shell=True)
+        # Two pending signals would merge into one, so the worker has to take the first.
+        while "ShdPnd:\\t0000000000000000" not in open(f"/proc/{worker.pid}/status").read():
+            pipe.send(1), pipe.recv()
+        ended(worker, pipe)
+ended(*started("forkserver"))
 """
-    output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code])
-    assert int(output) == -signal.SIGTERM
+    output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], timeout=300)
+    assert list(map(int, output.split())) == [-signal.SIGTERM] * 4
+
+
+@pytest.mark.slow
+def test_the_manuals_loop_saves_when_grains_spawned_workers_are_signalled_too(tmp_path):
+    pytest.importorskip("grain")
+    [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
+    loop = loop.replace("_dataset())", "_dataset().mp_prefetch(workers))")
+    loop = f"""
+import grain, multiprocessing, os
+workers = grain.multiprocessing.MultiprocessingOptions(2)
+
+def signal_all():
+    children = " ".join(str(child.pid) for child in multiprocessing.active_children())
+    assert children and not os.system(f"kill -TERM {{children}} {{os.getpid()}}")
+    [next(loader) for _ in range(40)]  # It is more than the workers can have made ahead.
+
+{loop.replace("batch = jax.make", "step == 13 and signal_all(); batch = jax.make")}
+"""
+    command = [sys.executable, "-W", "ignore", "-c", loop]
+    ended = subprocess.run(command, cwd=tmp_path, timeout=300)
+    assert (ended.returncode, checkpoint.Manager(tmp_path / "run").steps()) == (143, [13])
 
 
 @pytest.mark.slow

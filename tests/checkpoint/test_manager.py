@@ -89,12 +89,10 @@ def test_retention_against_its_definition():
         kept = {s for s in counted if sum(other > s for other in counted) < keep}
         kept |= {s for s in counted if every and s % every == 0}
         kept |= set(sorted(scored, key=scores.get, reverse=mode == "max")[:best])
-        with_nan = {s for s in counted if rng.random() < 0.6}
-        kept |= set(sorted(set(counted) - with_nan)[-1:])
+        bad = {s: rng.randrange(4) for s in counted}
+        kept |= {s for s in counted if all(bad[later] > bad[s] for later in counted if later > s)}
         policy = Retention(keep, every, best, "loss", mode)
-        found = [
-            SavedStep(s, 0, steps[s], {}, policy, s in with_nan) for s in sorted(counted)[::-1]
-        ]
+        found = [SavedStep(s, 0, steps[s], {}, policy, bad[s]) for s in sorted(counted)[::-1]]
         expired = policy.expired(found, is_explicit=False)
         assert expired == sorted(set(counted) - kept)
 
@@ -393,6 +391,7 @@ def test_a_manager_follows_the_policy_that_the_run_recorded(path):
         first.save(step, step, metrics={"score": -abs(step - 11)})
     assert (filled(path, 13, 14).steps(), Manager(path).best_step()) == ([10, 11, 14], 11)
     assert filled(path, 15, 16, keep=2).steps() == [10, 11, 15, 16]
+    assert Manager(path, keep_best=2).best_step() == 11
     assert filled(path, 17, metric="other").steps() == [10, 11, 16, 17]
     assert filled(path, 18, keep_every=None, keep_best=0).steps() == [17, 18]
 
@@ -405,13 +404,20 @@ def test_steps_without_a_policy_are_deleted_only_by_an_explicit_one(path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "complex64"])
-@pytest.mark.parametrize("nan", [math.nan, -math.nan])
-def test_the_newest_step_without_a_nan_is_kept(path, dtype, nan):
-    good = -math.inf if dtype != "float8_e4m3fn" else 1
-    for step, value in enumerate([0, good, nan, nan]):
-        Manager(path, keep=1).save(step, np.array([-1, value, 1], dtype))
-    assert names(path) == ["1", "3"]
-    assert filled(path, 4).steps() == [4]
+def test_the_last_step_before_a_nan_or_an_infinity_is_kept(path, dtype):
+    largest = float(jnp.finfo(dtype).max)
+    for turn, bad in enumerate([math.nan, -math.nan, math.inf, -math.inf]):
+        for step, value in enumerate([0, largest, bad]):
+            tree = np.array([-largest, value, 1]).astype(dtype), np.ones(2, jnp.int4)
+            Manager(path / str(turn), keep=1).save(step, tree)
+        assert names(path / str(turn)) == ["1", "2"]
+
+
+def test_a_placeholder_that_is_always_nan_hides_no_divergence(path):
+    for step, w in enumerate([0, 1, 2, math.nan, math.nan]):
+        Manager(path, keep=1).save(step, {"best": np.float32(math.nan), "w": np.float32(w)})
+    assert names(path) == ["2", "4"]
+    assert filled(path, 5).steps() == [5]
 
 
 @pytest.mark.parametrize("theirs", [1, 2])

@@ -1,5 +1,6 @@
 """Plain Orbax reads our checkpoints, and we read its."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -185,6 +186,20 @@ def test_an_item_that_has_lost_its_tree_is_damaged(path, harm):
         harm(path / "2" / name / "_METADATA")
         with pytest.warns(UserWarning, match=f"Step 2 is damaged.* {name}/_METADATA is missing"):
             assert checkpoint.Manager(path).resume({"w": np.ones(2)})[0] == 1
+
+
+@pytest.mark.parametrize("item", ["params", "config"])
+def test_a_step_that_has_lost_a_whole_item_is_damaged(path, item):
+    items = {"params": ocp.args.StandardSave({"w": np.ones(2)}), "config": ocp.args.JsonSave({})}
+    with ocp.CheckpointManager(path) as theirs:
+        theirs.save(1, args=ocp.args.Composite(**items, kept=ocp.args.JsonSave({"a": 1})))
+    shutil.rmtree(path / "1" / item)
+    for _ in ("without its folder", "with an empty one"):
+        with pytest.raises(ValueError, match=f"Its item '{item}' is missing"):
+            checkpoint.verify(path / "1")
+        with pytest.raises(ValueError, match="all are damaged"):
+            checkpoint.Manager(path).resume(None)
+        (path / "1" / item).mkdir(exist_ok=True)
 
 
 def test_several_items_are_a_dict_by_item(path, tree):

@@ -22,9 +22,9 @@ SAVED = {"rows": X, "tied": X, "a": X + 1, "b": X + 2, "last": X[:4] + 3, "step"
 SAVED |= {"only0": X[0], "only1": X[1]}
 
 
-def failure(*args, **options):
+def failure(*args, save=checkpoint.save, **options):
     try:
-        checkpoint.save(*args, **options)
+        save(*args, **options)
     except (ValueError, OSError) as error:
         return error
     return None
@@ -46,7 +46,7 @@ def save_in_every_way(folder):
         "first leaf": failure(folder / "bad", {"x": 1 if rank else object()}),
         "paths": failure(folder / f"bad{rank}", tree),
         "taken": failure(folder / "balanced", tree),
-        "future": checkpoint.save_async(folder / "bad", {"step": rank}).exception(),
+        "background": failure(folder / "bad", {"step": rank}, save=checkpoint.save_async),
         "disks": failure(folder / f"../disk{rank}/bad", tree),
     }
     exchange.PATIENCE_SECONDS = 10
@@ -130,7 +130,7 @@ def test_bytes_on_disk_match_the_plan(job, name, chunks):
         ("first leaf", ValueError, "'x' is a object"),
         ("paths", FileNotFoundError, "one path on a shared disk"),
         ("disks", FileNotFoundError, "one path on a shared disk"),
-        ("future", ValueError, "'step' differs between processes"),
+        ("background", ValueError, "'step' differs between processes"),
         ("taken", FileExistsError, "overwrite=True"),
     ],
 )

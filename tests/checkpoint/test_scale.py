@@ -13,7 +13,7 @@ from fnopt import checkpoint
 from fnopt._common.paths import Level
 from fnopt._common.tiling import Grid, slices, tiles, whole
 from fnopt._storage import locate
-from fnopt.checkpoint import _resume, format, leaves
+from fnopt.checkpoint import _load, format, leaves
 from fnopt.checkpoint.format import _index, _store
 from tests import processes
 from tests.checkpoint.helpers import data_files, flip, sharding
@@ -118,7 +118,7 @@ def test_a_shared_read_gives_any_sharding_from_any_cells():
         cell = tuple(rng.choice([1 + size // 9, 4, 8, size]) for size in shape)
         x = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
         target = leaves.Target("jax", shape, x.dtype, sharding((2, 4), *rng.choice(specs)))
-        layout = _resume._SharedRead(target, cell, turn)
+        layout = _load._SharedRead(target, cell, turn)
         cells = [box for block in layout.places for box in tiles(block, cell, shape)]
         assert sum(math.prod(box.sizes) for box in cells) <= 1.07 * x.size
         array = layout.exchange({box: x[slices(box, whole(shape))] for box in layout.places}, False)
@@ -128,13 +128,13 @@ def test_a_shared_read_gives_any_sharding_from_any_cells():
 @pytest.mark.parametrize("spec", [(None, None, ("y", "x")), (None, "y"), ("x", None, "y")])
 def test_a_shared_read_never_holds_the_whole_array_on_a_device(spec):
     shape, wanted = (34, 4096, 4096), sharding((2, 4), *spec)
-    layout = _resume._SharedRead(
+    layout = _load._SharedRead(
         leaves.Target("jax", shape, np.dtype("f4"), wanted), (1, 64, 4096), 0
     )
     stacks = jax.ShapeDtypeStruct(layout._shape, "u4", sharding=layout._sharding)
     shard = wanted.shard_shape(shape)
     memory = (
-        _resume._to_shards.lower(stacks, layout._sharding, shard, np.dtype("f4"))
+        _load._to_shards.lower(stacks, layout._sharding, shard, np.dtype("f4"))
         .compile()
         .memory_analysis()
     )
@@ -155,7 +155,7 @@ def test_ranges_of_unequal_heights_join(tmp_path, monkeypatch):
         merge.merge_group()
     roots = {p: root for p, merge in enumerate(merges) if (root := merge.merge_range())}
     assert len({_index._top(root)[0] for root in roots.values()}) == 3
-    store = _store.Database(folder, merges[0].join(roots), _store.new_context(folder)).keys
+    store = _store.Database(folder, merges[0].join(roots)).keys
     assert sorted(store.list().result()) == sorted(key.encode() for key in keys)
     assert all(store[key] == key.encode() * 9 for key in keys)
 

@@ -53,9 +53,11 @@ def test_a_dict_keeps_its_order_its_keys_and_its_class(path):
     assert box.state["n"][0]["new"] == 0
 
 
-def test_a_key_that_would_come_back_as_text_is_refused(path):
+@pytest.mark.parametrize("wrap", [dict, collections.namedtuple("Wrapped", "counts")])
+@pytest.mark.parametrize("value", [5, None])
+def test_a_key_that_would_come_back_as_text_is_refused(path, wrap, value):
     with pytest.raises(ValueError, match=r"the key \(0, 1\), and a tuple cannot be stored"):
-        checkpoint.save(path, {"box": Box({(0, 1): 5})})
+        checkpoint.save(path, {"box": Box(wrap({(0, 1): value}))})
 
 
 def test_an_optimizer_state_within_a_state_keeps_its_classes_and_counts(path):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 import shutil
 import threading
 import traceback
@@ -294,6 +295,32 @@ def test_rotated_credentials_are_looked_up_again(cloud, monkeypatch, refusal):
         file.read(1)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-new")
     assert file.read(1) is None
+
+
+def test_credentials_may_expire_at_any_request_of_a_save_or_a_load(cloud, monkeypatch):
+    def hook(request):
+        nonlocal valid, requests
+        if (requests := requests + 1) == point:
+            valid += 1
+            os.environ["AWS_ACCESS_KEY_ID"] = f"dummy-{valid}"
+        if f"=dummy-{valid}/" not in request.headers["authorization"]:
+            return request.refusal(400, "ExpiredToken")
+        return cloud.forward(request)
+
+    if os.environ.get("FNOPT_TEST_MINIO"):
+        pytest.skip("MinIO checks the signature, and knows only one key.")
+    monkeypatch.setattr(_store, "OBJECT_BYTES", 4000)
+    monkeypatch.setattr(_store, "OBJECTS_AT_ONCE", 1)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-0")
+    bucket, valid, cloud.hook = cloud.new_bucket("s3"), 0, hook
+    for point in itertools.count(1):
+        state, requests = {name: np.full(999, point + ord(name)) for name in "ab"}, 0
+        state["tied"] = state["a"]
+        checkpoint.save(f"{bucket}/{point}", state)
+        assert_same(checkpoint.load(f"{bucket}/{point}"), state)
+        if requests < point:
+            break
+    assert valid > 20
 
 
 def test_throttling_is_outlasted_and_a_dead_server_is_not_waited_for(cloud, url, monkeypatch):

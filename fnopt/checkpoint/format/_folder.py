@@ -1,39 +1,13 @@
-"""The small files that describe a checkpoint, and what they say about a folder.
+"""Tells what a folder holds: a finished save, an unfinished one, or something else."""
 
-Beside fnopt's manifest there are the files from which Orbax learns the tree and sees the commit.
-"""
-
+import errno
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-import numpy as np
-
-from fnopt._common.tiling import whole
-from fnopt._storage import Kind, Location, Views, is_draft_file, is_vacant
-from fnopt.checkpoint.entries import ArrayMetadata, Entry
+from fnopt._storage import Kind, Location, is_draft_file, is_vacant
 from fnopt.checkpoint.format import _manifest, _store
-
-TREE = "_METADATA"
-STEP = "_CHECKPOINT_METADATA"
-STRINGS = "_strings.json"
-COMMITTED = "commit_success.txt"
-
-SEQUENCE_KEY, DICT_KEY = 1, 2
-EMPTY_TYPES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
-
-METRICS = "metrics/metrics"
-
-# The names of Orbax's handlers. To ask for them would cost every save the import of Orbax.
-_PYTREE, _STANDARD, _JSON = (
-    f"orbax.checkpoint._src.handlers.{name.lower()}_checkpoint_handler.{name}CheckpointHandler"
-    for name in ("PyTree", "Standard", "Json")
-)
-# It keeps a checkpoint that has lost its manifest from passing for one of plain Orbax.
-_MARK = {"custom_metadata": {"fnopt": True}}
-_TYPE_NAMES = {str: "string"} | {kind: name for name, kind in EMPTY_TYPES.items()}
-
+from fnopt.checkpoint.format._manifest import COMMITTED, FILE, ITEM, STEP, TREE
 
 _Condition: TypeAlias = Literal["finished", "unfinished", "other"]
 
@@ -47,53 +21,9 @@ _FILE_OF_A_SAVE = re.compile(
 )
 
 
-def store_values(entries: Mapping[str, Entry]) -> Iterator[tuple[str, bytes]]:
-    """Yields what Orbax needs in the store beside the cells: headers, and Python numbers."""
-    for name, entry in entries.items():
-        if isinstance(entry, ArrayMetadata):
-            cell = _store.cell_shape(entry)
-            yield _store.header_key(name), _store.header(entry.shape, entry.dtype, cell)
-        elif _is_scalar(entry.value):
-            scalar = np.asarray(entry.value)
-            yield _store.header_key(name), _store.header((), scalar.dtype, ())
-            yield _store.cell_key(name, whole(()), ()), _store.encode(scalar, scalar.dtype, ())
-
-
-def tree_files(entries: Mapping[str, Entry]) -> dict[str, bytes]:
-    """Describes the tree to Orbax, which sees `None` for a value that it has no type for."""
-    tree, strings = {}, {}
-    for name, entry in entries.items():
-        kind = _type_name(entry)
-        keys = [
-            {"key": str(key), "key_type": DICT_KEY if container == "dict" else SEQUENCE_KEY}
-            for container, key in entry.path
-        ]
-        tree[str(tuple(key["key"] for key in keys))] = {
-            "key_metadata": keys,
-            "value_metadata": {"value_type": kind, "skip_deserialize": kind in EMPTY_TYPES},
-        }
-        if not isinstance(entry, ArrayMetadata) and kind == "string":
-            strings[name] = entry.value
-    # With the last of these, Orbax reports a missing cell and does not fill it in.
-    options = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
-    contents = {TREE: {**_MARK, "tree_metadata": tree, **options}, STRINGS: strings}
-    return {name: json.dumps(fields).encode() for name, fields in contents.items()}
-
-
-def _type_name(entry: Entry) -> str:
-    # For the type "jax.Array", Orbax would need the devices on which it was saved.
-    if isinstance(entry, ArrayMetadata):
-        return "np.ndarray"
-    return "scalar" if _is_scalar(entry.value) else _TYPE_NAMES.get(type(entry.value), "None")
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64)
-
-
 def is_checkpoint(folder: Location) -> bool:
     """Whether fnopt or Orbax wrote `folder`."""
-    manifest = read(folder, _manifest.FILE)
+    manifest = read(folder, FILE)
     return not is_vacant(manifest) and (is_manifest(manifest) or _has_orbax_sign(folder))
 
 
@@ -104,13 +34,13 @@ def is_manifest(content: bytes | None) -> bool:
 
 def may_record(folder: Location, field: str) -> bool:
     """False if a checkpoint surely lacks that field of `run`. It is quicker than opening it."""
-    return f'"{field}":'.encode() in (read(folder, _manifest.FILE) or b"")
+    return f'"{field}":'.encode() in (read(folder, FILE) or b"")
 
 
 def expects_manifest(folder: Location) -> bool:
     """Whether Orbax's files say that there should be a manifest beside them."""
     is_marked = b'"fnopt": true' in (read(folder, STEP) or b"")
-    return is_marked or is_item_of_a_step(folder) or is_item_of_a_step(folder / _manifest.ITEM)
+    return is_marked or is_item_of_a_step(folder) or is_item_of_a_step(folder / ITEM)
 
 
 def is_item_of_a_step(folder: Location) -> bool:
@@ -124,7 +54,7 @@ def condition(folder: Location) -> _Condition:
     A finished checkpoint may since have been damaged. Orbax leaves an unfinished one where it
     writes in place. Its older versions mark a commit only by its time, and the oldest not at all.
     """
-    if is_vacant(manifest := read(folder, _manifest.FILE)):
+    if is_vacant(manifest := read(folder, FILE)):
         return "unfinished"
     if is_manifest(manifest):
         return "finished"
@@ -145,10 +75,10 @@ def _has_orbax_sign(folder: Location) -> bool:
 def _condition_of_data(folder: Location) -> _Condition:
     """The condition of a folder without metadata, judged by its data files and its items."""
     items = contents(folder)
-    has_bare_item = _manifest.ITEM in items and _manifest.FILE not in items[_manifest.ITEM]
+    has_bare_item = ITEM in items and FILE not in items[ITEM]
     if has_bare_item and expects_manifest(folder):
         return "finished"  # A manager's step has lost the files at its top.
-    if any({_manifest.FILE, STEP, TREE}.intersection(names) for names in items.values()):
+    if any({FILE, STEP, TREE}.intersection(names) for names in items.values()):
         return "other"  # It holds checkpoints, but is not one.
     levels = [names for names in (list(items), *items.values()) if _has_parts(names)]
     # The indexes are merged just before the commit, so the files that described it were lost.
@@ -159,7 +89,7 @@ def _condition_of_data(folder: Location) -> _Condition:
 
 def inner_checkpoints(folder: Location) -> list[str]:
     """The subfolders that have the files of a checkpoint."""
-    signs = {_manifest.FILE, STEP, TREE}
+    signs = {FILE, STEP, TREE}
     return [name for name, names in contents(folder).items() if signs.intersection(names)]
 
 
@@ -190,7 +120,7 @@ def _has_parts(names: list[str]) -> bool:
 
 def identity(folder: Location) -> bytes | None:
     """Bytes that differ for every save: the manifest, or else Orbax's record of the commit."""
-    manifest = read(folder, _manifest.FILE)
+    manifest = read(folder, FILE)
     return None if is_vacant(manifest) else manifest or read(folder, STEP)
 
 
@@ -206,57 +136,35 @@ def _written_files(folder: Location, files: set[str]) -> set[str]:
         split = (file.rpartition("/") for file in files)
         return tuple(f"{parent}/" for parent, _, name in split if parent and name in names)
 
-    nested = folders_with(_manifest.FILE, STEP)
+    nested = folders_with(FILE, STEP)
     written = {f for f in files if _FILE_OF_A_SAVE.fullmatch(f) and not f.startswith(nested)}
-    if _manifest.FILE in files or expects_manifest(folder):
+    if FILE in files or expects_manifest(folder):
         return written
     # Orbax makes a folder for each item, and without OCDBT one for each array.
-    items = folders_with(".zarray", "zarr.json") + tuple(f"{x}/" for x in item_names(folder))
+    items = folders_with(".zarray", "zarr.json") + tuple(f"{x}/" for x in item_handlers(folder))
     return written | {file for file in files if file.startswith(items)}
 
 
-def item_names(folder: Location) -> list[str]:
-    """The items that Orbax has listed for a step. A single tree has none."""
+def item_handlers(folder: Location) -> dict[str, str]:
+    """The items that Orbax has listed for a step, each with its handler. A single tree has none."""
     try:
-        return [*json.loads(read(folder, STEP) or b"")["item_handlers"].keys()]
+        handlers = json.loads(read(folder, STEP) or b"")["item_handlers"]
+        return {item: str(handler) for item, handler in handlers.items()}
     except (AttributeError, LookupError, TypeError, ValueError):
-        return []
-
-
-def orbax_files(
-    tree_files: dict[str, bytes], commit: _manifest.Commit, run: dict[str, Any], item: str
-) -> dict[str, bytes]:
-    """All the small files but the manifest. The mark of the commit comes last."""
-    files = ({_store.INDEX: commit.root} if commit.root else {}) | tree_files
-    handlers: Any = _PYTREE
-    if item:
-        files = {f"{item}/{name}": content for name, content in (files | {COMMITTED: b""}).items()}
-        handlers = {item: _STANDARD}
-        if metrics := {name: float(text) for name, text in run.get("metrics", {}).items()}:
-            files |= {METRICS: json.dumps(metrics).encode(), f"metrics/{COMMITTED}": b""}
-            handlers["metrics"] = _JSON
-    step = {"item_handlers": handlers, "commit_timestamp_nsecs": commit.time, **_MARK}
-    return files | {STEP: json.dumps(step).encode(), COMMITTED: b""}
-
-
-def _views(record: bytes | None) -> dict[str, bytes]:
-    if record is None or is_vacant(record):
         return {}
-    manifest = _manifest.decode(record)
-    if manifest.commit is None:
-        raise ValueError("A checkpoint from a disk was copied over it.")
-    return orbax_files(tree_files(manifest.entries), manifest.commit, manifest.run, manifest.item)
 
 
-def _is_finished_by_orbax(folder: Location) -> bool:
-    return not expects_manifest(folder) and condition(folder) == "finished"
+def _can_be_overwritten(folder: Location) -> bool:
+    if not is_checkpoint(folder):
+        return False
+    is_foreign = folder.is_remote and read(folder, FILE) is None and not expects_manifest(folder)
+    if is_foreign and condition(folder) == "finished":
+        # Orbax ignores the manifest, so no single write could replace what it reads.
+        reason = "A checkpoint of Orbax's cannot be replaced safely in a bucket."
+        raise FileExistsError(errno.EEXIST, f"{reason} Delete it, or choose another path.")
+    return True
 
 
 CHECKPOINT = Kind(
-    "checkpoint",
-    True,
-    is_checkpoint,
-    Views(_views, _is_finished_by_orbax),
-    _written_files,
-    (_store.PART,),
+    "checkpoint", True, _can_be_overwritten, _manifest.views, _written_files, (_store.PART,)
 )

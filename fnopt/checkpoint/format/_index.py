@@ -1,11 +1,13 @@
 """Merges the indexes that the processes wrote into the one index that readers use.
 
-In a small job, process 0 does that alone. In a large one the index has millions of keys, and the
-work is spread over about the square root of the number of processes, in three stages:
+An index is a B+tree from each cell's key to the place of its bytes, so a merge copies no data. Its
+root is a small value that names the tree's top node. In a small job, process 0 merges alone. In a
+large one the index has millions of keys, so the processes form groups, about as many as each has
+members. The first process of a group is its leader, and the leaders share the work:
 
-1. The first process of each group merges the indexes of its group.
-2. Each of those then merges one range of keys from all the groups.
-3. Process 0 writes a root node over the ranges. TensorStore has no call for that, so the node is
+1. Each leader merges the indexes of its group.
+2. Each leader merges one range of keys from the indexes of all the groups.
+3. Process 0 writes a top node over the ranges. TensorStore has no call for that, so the node is
    encoded here, in the documented OCDBT format.
 """
 
@@ -14,8 +16,8 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import google_crc32c
 import tensorstore as ts
@@ -30,6 +32,7 @@ SPREAD_KEYS = 200_000  # Process 0 merges about this many keys in a second.
 
 # A reader fetches a whole node for each array, so a large index gets small nodes.
 _NODE_BYTES, _SPREAD_NODE_BYTES = 2**20, 2**16
+_NODE_MAGIC, _ROOT_MAGIC = 0x0CDB20DE, 0x0CDB3A2A
 
 
 def merge(folder: Location, roots: Mapping[int, bytes]) -> bytes:
@@ -48,12 +51,11 @@ class SpreadMerge:
 
     def __init__(self, folder: Location, process: int, count: int, starts: list[str]) -> None:
         self._folder, self._process, self._count, self._starts = folder, process, count, starts
-        self._files = folder.wait(ts.KvStore.open(folder.kvstore(), context=folder.context()))
         self._leaders = _leaders(count)
 
     @staticmethod
     def range_starts(arrays: Mapping[str, ArrayMetadata], count: int) -> list[str]:
-        """Cuts the keys into even ranges. There are none if process 0 should merge alone."""
+        """The first key of each range. There are no ranges if process 0 should merge alone."""
         if count < 4:
             return []
         sizes = {name: len(Grid(x.shape, _store.cell_shape(x))) for name, x in arrays.items()}
@@ -67,18 +69,19 @@ class SpreadMerge:
 
     def offer(self, root: bytes, stage: int = 0) -> None:
         """Leaves a root for the next stage."""
-        self._folder.wait(self._files.write(self._root_file(self._process, stage), root))
+        self._write(self._root_file(self._process, stage), root)
 
     def merge_group(self) -> None:
+        """Stage 1, once every process has offered the root of its own index."""
         if self._process in self._leaders:
             group = range(self._process, self._count)[: self._leaders.step]
             folders = [self._folder / _part(process) for process in group]
             nodes = f"{_part(self._process)}/nodes/{self._folder.stamp}{SCRATCH}"
-            parts = zip(folders, self._roots(group, 0), strict=True)
+            parts = list(zip(folders, self._roots(group, 0), strict=True))
             self.offer(_merged(self._folder, parts, nodes, _SPREAD_NODE_BYTES), 1)
 
     def merge_range(self) -> bytes:
-        """Returns the root of this process's range, which is empty if it has none."""
+        """Stage 2. Returns the root of this process's range, which is empty if it has none."""
         if self._process not in self._leaders:
             _drop_scratch_nodes(self._folder, [self._process])
         if self._process not in self._leaders[: len(self._starts)]:
@@ -88,42 +91,46 @@ class SpreadMerge:
         return _merged(self._folder, groups, f"d/{self._folder.stamp}", _SPREAD_NODE_BYTES, *keys)
 
     def join(self, roots: Mapping[int, bytes]) -> bytes:
-        """Returns the root over the ranges, whose own roots are given by process."""
+        """Stage 3. Returns the root over the ranges, whose own roots are given by process."""
         file, content = f"d/{self._folder.stamp}{secrets.token_hex(16)}", bytearray()
 
-        def append(height: int, children: list[tuple[bytes, _Node]]) -> _Node:
-            encoded = _interior_node(height, children)
-            keys, tree, values = map(sum, zip(*(node[3:] for _, node in children), strict=True))
+        def add_node(height: int, children: Mapping[bytes, _Node]) -> _Node:
+            offset, encoded = len(content), _encode_node(height, children)
             content.extend(encoded)
-            return (
-                file,
-                len(content) - len(encoded),
-                len(encoded),
-                keys,
-                tree + len(encoded),
-                values,
-            )
+            keys, node_bytes, value_bytes = map(sum, list(zip(*children.values(), strict=True))[3:])
+            return _Node(file, offset, len(encoded), keys, node_bytes + len(encoded), value_bytes)
 
         ranges = {self._starts[self._leaders.index(p)].encode(): _top(roots[p]) for p in roots}
-        top, children = 1 + max(height for height, _ in ranges.values()), []
+        top, children = 1 + max(height for height, _ in ranges.values()), {}
         for start, (height, node) in sorted(ranges.items()):
             for level in range(height + 1, top):  # All leaves of a B+tree must be equally deep.
-                node = append(level, [(start, node)])
-            children.append((start, node))
-        root = _root(top, append(top, children))
-        self._folder.wait(self._files.write(file, bytes(content)))
+                node = add_node(level, {start: node})
+            children[start] = node
+        root = _encode_root(top, add_node(top, children))
+        self._write(file, bytes(content))
         _drop_scratch_nodes(self._folder, self._leaders)
         return root
 
     def _root_file(self, process: int, stage: int) -> str:
         return f"{_part(process)}/nodes/{self._folder.stamp}{SCRATCH}{stage:032}"
 
+    def _write(self, file: str, content: bytes) -> None:
+        self._folder.retrying(lambda: self._folder.wait(_files(self._folder).write(file, content)))
+
     def _roots(self, processes: range, stage: int) -> list[bytes]:
-        reads = [self._files.read(self._root_file(process, stage)) for process in processes]
-        results = dict(zip(processes, map(self._folder.wait, reads), strict=True))
+        def read_all() -> dict[int, ts.KvStore.ReadResult]:
+            files = _files(self._folder)
+            reads = {process: files.read(self._root_file(process, stage)) for process in processes}
+            return {process: self._folder.wait(read) for process, read in reads.items()}
+
+        results = self._folder.retrying(read_all)
         if missing := [process for process in processes if results[process].state != "value"]:
             raise _not_visible(self._folder / _part(missing[0]), "It has no index.")
         return [result.value for result in results.values()]
+
+
+def _files(folder: Location) -> ts.KvStore:
+    return folder.wait(ts.KvStore.open(folder.kvstore(), context=folder.context()))
 
 
 def _part(process: int) -> str:
@@ -135,28 +142,27 @@ def _leaders(count: int) -> range:
 
 
 def _merged(
-    folder: Location,
-    sources: Iterable[tuple[Location, bytes]],
-    nodes: str,
-    node_bytes: int,
-    *keys: str,
+    folder: Location, sources: list[tuple[Location, bytes]], nodes: str, node_bytes: int, *keys: str
 ) -> bytes:
-    """Indexes the `keys` of some databases anew, in files whose names start with `nodes`.
+    """Merges the databases `sources`, each a folder and a root, and returns the new root.
 
-    The keys are a start and perhaps an end. No data is copied. Returns the new root.
+    The names of the new files start with `nodes`. `keys` may give a first key, and then an end.
     """
-    context, batch = _store.new_context(folder), ts.Transaction(atomic=True)
     options = _store.write_options(nodes, nodes, node_bytes, compression={"id": "zstd"})
-    merged = _store.Database(folder, None, context, **options)
-    into, span = merged.keys.with_transaction(batch), ts.KvStore.KeyRange(*keys)
-    opened = [(at, _store.Database(at, root, context)) for at, root in sources if root]
-    for at, copy in [(at, x.keys.experimental_copy_range_to(into, span)) for at, x in opened]:
-        try:
-            folder.wait(copy)
-        except DamageError as error:
-            raise _not_visible(at, error) from error
-    folder.wait(batch.commit_async())
-    return merged.root()
+
+    def attempt() -> bytes:
+        merged, batch = _store.Database(folder, None, **options), ts.Transaction(atomic=True)
+        into, span = merged.keys.with_transaction(batch), ts.KvStore.KeyRange(*keys)
+        opened = [(at, _store.Database(at, root).keys) for at, root in sources if root]
+        for at, copy in [(at, x.experimental_copy_range_to(into, span)) for at, x in opened]:
+            try:
+                folder.wait(copy)
+            except DamageError as error:
+                raise _not_visible(at, error) from error
+        folder.wait(batch.commit_async())
+        return merged.root()
+
+    return folder.retrying(attempt)
 
 
 def _not_visible(part: Location, cause: object) -> OSError:
@@ -170,14 +176,21 @@ def _not_visible(part: Location, cause: object) -> OSError:
 def _drop_scratch_nodes(folder: Location, processes: Iterable[int]) -> None:
     """Afterwards, each byte in the store is under a checksum that a reader checks."""
     if not folder.is_remote:  # A bucket drops them at the commit, which spares a listing for each.
-        files = folder.wait(ts.KvStore.open(folder.kvstore(), context=folder.context()))
+        files = _files(folder)
         folders = (files + f"{_part(process)}/nodes/" for process in processes)
         for deletion in [nodes.delete_range(ts.KvStore.KeyRange()) for nodes in folders]:
             folder.wait(deletion)
 
 
-# A node's file, offset and length, and its subtree's keys, bytes of nodes and bytes of values.
-_Node = tuple[str, int, int, int, int, int]
+class _Node(NamedTuple):
+    """Where a node is stored, and the totals of its subtree, in the order that OCDBT encodes."""
+
+    file: str
+    offset: int
+    length: int
+    keys: int
+    node_bytes: int
+    value_bytes: int
 
 
 def _top(root: bytes) -> tuple[int, _Node]:
@@ -186,39 +199,37 @@ def _top(root: bytes) -> tuple[int, _Node]:
     memory[_store.INDEX] = root
     version = ts.ocdbt.dump(memory).result()["versions"][-1]
     *_, file, offset, length = version["root"]["location"].split(":")
-    counts = version["root"]["statistics"]
-    keys, tree, values = (
-        counts[f"num_{x}"] for x in ("keys", "tree_bytes", "indirect_value_bytes")
-    )
-    return version["root_height"], (file, int(offset), int(length), keys, tree, values)
+    statistics = version["root"]["statistics"]
+    totals = (statistics[f"num_{x}"] for x in ("keys", "tree_bytes", "indirect_value_bytes"))
+    return version["root_height"], _Node(file, int(offset), int(length), *totals)
 
 
-def _interior_node(height: int, children: list[tuple[bytes, _Node]]) -> bytes:
-    """Encodes a node from each child's lowest key. It shares no prefixes between keys."""
-    keys, (files, *columns) = (
-        [key for key, _ in children],
-        zip(*(x for _, x in children), strict=True),
-    )
-    count = len(keys)
-    lengths = _varints(count, *[0] * (count - 1), *map(len, keys), *[0] * count)
-    body = lengths + b"".join(keys) + _varints(*range(count), *itertools.chain(*columns))
-    return _framed(0x0CDB20DE, bytes([height]) + _file_table(files) + body)
+def _encode_node(height: int, children: Mapping[bytes, _Node]) -> bytes:
+    """Encodes an interior node, given each child by its lowest key."""
+    files, *columns = zip(*children.values(), strict=True)
+    file_table = _strings([file.encode() for file in files])
+    references = _varints(*range(len(files)), *itertools.chain(*columns))
+    return _framed(_NODE_MAGIC, bytes([height]) + file_table + _strings([*children]) + references)
 
 
-def _root(height: int, node: _Node) -> bytes:
+def _encode_root(height: int, node: _Node) -> bytes:
     """Encodes an OCDBT manifest with one version, and without compression."""
-    config = secrets.token_bytes(16) + _varints(0, _store.INLINE_BYTES, _SPREAD_NODE_BYTES, 4, 0)
-    version = _varints(1, 1, height, 0, *node[1:]) + time.time_ns().to_bytes(8, "little")
-    return _framed(0x0CDB3A2A, config + _file_table(node[:1]) + version + _varints(0))
+    kind, version_tree_arity_log2, compression, versions, generation, file_id = 0, 4, 0, 1, 1, 0
+    sizes = _store.INLINE_BYTES, _SPREAD_NODE_BYTES
+    config = secrets.token_bytes(16) + _varints(kind, *sizes, version_tree_arity_log2, compression)
+    version = _varints(versions, generation, height, file_id, *node[1:])
+    ending = time.time_ns().to_bytes(8, "little") + _varints(0)  # There are no older versions.
+    return _framed(_ROOT_MAGIC, config + _strings([node.file.encode()]) + version + ending)
 
 
-def _file_table(files: Any) -> bytes:
-    count = len(files)
-    lengths = _varints(count, *[0] * (count - 1), *map(len, files), *[0] * count)
-    return lengths + "".join(files).encode()
+def _strings(texts: Sequence[bytes]) -> bytes:
+    """Encodes keys or file names. The zeros say that they share no prefixes."""
+    count = len(texts)
+    return _varints(count, *[0] * (count - 1), *map(len, texts), *[0] * count) + b"".join(texts)
 
 
 def _framed(magic: int, body: bytes) -> bytes:
+    """Adds OCDBT's 18 bytes: a magic number, the length, version 0, no compression and a CRC."""
     content = magic.to_bytes(4, "big") + (len(body) + 18).to_bytes(8, "little") + b"\0\0" + body
     return content + google_crc32c.value(content).to_bytes(4, "little")
 

@@ -1,6 +1,7 @@
 """Reads a checkpoint that plain Orbax wrote."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,9 @@ from fnopt._storage import Location
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata
 from fnopt.checkpoint.format import _folder, _manifest, _store
 
-_EMPTY_TYPES = _folder.EMPTY_TYPES | {"NamedTuple": tuple}
+_EMPTY_TYPES = _manifest.EMPTY_TYPES | {"NamedTuple": tuple}
+# The handlers that always write files. Another may leave its item empty.
+_KNOWN_HANDLER = re.compile(r"(PyTree|Standard|Json)(Checkpoint)?Handler$|^fnopt\.")
 
 
 class OrbaxSource:
@@ -39,7 +42,7 @@ class OrbaxSource:
         return lambda: self._wait(future)
 
     def _index(self, folder: Location) -> None:
-        tree = _read_json(folder, _folder.TREE)
+        tree = _read_json(folder, _manifest.TREE)
         tree.setdefault("use_ocdbt", _folder.read(folder, _store.INDEX) is not None)
         leaves = {
             tuple(map(_level, leaf["key_metadata"])): leaf["value_metadata"]
@@ -52,7 +55,7 @@ class OrbaxSource:
             if not leaf["skip_deserialize"] and leaf["value_type"] != "string"
         }
         has_strings = any(leaf["value_type"] == "string" for leaf in leaves.values())
-        strings = _read_json(folder, _folder.STRINGS) if has_strings else {}
+        strings = _read_json(folder, _manifest.STRINGS) if has_strings else {}
         arrays = {}
         for path, future in opening.items():
             with naming(repr(paths.name_of(path))):
@@ -92,7 +95,7 @@ class OrbaxSource:
 def orbax_metrics(folder: Location) -> dict[str, float]:
     """The numbers among the metrics that Orbax saved with a step. It may have saved none."""
     try:
-        found = flatten(json.loads(_folder.read(folder, _folder.METRICS) or b"{}"))
+        found = flatten(json.loads(_folder.read(folder, _manifest.METRICS) or b"{}"))
     except (RecursionError, ValueError):
         return {}
     return {name: float(x) for name, x in found.items() if isinstance(x, int | float)}
@@ -102,18 +105,27 @@ def find_items(folder: Location) -> dict[str, list[str]]:
     """The items of a folder without a manifest, each with its files. A lone tree is the item ""."""
     if _folder.expects_manifest(folder):
         raise DamageError(f"{_manifest.FILE} is missing.")
-    if _folder.TREE in (children := folder.children()):
+    if _manifest.TREE in (children := folder.children()):
         return {"": children}
     contents = _folder.contents(folder)
     if _folder.condition(folder) == "finished":
         for name, names in {"": children, **contents}.items():
             if _manifest.FILE not in names and _folder.has_lost_its_tree(folder / name, names):
-                file = f"{name}/{_folder.TREE}".lstrip("/")
+                file = f"{name}/{_manifest.TREE}".lstrip("/")
                 raise DamageError(f"It has array data, but {file} is missing or damaged.")
     inner = [name for name in children if _folder.is_checkpoint(folder / name)]
     if _folder.is_checkpoint(folder):
-        names = [name for name in _folder.item_names(folder) or inner if name != "metrics"]
-        if items := {x: contents[x] for x in names if {*contents.get(x, ())} - {_folder.COMMITTED}}:
+        items = {}
+        for name, handler in (_folder.item_handlers(folder) or dict.fromkeys(inner, "")).items():
+            if name == "metrics":
+                continue
+            if {*contents.get(name, ())} - {_manifest.COMMITTED}:
+                items[name] = contents[name]
+            elif name not in contents or _KNOWN_HANDLER.search(handler):
+                raise DamageError(
+                    f"Its item {name!r} is missing. Any other item still loads from its own folder."
+                )
+        if items:
             return items
     if inner and all(map(str.isdecimal, inner)):
         raise ValueError(
@@ -121,7 +133,7 @@ def find_items(folder: Location) -> dict[str, list[str]]:
         )
     if inner:
         raise ValueError(f"It is no single checkpoint. Name one of its folders: {listing(inner)}.")
-    raise ValueError(f"It is no checkpoint: it has neither {_manifest.FILE} nor {_folder.TREE}.")
+    raise ValueError(f"It is no checkpoint: it has neither {_manifest.FILE} nor {_manifest.TREE}.")
 
 
 def json_entries(folder: Location, files: list[str]) -> dict[str, Entry] | None:
@@ -167,7 +179,7 @@ def _prng_names(folder: Location) -> dict[str, str]:
 
 
 def _level(key: dict[str, Any]) -> paths.Level:
-    if key["key_type"] == _folder.SEQUENCE_KEY:
+    if key["key_type"] == _manifest.SEQUENCE_KEY:
         return paths.Level("list", int(key["key"]))
     return paths.Level("dict", key["key"])
 

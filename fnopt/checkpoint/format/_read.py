@@ -7,7 +7,7 @@ import errno
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -36,17 +36,9 @@ STALE = (
 class Source(Protocol):
     """Named entries whose arrays can be read one cell at a time."""
 
-    @property
-    def entries(self) -> Mapping[str, Entry]:
-        """Each leaf's metadata."""
-
-    @property
-    def cells(self) -> Mapping[str, Shape]:
-        """The shape of the tiles in which each array is read."""
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether a read has to cross a network."""
+    entries: dict[str, Entry]
+    cells: dict[str, Shape]  # The shape of the tiles in which each array is read.
+    is_remote: bool  # Whether a read has to cross a network.
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits for its values."""
@@ -68,35 +60,32 @@ class FnoptSource:
             root = self._commit.root
         else:
             root = self._checked_file(self._index) if self._index in self._files else None
-        self._store = _store.Database(folder / self.item, root, _store.new_context(folder)).keys
-        self._opened = time.time()
+        self._database, self._opened = _store.Database(folder / self.item, root), time.time()
         # This fetches the top of the index. Damage there is raised by the reads that it affects.
-        self.damaged_root = self._index_damage(self._store.read("", staleness_bound=self._opened))
+        self.damaged_root = self._index_damage(self._fetch(""))
 
     def request(self, name: str, box: Chunk) -> Callable[[], np.ndarray]:
         """Starts to read one cell. The function that is returned waits and checks it."""
         cell, dtype = self.cells[name], self._arrays[name].dtype
-        key = _store.cell_key(name, box, cell)
-        future = self._store.read(key, staleness_bound=self._opened)
+        wait = self._fetch(key := _store.cell_key(name, box, cell))
 
         def values() -> np.ndarray:
             try:
-                return _store.decode(self._folder.wait(future).value, dtype, cell, box)
+                return _store.decode(wait().value, dtype, cell, box)
             except DamageError:
                 if not self.is_remote:
                     raise
             # The download may have been at fault. Try again, since damage makes a run skip a step.
-            again = self._store.read(key, staleness_bound=self._opened)
-            return _store.decode(self._folder.wait(again).value, dtype, cell, box)
+            return _store.decode(self._fetch(key)().value, dtype, cell, box)
 
         return values
 
     def is_stale(self) -> bool:
         """Whether a save to a bucket ended after its commit, before it wrote Orbax's files."""
         # The commit mark is deleted first and written last. Until then the files are the old ones.
-        dated = {_folder.STEP, self._index} & self._files.keys()
+        dated = {_manifest.STEP, self._index} & self._files.keys()
         return self._commit is not None and (
-            _folder.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
+            _manifest.COMMITTED in self._mismatches or dated <= self._mismatches.keys()
         )
 
     def damaged_files(self) -> list[str]:
@@ -105,11 +94,14 @@ class FnoptSource:
 
     def damaged_index(self) -> list[str]:
         """Checks all of the index, of which some parts serve only Orbax."""
-        return self._index_damage(self._store.list())
+        return self._index_damage(self._database.request(lambda keys: keys.list()))
 
-    def _index_damage(self, future: Any) -> list[str]:
+    def _fetch(self, key: str) -> Callable[[], Any]:
+        return self._database.request(lambda keys: keys.read(key, staleness_bound=self._opened))
+
+    def _index_damage(self, wait: Callable[[], Any]) -> list[str]:
         try:
-            self._folder.wait(future)
+            wait()
         except DamageError as error:
             return [f"The index cannot be read: {error}"]
         return []
@@ -128,7 +120,7 @@ class FnoptSource:
         if (content := _folder.read(self._folder, name)) is None:
             raise DamageError(f"{name} is missing.")
         # Orbax writes its own text into the mark of an item that it commits.
-        if name != _folder.COMMITTED and _manifest.file_checksum(content) != self._files[name]:
+        if name != _manifest.COMMITTED and _manifest.file_checksum(content) != self._files[name]:
             raise DamageError(f"{name} is damaged: it does not match its checksum.")
         return content
 
@@ -145,7 +137,7 @@ class ItemsSource:
         self.is_remote, self.unreadable, self.sources = folder.is_remote, [], []
         self._origins: dict[str, tuple[Source, str]] = {}
         for item, files in items.items():
-            if _folder.TREE in files:
+            if _manifest.TREE in files:
                 self.sources.append(source := open_source(folder / item))
                 entries: Any = source.entries
             elif (entries := json_entries(folder / item, files)) is None:
@@ -180,7 +172,7 @@ def open_source(folder: Location, manifest: bytes | None = None) -> Source:
         if isinstance(step, FnoptSource) and step.item:
             return step
     (item, files), *others = (items := find_items(folder)).items()
-    if others or _folder.TREE not in files:
+    if others or _manifest.TREE not in files:
         return ItemsSource(folder, items)
     return open_source(folder / item) if _manifest.FILE in files else OrbaxSource(folder / item)
 

@@ -11,9 +11,10 @@ the manifest, and a reader hands it back to TensorStore once it has passed its c
 
 import contextlib
 import functools
+import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import google_crc32c
@@ -21,9 +22,9 @@ import numpy as np
 import tensorstore as ts
 
 from fnopt._common.errors import DamageError
-from fnopt._common.tiling import Chunk, Grid, Shape, slices, tile_shape
+from fnopt._common.tiling import Chunk, Grid, Shape, slices, tile_shape, tiles, whole
 from fnopt._storage import SCRATCH, Location
-from fnopt.checkpoint.entries import ArrayMetadata
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of
 
 CELL_BYTES = 2**20
 PART = "ocdbt.process_"  # With a number, the folder of one process's database.
@@ -59,11 +60,6 @@ def _cell_shape(grid: Grid, most: int) -> Shape:
     return tile_shape(grid.shape, most, periods)
 
 
-def header_key(name: str) -> str:
-    """The key of an array's Zarr metadata."""
-    return f"{_prefix(name)}zarr.json"
-
-
 def cell_key(name: str, box: Chunk, cell: Shape) -> str:
     """The key of the cell that starts where `box` does."""
     position = (f"/{start // size}" for start, size in zip(box.offsets, cell, strict=True))
@@ -71,7 +67,7 @@ def cell_key(name: str, box: Chunk, cell: Shape) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def header(shape: Shape, dtype: np.dtype, cell: Shape) -> bytes:
+def _header(shape: Shape, dtype: np.dtype, cell: Shape) -> bytes:
     """An array's Zarr metadata."""
     known = dtype.itemsize > 1 or dtype.name in _NARROW_TYPES
     fields = {
@@ -87,7 +83,7 @@ def header(shape: Shape, dtype: np.dtype, cell: Shape) -> bytes:
     return json.dumps(fields).encode()
 
 
-def encode(values: np.ndarray, dtype: np.dtype, cell: Shape) -> bytes:
+def _encode(values: np.ndarray, dtype: np.dtype, cell: Shape) -> bytes:
     """The bytes of a cell, then their checksum. A cell at the array's edge is padded."""
     if values.shape != cell:
         padded = np.zeros(cell, dtype)
@@ -108,18 +104,24 @@ def decode(stored: bytes, dtype: np.dtype, cell: Shape, box: Chunk) -> np.ndarra
     return values if box.sizes == cell else values[slices(box, box)]
 
 
-def has_nan(stored: bytes, dtype: np.dtype) -> bool:
-    """Whether an encoded cell holds a NaN. It is quick while the cell is still in the cache."""
-    values = np.frombuffer(stored, dtype, (len(stored) - 4) // dtype.itemsize)
+def _is_finite(stored: bytes, dtype: np.dtype) -> bool:
+    """Whether a cell has no NaN or infinity. It is quick while the cell is still in the cache."""
     if dtype.kind in "biu":
-        return False
-    if dtype.itemsize == 2:
-        # NumPy has no fast loops for 16-bit floats, but a NaN's bits exceed infinity's.
+        return True
+    # NumPy has no fast loops for narrow floats, so their bits are searched.
+    if dtype.itemsize == 1:
+        codes = np.flatnonzero(~np.isfinite(np.arange(256, dtype=np.uint8).view(dtype)))
+        return all(stored.find(code, 0, -4) < 0 for code in codes.tolist())
+    values = np.frombuffer(stored, dtype, (len(stored) - 4) // dtype.itemsize)
+    if dtype.itemsize == 2:  # With either sign, the bits of a finite value are below infinity's.
         positive, negative = np.array([np.inf, -np.inf], dtype).view(np.uint16)
-        return values.view(np.int16).max() > positive or values.view(np.uint16).max() > negative
-    if dtype.itemsize > 2 and dtype.kind == "f":
-        return math.isnan(values.min())
-    return np.isnan(values).any().item()
+        return values.view(np.int16).max() < positive and values.view(np.uint16).max() < negative
+    return np.isfinite(values).all().item()
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether Orbax keeps a Python value in the store, as an array without axes."""
+    return isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64)
 
 
 def _prefix(name: str) -> str:
@@ -146,26 +148,95 @@ def new_context(folder: Location) -> ts.Context:
 class Database:
     """The database in `folder`, with its root in memory. `keys` reads and writes it."""
 
-    def __init__(
-        self, folder: Location, root: bytes | None, context: ts.Context, **options: Any
-    ) -> None:
-        in_memory = {"driver": "memory", "path": f"{id(self)}/"}
-        self._roots = ts.KvStore.open(in_memory, context=context).result()
-        if root is not None:
-            self._roots[INDEX] = root
-        described = spec(folder, manifest=in_memory, **options)
-        self.keys: ts.KvStore = folder.wait(ts.KvStore.open(described, context=context))
+    def __init__(self, folder: Location, root: bytes | None, **options: Any) -> None:
+        self.folder, self._options = folder, options
+        self._open(root)
 
     def root(self) -> bytes:
         """The root of the index, which is empty while nothing is written."""
         return self._roots.read(INDEX).result().value
+
+    def request(self, start: Callable[[ts.KvStore], Any]) -> Callable[[], Any]:
+        """Starts an operation on `keys`, and returns the function that waits for its result.
+
+        If the credentials are renewed before that has come, the operation is started again.
+        """
+        future = start(keys := self._current_keys())
+
+        def result() -> Any:
+            return self.folder.wait(future if self._current_keys() is keys else start(self.keys))
+
+        return lambda: self.folder.retrying(result)
+
+    def _current_keys(self) -> ts.KvStore:
+        if self._connection is not self.folder.context():
+            self._open(self.root())
+        return self.keys
+
+    def _open(self, root: bytes | None) -> None:
+        self._connection, context = self.folder.context(), new_context(self.folder)
+        self._roots = ts.KvStore.open("memory://", context=context).result()
+        if root:
+            self._roots[INDEX] = root
+        described = spec(self.folder, manifest="memory://", **self._options)
+        self.keys: ts.KvStore = self.folder.wait(ts.KvStore.open(described, context=context))
+
+
+def write_part(
+    folder: Location,
+    process: int,
+    entries: Mapping[str, Entry],
+    writes: Mapping[str, list[Chunk]],
+    chunks: Iterator[np.ndarray],
+) -> tuple[bytes, int]:
+    """Writes one process's `chunks`, which are the values of `writes` in turn.
+
+    Returns the root of its index, which is empty if it had nothing to write, and how many of the
+    chunks have a NaN or an infinity.
+    """
+    arrays, non_finite = arrays_of(entries), set[tuple[str, Chunk]]()
+
+    def cells() -> Iterator[tuple[str, bytes]]:
+        for name, chunk in ((name, x) for name, boxes in writes.items() for x in boxes):
+            if (values := next(chunks)).shape != chunk.sizes:
+                raise ValueError(f"{name!r} claims the shape {chunk.sizes} and has {values.shape}.")
+            cell = cell_shape(array := arrays[name])
+            for box in tiles(chunk, cell, array.shape):
+                stored = _encode(values[slices(box, chunk)], array.dtype, cell)
+                if not _is_finite(stored, array.dtype):
+                    non_finite.add((name, chunk))
+                yield cell_key(name, box, cell), stored
+            del values  # Or two fetched arrays would be in memory at once.
+
+    def links() -> Iterator[tuple[str, str]]:
+        for alias, array in arrays.items():
+            if (name := array.same_as) is not None:
+                cell = cell_shape(array)
+                for chunk in writes.get(name, ()):
+                    for box in tiles(chunk, cell, array.shape):
+                        yield cell_key(name, box, cell), cell_key(alias, box, cell)
+
+    values = itertools.chain(cells(), _values_for_orbax(entries if process == 0 else {}))
+    return write(folder, process, values, list(links())), len(non_finite)
+
+
+def _values_for_orbax(entries: Mapping[str, Entry]) -> Iterator[tuple[str, bytes]]:
+    """Yields what Orbax needs in the store beside the cells: headers, and Python numbers."""
+    for name, entry in entries.items():
+        key = f"{_prefix(name)}zarr.json"
+        if isinstance(entry, ArrayMetadata):
+            yield key, _header(entry.shape, entry.dtype, cell_shape(entry))
+        elif is_scalar(entry.value):
+            scalar = np.asarray(entry.value)
+            yield key, _header((), scalar.dtype, ())
+            yield cell_key(name, whole(()), ()), _encode(scalar, scalar.dtype, ())
 
 
 def write(
     folder: Location,
     process: int,
     values: Iterable[tuple[str, bytes]],
-    links: Iterable[tuple[str, str]],
+    links: list[tuple[str, str]],
 ) -> bytes:
     """Writes one process's values, and a second key for each `(written, new)` link.
 
@@ -174,36 +245,65 @@ def write(
     # The index lies apart from the values, so that it can be dropped after the merge.
     # Its nodes are small, since each batch rewrites those that it touches.
     options = write_options(f"d/{folder.stamp}", f"nodes/{folder.stamp}{SCRATCH}", 2**16)
-    part = folder / f"{PART}{process}"
-    database = Database(part, None, new_context(folder), **options)
-    store, batch, size, files = database.keys, ts.Transaction(atomic=True), 0, 0
-    # A batch ends where a file is full. TensorStore would hold a rest back until the others end.
-    file_bytes, at_once = (OBJECT_BYTES, OBJECTS_AT_ONCE) if folder.is_remote else (BATCH_BYTES, 1)
-    previous, wait = ts.Transaction().commit_async(), folder.wait
+    database = Database(folder / f"{PART}{process}", None, **options)
+    wait: Callable[[], Any] = lambda: None  # noqa: E731
     try:
-        for key, value in values:
-            store.with_transaction(batch)[key] = value
-            if (size := size + len(value)) >= file_bytes:
-                size, files = 0, files + 1
-            if files == at_once:
-                # One batch is written while the next is filled, which bounds the memory.
-                wait(previous)
-                previous, batch, files = batch.commit_async(), ts.Transaction(atomic=True), 0
-        wait(previous)
-        wait(previous := batch.commit_async())
+        for batch in _batches(iter(values), folder.is_remote):
+            # One batch is written while the next is gathered, which bounds the memory.
+            commit = _gather(database, batch)
+            wait()
+            wait = database.request(commit)
+        wait()
     except BaseException as error:
         if not isinstance(error, TimeoutError):  # It has been waited for in vain already.
             with contextlib.suppress(OSError, ValueError):
-                wait(previous)  # Nothing may still be writing when a failed draft is deleted.
+                wait()  # Nothing may still be writing when a failed draft is deleted.
         raise
 
-    batch, only = ts.Transaction(atomic=True), ts.KvStore.KeyRange("", "\0")
-    for written, new in links:
-        destination = store.with_transaction(batch) + new
-        wait((store + written).experimental_copy_range_to(destination, only))
-    wait(batch.commit_async())
-    part.sync()
+    def link(keys: ts.KvStore) -> ts.Future:
+        transaction, only = ts.Transaction(atomic=True), ts.KvStore.KeyRange("", "\0")
+        for written, new in links:
+            destination = keys.with_transaction(transaction) + new
+            folder.wait((keys + written).experimental_copy_range_to(destination, only))
+        return transaction.commit_async()
+
+    folder.retrying(lambda: database.request(link)())
+    database.folder.sync()
     return database.root()
+
+
+def _batches(
+    values: Iterator[tuple[str, bytes]], is_remote: bool
+) -> Iterator[Iterator[tuple[str, bytes]]]:
+    """Ends each batch where a file is full, as TensorStore would hold a rest back until the end."""
+    file_bytes, files = (OBJECT_BYTES, OBJECTS_AT_ONCE) if is_remote else (BATCH_BYTES, 1)
+
+    def batch(first: tuple[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        size = full = 0
+        for key, value in itertools.chain([first], values):
+            yield key, value
+            if (size := size + len(value)) >= file_bytes:
+                size, full = 0, full + 1
+            if full == files:
+                return
+
+    return map(batch, values)
+
+
+def _gather(database: Database, batch: Iterable[tuple[str, bytes]]) -> Callable[[ts.KvStore], Any]:
+    """Takes in a batch, and returns the function that starts to write it."""
+
+    def fill(keys: ts.KvStore) -> ts.Transaction:
+        transaction = ts.Transaction(atomic=True)
+        for key, value in batch:
+            keys.with_transaction(transaction)[key] = value
+        return transaction
+
+    if database.folder.is_remote:
+        batch = list(batch)  # It may have to be sent again, with other credentials.
+        return lambda keys: fill(keys).commit_async()
+    transaction = fill(database.keys)
+    return lambda _: transaction.commit_async()
 
 
 def write_options(
