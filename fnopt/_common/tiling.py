@@ -136,9 +136,10 @@ def coverage_faults(shape: Shape, boxes: Sequence[Chunk]) -> list[str]:
     if len(table) == 1 and not table[0, 0].any() and tuple(table[0, 1]) == shape:
         return []  # It is by far the commonest case.
     starts, stops, limit = table[:, 0], table[:, 0] + table[:, 1], np.array(shape, np.int64)
-    outside = np.flatnonzero(((starts < 0) | (stops < starts) | (stops > limit)).any(axis=1))
+    is_outside = ((starts < 0) | (stops < starts) | (stops > limit)).any(axis=1)
+    outside = np.stack([starts, stops], axis=-1)[is_outside]
     faults = itertools.chain(
-        (f"has a chunk out of bounds: {_box(starts[i], stops[i])} in {shape}" for i in outside),
+        (f"has a chunk out of bounds: {_box(spans)} in {shape}" for spans in outside),
         _region_faults(starts, stops, np.zeros_like(limit), limit) if all(shape) else (),
     )
     shown = list(itertools.islice(faults, _MOST_FAULTS_SHOWN))
@@ -170,33 +171,22 @@ def _region_faults(
         return
     depth = _depth(starts, stops, edges)
     for cell in np.argwhere(depth != 1):
-        box = _box(
-            *([axis[i + end] for axis, i in zip(edges, cell, strict=True)] for end in (0, 1))
-        )
-        count = depth[tuple(cell)]
-        yield (
-            f"has an overlap: {count} chunks cover {box}"
-            if count
-            else f"has a gap: no chunk covers {box}"
-        )
+        spans = [axis[i : i + 2] for axis, i in zip(edges, cell, strict=True)]
+        box, count = _box(spans), depth[*cell]
+        fault = f"an overlap: {count} chunks cover" if count else "a gap: no chunk covers"
+        yield f"has {fault} {box}"
 
 
 def _depth(starts: np.ndarray, stops: np.ndarray, edges: list[np.ndarray]) -> np.ndarray:
-    """Counts the chunks over each cell, as the running sum of +1 and -1 at their corners."""
-    grid = tuple(len(axis) - 1 for axis in edges)
-    chunk = np.arange(len(starts))
-    corner, sign = np.zeros_like(chunk), np.ones_like(chunk)
-    for axis, size in enumerate(grid):
-        first = np.searchsorted(edges[axis], starts[chunk, axis])
-        last = np.searchsorted(edges[axis], stops[chunk, axis])
-        ends = last < size  # A corner past the grid's end changes no cell.
-        corner = np.concatenate([corner * size + first, (corner * size + last)[ends]])
-        chunk, sign = np.concatenate([chunk, chunk[ends]]), np.concatenate([sign, -sign[ends]])
-    depth = np.bincount(corner, sign, math.prod(grid)).astype(np.int64).reshape(grid)
-    for axis in range(len(grid)):
-        depth = depth.cumsum(axis)
+    """Counts the chunks over each cell of the grid that `edges` cut."""
+    depth = np.zeros([len(axis) - 1 for axis in edges], np.int64)
+    corners = np.stack([starts, stops], axis=-1)
+    for axis, cuts in enumerate(edges):
+        corners[:, axis] = np.searchsorted(cuts, corners[:, axis])
+    for spans in corners.tolist():
+        depth[*itertools.starmap(slice, spans)] += 1
     return depth
 
 
-def _box(starts: Iterable[int], stops: Iterable[int]) -> str:
-    return "[" + ", ".join(f"{a}:{b}" for a, b in zip(starts, stops, strict=True)) + "]"
+def _box(spans: Iterable[Iterable[int]]) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in spans) + "]"

@@ -24,8 +24,8 @@ class Location(Protocol):
         stamp: Within a draft's folder, how the name of every file that is written must start.
     """
 
-    is_remote = False
-    stamp = ""
+    is_remote: bool = False
+    stamp: str = ""
 
     @property
     def name(self) -> str:

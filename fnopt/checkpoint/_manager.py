@@ -64,7 +64,7 @@ class Manager:
             raise ValueError(f"`every` must be at least 1, or None; got {every}.")
         if every_seconds is not None and not every_seconds > 0:
             raise ValueError(f"`every_seconds` must be positive, or None; got {every_seconds}.")
-        self._every, self._timer = every, Timer(every_seconds) if every_seconds else None
+        self._every, self._timer = every, Timer(every_seconds)
         arguments = zip(vars(Retention()), (keep, keep_every, keep_best, metric, mode), strict=True)
         policy: dict[str, Any] = {name: value for name, value in arguments if value is not ...}
         with naming(f"Cannot open {directory}"):
@@ -80,11 +80,11 @@ class Manager:
         Each process calls this at every step. Only process 0's clock counts, and no message is
         sent until its time is up.
         """
-        if not self._every and not self._timer:
+        if not self._every and not self._timer.seconds:
             raise ValueError(
                 "Nothing says when to save. Give the Manager `every` or `every_seconds`."
             )
-        is_time = bool(self._timer and self._timer.is_due(_number(step)))
+        is_time = self._timer.is_due(_number(step))
         return is_time or bool(self._every and _number(step) % self._every == 0)
 
     def save(
@@ -112,7 +112,8 @@ class Manager:
         """
 
         def body(call: JointCall) -> None:
-            self._plan(call, step, tree, metrics, overwrite, planner).run()
+            self._timer.restart()
+            _StepSave(call, self._run, step, tree, metrics, overwrite, planner).run()
             self.wait()
 
         exchange.call(step, body)
@@ -134,7 +135,8 @@ class Manager:
         def body(call: JointCall) -> futures.Future[None]:
             self.wait()
             self._background = call
-            return self._plan(call, step, tree, metrics, overwrite, planner).start()
+            self._timer.restart()
+            return _StepSave(call, self._run, step, tree, metrics, overwrite, planner).start()
 
         return exchange.call(step, body)
 
@@ -168,7 +170,7 @@ class Manager:
 
     def metrics(self, step: SupportsIndex) -> dict[str, float]:
         """The metrics that were saved with a step."""
-        return dict(self._existing(_number(step)).metrics)
+        return dict(self._run.existing(_number(step)).metrics)
 
     def load(
         self, like: PyTree = None, *, step: SupportsIndex | EllipsisType = ..., **options: Any
@@ -185,13 +187,11 @@ class Manager:
                 "latest step, leave `step` out."
             )
         if step is not ...:
-            number = _number(step)
             try:
-                return self._load(number, like, options)
+                return self._load(_number(step), like, options)
             except FileNotFoundError:
-                if self._run.inspect(number):
-                    raise
-                raise self._run.absent(number) from None
+                self._run.existing(_number(step))  # Its error names the steps that do exist.
+                raise
         if not (found := self._run.retrying(look)):
             raise FileNotFoundError(errno.ENOENT, f"No step is saved in {self._run.location}.")
         return found[0]
@@ -213,36 +213,28 @@ class Manager:
 
     def rewind(self, step: SupportsIndex) -> None:
         """Deletes the steps above `step`, highest first, once `step` itself has been verified."""
-        exchange.call("rewind", lambda call: self._rewind(call, step))
+
+        def delete_higher(asked: list[int]) -> None:
+            if len(set(asked)) > 1:
+                raise ValueError(f"The processes rewind to different steps: {listing(set(asked))}.")
+            with naming(f"Cannot rewind to step {asked[0]}"):
+                verify(self._path(number := self._run.existing(asked[0]).number))
+                for higher in self._run.numbers():
+                    if higher > number and self._run.condition(higher) != "other":
+                        self._run.delete(higher)
+
+        def body(call: JointCall) -> None:
+            self._wait_quietly()
+            call.together(lambda: _number(step), delete_higher)
+
+        exchange.call("rewind", body)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._timer:
-            self._timer.close()
+        self._timer.close()
         self.wait()
-
-    def _plan(
-        self,
-        call: JointCall,
-        step: SupportsIndex,
-        tree: PyTree,
-        metrics: Any,
-        overwrite: bool,
-        planner: SavePlanner | None,
-    ) -> Save:
-        if self._timer:
-            self._timer.restart()
-        number, wanted = _number(step), self._run.policy.get("metric")
-        if metrics is not None:
-            metrics = _checked(metrics)
-            if wanted is not None and wanted not in metrics:
-                warn(
-                    f"Step {number} cannot be among the best: its metrics lack {wanted!r}, "
-                    f"and have {listing(metrics) or 'nothing'}."
-                )
-        return _StepSave(self._run, number, metrics, call, tree, planner, overwrite)
 
     def _load(self, number: int, like: PyTree, options: dict[str, Any]) -> PyTree:
         identity = self._run.identity(number)
@@ -257,7 +249,7 @@ class Manager:
     ) -> tuple[int | None, Any]:
         _check_resume_options(options)
         self._wait_quietly()
-        self._run.take_over()
+        self._run.forget_last_save()
         ceiling, attempts = math.inf, itertools.count(1)
         while chosen := self._choose(call, ceiling):
             number, identity = chosen
@@ -308,32 +300,12 @@ class Manager:
             warn(text)
         return chosen
 
-    def _rewind(self, call: JointCall, step: SupportsIndex) -> None:
-        number = _number(step)
-
-        def delete_higher(asked: list[int]) -> None:
-            if len(set(asked)) > 1:
-                raise ValueError(f"The processes rewind to different steps: {listing(set(asked))}.")
-            with naming(f"Cannot rewind to step {number}"):
-                verify(self._path(self._existing(number).number))
-                for higher in self._run.numbers():
-                    if higher > number and self._run.condition(higher) != "other":
-                        self._run.delete(higher)
-
-        self._wait_quietly()
-        call.together(lambda: number, delete_higher)
-
     def _wait_quietly(self) -> None:
         if self._background:
             self._background.done.wait()
 
     def _steps(self) -> list[SavedStep]:
         return self._run.retrying(lambda numbers: list(self._run.undamaged(numbers, warn))) or []
-
-    def _existing(self, number: int) -> SavedStep:
-        if (step := self._run.inspect(number)) is None:
-            raise self._run.absent(number)
-        return step
 
     def _path(self, number: int) -> str:
         return str(self._run.folder(number))
@@ -344,8 +316,24 @@ class _StepSave(Save):
 
     _item = format.ITEM
 
-    def __init__(self, run: RunFolder, number: int, metrics: Any, call: JointCall, *rest: Any):
-        super().__init__(call, run.folder(number), *rest)
+    def __init__(
+        self,
+        call: JointCall,
+        run: RunFolder,
+        step: SupportsIndex,
+        tree: PyTree,
+        metrics: Any,
+        overwrite: bool,
+        planner: SavePlanner | None,
+    ) -> None:
+        number, wanted = _number(step), run.policy.get("metric")
+        metrics = None if metrics is None else _checked(metrics)
+        if metrics is not None and wanted is not None and wanted not in metrics:
+            warn(
+                f"Step {number} cannot be among the best: its metrics lack {wanted!r}, and have "
+                f"{listing(metrics) or 'nothing'}."
+            )
+        super().__init__(call, run.folder(number), tree, planner, overwrite)
         self._run, self._number, self._metrics, self._warnings = run, number, metrics, list[str]()
 
     @contextlib.contextmanager

@@ -88,8 +88,8 @@ class Preemption:
 class Timer:
     """Tells all processes at the same step that some seconds have passed on process 0's clock."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._start = seconds, math.inf
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds, self._start = seconds, math.inf
         self._agreement: Agreement | None = None
         self._due_step: int | None = None
 
@@ -98,11 +98,11 @@ class Timer:
 
     def is_due(self, step: int) -> bool:
         """Every process calls this at every step. The first call starts the timer."""
-        if step == self._due_step:
-            return True
+        if self.seconds is None or step == self._due_step:
+            return step == self._due_step
         self._start = min(self._start, now := time.monotonic())
         self._agreement = self._agreement or Agreement("should_save")
-        if jax.process_index() == 0 and now - self._start >= self._seconds:
+        if jax.process_index() == 0 and now - self._start >= self.seconds:
             self._agreement.request()
         if self._agreement.is_reached(step):
             self._due_step = step

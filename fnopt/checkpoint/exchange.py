@@ -68,7 +68,7 @@ class JointCall:
 
     id: tuple[str, int]
     done: Latch
-    owner: dict[str, str]
+    owner: dict[str, str]  # Who ends the call. `setdefault` settles a race for that atomically.
     outcome: futures.Future[None] | None = None  # It is set once a thread runs the rest.
     is_abandoned = False
     _round = 0
@@ -116,7 +116,7 @@ class JointCall:
         return self.owner.setdefault("ends it", "thread") == "thread"
 
     def leave(self, error: BaseException) -> None:
-        """Tells that the caller is gone. A thread that has taken over ends the call by itself."""
+        """Notes that the caller is gone. A thread that has taken over ends the call by itself."""
         with deferred_signals():
             self.is_abandoned = True
             if self.owner.setdefault("ends it", "caller") == "caller":
@@ -222,7 +222,7 @@ def post(key: str, message: Any) -> None:
 
 
 def release(folder: str, readers: int) -> None:
-    """Tells that this process has read the keys in `folder`. The last reader deletes them."""
+    """Notes that this process has read the keys in `folder`. The last reader deletes them."""
     with _asking():
         if client().key_value_increment(f"{folder}/readers", 1) == readers:
             client().key_value_delete(folder)

@@ -138,13 +138,15 @@ class RunFolder:
         """Whether the step's save is `"finished"` or `"unfinished"`. `"other"` is no save."""
         return format.condition(self.folder(number).current())
 
-    def absent(self, number: int) -> FileNotFoundError:
-        """The error for a step that is not there, which names the nearest ones that are."""
+    def existing(self, number: int) -> SavedStep:
+        """Opens a step. If it is not there, the error names the nearest ones that are."""
+        if step := self.inspect(number):
+            return step
         nearest = sorted(self.numbers(), key=lambda other: abs(other - number))
         saved = (n for n in nearest if self.condition(n) == "finished")
         found = ", ".join(map(str, sorted(itertools.islice(saved, 5))))
         hint = f"The nearest steps: {found}." if found else "No step is saved there."
-        return FileNotFoundError(errno.ENOENT, f"{self.location} has no step {number}. {hint}")
+        raise FileNotFoundError(errno.ENOENT, f"{self.location} has no step {number}. {hint}")
 
     def inspect(self, number: int) -> SavedStep | None:
         """Opens a step. Returns `None` if no save of it has finished, and raises on damage."""
@@ -182,8 +184,8 @@ class RunFolder:
             step = self._last_saved = step._replace(identity=self.identity(step.number))
         self._known[step.number] = step
 
-    def take_over(self) -> None:
-        """Accepts whatever other programs have saved so far."""
+    def forget_last_save(self) -> None:
+        """Makes the next save accept whatever other programs have saved so far."""
         self._numbers_at_last_save = self._last_saved = None
 
     def identity(self, number: int) -> int:

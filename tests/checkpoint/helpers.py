@@ -5,6 +5,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnopt.checkpoint import Chunk
+from tests.helpers import bits
 
 
 def sharding(shape, *spec, devices=None):
@@ -20,15 +21,11 @@ def spread(values, *spec, devices=None):
 
 
 def fingerprint(leaf):
-    if not hasattr(leaf, "dtype"):
-        return type(leaf), repr(leaf)
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return leaf.dtype, fingerprint(jax.random.key_data(leaf))
-    return leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()
+    return bits(leaf) if hasattr(leaf, "dtype") else (type(leaf), repr(leaf))
 
 
 def assert_same(actual, expected):
-    """Equal structure, dtypes and bits."""
+    """Like `assert_same_bits`, but a Python value must also keep its type."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, a), b in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True

@@ -20,11 +20,12 @@ _meetings = itertools.count()
 
 def run(folder, lines, signals, seed=0):
     """Counts the outcomes of interrupts at `lines` lines of each kind (or all), and of signals."""
-    counts, _ = processes.run(_sweep, 2, folder / "run", lines, signals, seed, timeout=3000)
+    counts, _ = processes.run(sweep, 2, folder / "run", lines, signals, seed, timeout=3000)
     return counts
 
 
-def _sweep(path, lines, signals, seed):
+def sweep(path, lines, signals, seed):
+    """What each of the two processes runs."""
     rng, outcomes, numbers = random.Random(seed), collections.Counter(), itertools.count(0, 2)
     ways = {"save": checkpoint.save, "save_async": _save_async}
 

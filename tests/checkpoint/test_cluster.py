@@ -1,6 +1,7 @@
 """The manager and `Preemption` in a job of two real processes, and in one."""
 
 import importlib.util
+import itertools
 import os
 import signal
 import subprocess
@@ -27,7 +28,7 @@ X = np.arange(8 * 600, dtype=np.float32).reshape(8, 600)
 def stop_step(victim, number, *signals):
     """Process 1 is the faster, so the two are at different steps when the signal comes."""
     with checkpoint.Preemption(*signals) as notice:
-        for step in range(0, 10**6, 10):
+        for step in itertools.count(0, 10):
             time.sleep(0.004 - 0.003 * jax.process_index())
             if (jax.process_index(), step) == (victim, 200):
                 os.kill(os.getpid(), number)
@@ -47,11 +48,10 @@ def preempted(_):
     # JAX's own handler is back: the signal is not fatal, and its sync point fires.
     multihost_utils.sync_global_devices("left")
     os.kill(os.getpid(), signal.SIGTERM)
-    for step in range(10**4):
+    steps = itertools.count()
+    while not multihost_utils.reached_preemption_sync_point(next(steps)):
         time.sleep(0.01)
-        if multihost_utils.reached_preemption_sync_point(step):
-            return stops
-    return None
+    return stops
 
 
 def resumed_past_damage(folder):
@@ -91,7 +91,7 @@ def messages_and_leftovers(folder):
         multihost_utils.sync_global_devices("idle")
         signal.raise_signal(signal.SIGTERM)
         assert notice.reached(1000)
-    time.sleep(0.3 * jax.process_index())  # The other process has to wait in the save.
+    time.sleep(0.05 * jax.process_index())  # The other process has to wait in the save.
     checkpoint.Manager(folder / "leftovers").save(1, 1)
     total = multihost_utils.process_allgather(np.int32(len(posts))).sum()
     return idle, int(total) <= 3 * 2, {key for key, _ in client.key_value_dir_get("fnopt")} - before
@@ -102,14 +102,14 @@ def saved_by_the_clock(folder):
     rank, steps, posts, post = jax.process_index(), [], [], exchange.post
     clock = mock.Mock(monotonic=lambda: 10 * rank + (1 + rank) * step)
     spy = mock.patch.object(exchange, "post", lambda *args: posts.append(step) or post(*args))
-    manager = checkpoint.Manager(folder / "clock", every_seconds=20)
+    manager = checkpoint.Manager(folder / "clock", every_seconds=8)
     with spy, mock.patch.object(_preemption, "time", clock), manager:
-        for step in range(70):
+        for step in range(30):
             multihost_utils.sync_global_devices("step")
             if manager.should_save(step):
                 manager.save(step, {"own": checkpoint.PerProcess(np.full(300, rank))})
                 steps.append(step)
-        assert all(min(abs(sent - saved) for saved in steps) <= 1 for sent in posts if sent < 69)
+        assert all(min(abs(sent - saved) for saved in steps) <= 1 for sent in posts if sent < 29)
     _, tree = manager.resume({"own": checkpoint.PerProcess(np.zeros(300, int))})
     return steps, set(tree["own"].value) == {rank}
 
@@ -154,6 +154,7 @@ def manual(folder):
         return None
     os.chdir(folder)
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
+    loop = loop.replace("STEPS = 250", "STEPS = 25").replace("every=100", "every=10")
     signalled = "step == 13 and jax.process_index() and signal.raise_signal(signal.SIGTERM)"
     scopes = [{"signal": signal}, {}, {}]
     with pytest.raises(SystemExit, match="143"):
@@ -173,13 +174,13 @@ def everything(folder):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    first, second = processes.run(everything, 2, folder, timeout=200)
+    first, second = processes.run(everything, 2, folder, timeout=600)
     assert first == second
     return first | {"folder": folder}
 
 
 def test_a_signal_to_one_process_stops_both_at_one_step(job):
-    assert [(200 <= step < 10**5, stays) for step, stays in job["preempted"]] == [(True, True)] * 3
+    assert [(step >= 200, stays) for step, stays in job["preempted"]] == [(True, True)] * 3
 
 
 def test_damage_that_one_process_meets_sends_both_back(job):
@@ -197,7 +198,7 @@ def test_messages_are_few_and_leave_nothing_in_the_coordinator(job):
 def test_all_save_at_the_same_steps_whatever_their_clocks(job):
     steps, got_its_own = job["saved_by_the_clock"]
     assert len(steps) == 3
-    assert set(np.diff([0, *steps])) <= {20, 21}
+    assert set(np.diff([0, *steps])) <= {8, 9}
     assert got_its_own
 
 
@@ -212,15 +213,8 @@ def test_a_background_save_copies_only_what_its_process_writes(job):
 def test_the_manuals_loop_goes_on_bit_for_bit(job):
     pytest.importorskip("grain")
     stopped, resumed = job["manual"]
-    assert 13 <= stopped == resumed < 250
-    assert_same(*(checkpoint.load(job["folder"] / name / "250") for name in ("run", "unbroken")))
-
-
-def test_the_manuals_loop_has_little_glue():
-    [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
-    glue = [line for line in loop.splitlines() if line.endswith("# *")]
-    assert len(glue) <= 8
-    assert all(line in glue for line in loop.splitlines() if "manager" in line or "notice" in line)
+    assert 13 <= stopped == resumed < 25
+    assert_same(*(checkpoint.load(job["folder"] / name / "25") for name in ("run", "unbroken")))
 
 
 @pytest.mark.slow

@@ -217,6 +217,13 @@ def test_containers_of_python_values_load_whole(path, saved, like, expected):
     assert_same(renamed, {"a": {"x": expected, "y": 1}})
 
 
+@pytest.mark.parametrize("like", [[0], []])
+def test_a_list_of_numpy_scalars_loads_whole(path, like):
+    order = list(np.array([3, 1, 2]))
+    checkpoint.save(path, {"order": order})
+    assert_same(checkpoint.load(path, {"order": like}), {"order": order})
+
+
 def test_a_container_that_keys_leave_out_stays_as_it_is(path):
     checkpoint.save(path, {"a": [1, 2], "b": [3, 4]})
     like = {"a": [0], "b": [0]}

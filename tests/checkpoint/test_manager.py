@@ -1,10 +1,12 @@
 import errno
+import itertools
 import json
 import math
 import random
 import shutil
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -301,15 +303,32 @@ def test_a_failure_to_prune_is_at_most_a_warning(path, monkeypatch, code):
 
 
 def test_a_watcher_gets_a_whole_step_while_the_trainer_prunes(path):
-    manager = filled(path, 0, keep=1)
-    trainer = threading.Thread(target=lambda: [manager.save(s, tree(s)) for s in range(1, 40)])
-    trainer.start()
-    seen, watcher = [], Manager(path)
-    while trainer.is_alive():
-        [step] = set(watcher.load()["w"])
-        seen += [step, resumed(watcher), watcher.latest_step(), max(watcher.steps())]
-    assert seen == sorted(seen)
-    assert len(set(seen)) > 3
+    def train():
+        for step in itertools.takewhile(lambda _: not over.is_set(), itertools.count(1)):
+            manager.save(step, tree(step))
+
+    manager, watcher, seen, over = filled(path, 0, keep=1), Manager(path), [], threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        trainer = pool.submit(train)
+        try:
+            while len(set(seen)) < 15 and not trainer.done():
+                [step] = set(watcher.load()["w"])
+                seen += [step, resumed(watcher), watcher.latest_step(), max(watcher.steps())]
+        finally:
+            over.set()
+    assert (trainer.result(), seen) == (None, sorted(seen))
+
+
+@pytest.mark.parametrize("read", [resumed, lambda manager: manager.load()["w"][0]])
+def test_a_step_that_is_pruned_as_it_is_read_gives_way_to_the_next(path, monkeypatch, read):
+    def request(self, name, box, request=FnoptSource.request):
+        monkeypatch.undo()
+        trainer.save(2, tree(2))
+        return request(self, name, box)
+
+    trainer = filled(path, 1, keep=1)
+    monkeypatch.setattr(FnoptSource, "request", request)
+    assert read(Manager(path)) == 2
 
 
 def test_one_background_save_at_a_time(path, gate):

@@ -1,8 +1,6 @@
 """Plain Orbax reads our checkpoints, and we read its."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -292,11 +290,6 @@ def test_restore_drops_a_saved_leaf_only_on_request(path):
         for options in ({"strict": False}, {"keys": "a"}):
             assert manager.restore(1, args=orbax.Restore({"a": 0}, **options)) == {"a": 1}
         assert manager.restore(1, args=orbax.Restore()) == tree
-
-
-def test_orbax_is_imported_only_on_request():
-    code = "import sys, fnopt.checkpoint; sys.exit('orbax.checkpoint' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_steps_of_orbax_stay_until_one_of_ours_has_no_nan(path):

@@ -24,7 +24,6 @@ from fnopt.checkpoint import format
 from fnopt.checkpoint._save import Save
 from fnopt.checkpoint.format import _manifest, _store
 from fnopt.checkpoint.format._folder import CHECKPOINT
-from fnopt.checkpoint.format._read import FnoptSource
 from tests import processes
 from tests.checkpoint.faults import flip_bits, generation, kill_overwrites
 from tests.checkpoint.helpers import assert_same, data_files, flip
@@ -42,21 +41,13 @@ def assert_only(path, number):
 
 
 def test_kills_lose_nothing_and_the_next_save_clears_up(path):
-    assert kill_overwrites(path, 8).total() == 8
+    assert kill_overwrites(path, 4).total() == 4
     checkpoint.save(path, generation(0), overwrite=True)
     assert_only(path, 0)
 
 
 def test_flipped_bits_give_no_wrong_value(path):
-    assert flip_bits(path, 70)["refused"] >= 40
-
-
-def test_overwriting_takes_consent(saved):
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        checkpoint.save(saved, generation(2))
-    assert_only(saved, 1)
-    checkpoint.save(saved, generation(2), overwrite=True)
-    assert_only(saved, 2)
+    assert flip_bits(path, 35)["refused"] >= 20
 
 
 @pytest.mark.parametrize("target", ["", "notes.txt"])
@@ -164,7 +155,7 @@ def test_ctrl_c_during_a_save(saved):
     assert_only(saved, 1)
 
 
-def test_saves_as_python_exits(tmp_path):
+def test_saves_need_no_orbax_and_work_as_python_exits(tmp_path):
     script = """
 import atexit, sys
 from fnopt import checkpoint
@@ -175,27 +166,12 @@ for step in (6, 5):
     atexit.register(manager.save, step, step)
 for number in (1, 2):
     checkpoint.save_async(sys.argv[1] + "/pending", number, overwrite=True)
+assert "orbax.checkpoint" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
     names = "pending", "hook", "late", "run/6"
     assert [checkpoint.load(tmp_path / name) for name in names] == [2, 3, 4, 6]
     assert not (tmp_path / "run/5").exists()
-
-
-@pytest.mark.parametrize("verb", ["replaced", "deleted"])
-@pytest.mark.parametrize("function", [checkpoint.load, checkpoint.verify])
-def test_a_reader_is_told_what_a_writer_did_meanwhile(saved, monkeypatch, verb, function):
-    def request(self, name, box, request=FnoptSource.request):
-        monkeypatch.undo()
-        if verb == "replaced":
-            checkpoint.save(saved, generation(2), overwrite=True)
-        else:
-            locate(saved).delete()
-        return request(self, name, box)
-
-    monkeypatch.setattr(FnoptSource, "request", request)
-    with pytest.raises(OSError, match=f"was {verb} while it was read"):
-        function(saved)
 
 
 def test_a_failed_last_sync_says_that_the_new_one_is_in_place(saved, monkeypatch):

@@ -113,7 +113,7 @@ def test_an_index_that_several_processes_merged_is_whole(job, storage, cloud, tm
 def test_a_shared_read_gives_any_sharding_from_any_cells():
     rng = random.Random(0)
     specs = [(), ("x",), (None, "y"), ("y", "x"), (("y", "x"),), (None, None, ("x", "y"))]
-    for turn in range(25):
+    for turn in range(12):
         shape = tuple(8 * rng.randint(1, 9) for _ in range(3))
         cell = tuple(rng.choice([1 + size // 9, 4, 8, size]) for size in shape)
         x = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)

@@ -122,6 +122,16 @@ def test_a_dead_endpoint(scheme, monkeypatch):
     assert_all_fail(f"{scheme}://bucket/run", ConnectionError, f"cannot be reached{where}:")
 
 
+def run_out_of_patience_once(monkeypatch):
+    """The next request counts as slow at once, so that a ping follows it."""
+
+    def ends_soon(future, real=_client._ends_soon):
+        monkeypatch.setattr(_client, "_ends_soon", real)
+        return False
+
+    monkeypatch.setattr(_client, "_ends_soon", ends_soon)
+
+
 def test_a_silent_server_is_given_up_and_a_slow_request_is_not(cloud, url, monkeypatch):
     def slow(request):
         if "ping" in request.target:
@@ -129,7 +139,7 @@ def test_a_silent_server_is_given_up_and_a_slow_request_is_not(cloud, url, monke
         return pinged.wait() and cloud.forward(request)
 
     save(url, 1)
-    monkeypatch.setattr(_client, "PATIENCE_SECONDS", 1)
+    run_out_of_patience_once(monkeypatch)
     pinged, over = threading.Event(), threading.Event()
     cloud.hook = slow
     assert checkpoint.load(url)["small"][0] == 1
@@ -297,7 +307,8 @@ def test_rotated_credentials_are_looked_up_again(cloud, monkeypatch, refusal):
     assert file.read(1) is None
 
 
-def test_credentials_may_expire_at_any_request_of_a_save_or_a_load(cloud, monkeypatch):
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)])
+def test_credentials_may_expire_at_any_request_of_a_save_or_a_load(cloud, monkeypatch, stride):
     def hook(request):
         nonlocal valid, requests
         if (requests := requests + 1) == point:
@@ -313,14 +324,14 @@ def test_credentials_may_expire_at_any_request_of_a_save_or_a_load(cloud, monkey
     monkeypatch.setattr(_store, "OBJECTS_AT_ONCE", 1)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-0")
     bucket, valid, cloud.hook = cloud.new_bucket("s3"), 0, hook
-    for point in itertools.count(1):
+    for point in itertools.count(stride, stride):
         state, requests = {name: np.full(999, point + ord(name)) for name in "ab"}, 0
         state["tied"] = state["a"]
         checkpoint.save(f"{bucket}/{point}", state)
         assert_same(checkpoint.load(f"{bucket}/{point}"), state)
         if requests < point:
             break
-    assert valid > 20
+    assert valid * stride > 20
 
 
 def test_throttling_is_outlasted_and_a_dead_server_is_not_waited_for(cloud, url, monkeypatch):
@@ -332,7 +343,7 @@ def test_throttling_is_outlasted_and_a_dead_server_is_not_waited_for(cloud, url,
     refusals, cloud.hook = itertools.repeat(True, 15), hook
     save(url, 1)
     assert (read(url), next(refusals, None)) == (1, None)
-    monkeypatch.setattr(_client, "PATIENCE_SECONDS", 0.5)
+    run_out_of_patience_once(monkeypatch)
     monkeypatch.setattr(
         _client, "RETRIES", {"max_retries": 9999, "max_delay": "9ms", "initial_delay": "1ms"}
     )
@@ -430,12 +441,22 @@ def test_convert_does_not_copy_damage(cloud, url, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_small_arrays_share_requests(cloud, url):
+def test_small_arrays_share_requests(cloud, url, monkeypatch):
+    def request(self, name, box, request=_read.FnoptSource.request):
+        wait = request(self, name, box)
+        return lambda: all_requested.set() or wait()
+
+    def hook(request):
+        if "process_0" in request.target:
+            all_requested.wait()
+        return cloud.forward(request)
+
     arrays = {f"w{i}": np.full(1024, i, np.float32) for i in range(300)}
     checkpoint.save(url, arrays)
     assert len(cloud.log) <= 25
     cloud.reset()
-    cloud.hook = lambda request: threading.Event().wait(0.03) or cloud.forward(request)
+    all_requested, cloud.hook = threading.Event(), hook
+    monkeypatch.setattr(_read.FnoptSource, "request", request)
     assert_same(checkpoint.load(url), arrays)
     assert len(cloud.log) <= 25
 
@@ -453,7 +474,7 @@ def test_large_arrays_span_objects_and_keys_reads_only_its_own(cloud, url, monke
     assert sum(exchange.received for exchange in cloud.log) < 1.2 * 2**18
 
 
-def save_together(urls):
+def save_together(url):
     class Failing(checkpoint.SavePlanner):
         def transform(self, name, value):
             return Unreadable() if name == "own1" else value
@@ -464,31 +485,28 @@ def save_together(urls):
         def __array__(self, dtype=None, copy=None):
             raise OSError(errno.EIO, "Unreadable")
 
-    rank, values, errors = jax.process_index(), np.arange(4096, dtype=np.float32), []
+    rank, values = jax.process_index(), np.arange(4096, dtype=np.float32)
     state = {"w": spread(values, "x"), f"own{rank}": np.full(999, rank)}
-    for url in urls:
-        checkpoint.save(f"{url}/one", state)
-        checkpoint.save_async(f"{url}/one", state, overwrite=True).result()
-        for path, planner in ((f"{url}/one", Failing()), (f"{url}/{rank}/apart", None)):
-            with pytest.raises(OSError, match="Cannot save") as error:
-                checkpoint.save(path, state, overwrite=True, planner=planner)
-            errors.append(str(error.value))
-        with checkpoint.Manager(f"{url}/steps", keep=1) as manager:
-            for step in (1, 2):
-                manager.save_async(step, state)
-        step, loaded = manager.resume(state)
-        assert (step, manager.steps()) == (2, [2])
-        for shard in loaded["w"].addressable_shards:
-            assert_same(np.asarray(shard.data), values[shard.index])
-    return errors
+    checkpoint.save(f"{url}/one", state)
+    checkpoint.save_async(f"{url}/one", state, overwrite=True).result()
+    with pytest.raises(OSError, match="Cannot save .*: Unreadable"):
+        checkpoint.save(f"{url}/one", state, overwrite=True, planner=Failing())
+    with pytest.raises(OSError, match="Cannot save .* process 1 is not visible"):
+        checkpoint.save(f"{url}/{rank}/apart", state)
+    with checkpoint.Manager(f"{url}/steps", keep=1) as manager:
+        for step in (1, 2):
+            manager.save_async(step, state)
+    step, loaded = manager.resume(state)
+    assert (step, manager.steps()) == (2, [2])
+    for shard in loaded["w"].addressable_shards:
+        assert_same(np.asarray(shard.data), values[shard.index])
 
 
-def test_several_processes(cloud):
-    urls = [f"{cloud.new_bucket(scheme)}/run" for scheme in ("s3", "gs")]
-    for errors in processes.run(save_together, 2, urls):
-        assert all(": Unreadable" in error for error in errors[::2])
-        assert all("process 1 is not visible" in error for error in errors[1::2])
-    for url in urls:
-        checkpoint.verify(f"{url}/one")
-        assert sorted(checkpoint.load(f"{url}/one")) == ["own0", "own1", "w"]
-        assert len(cloud.keys(f"{url}/one")) == FILES + 1
+@pytest.mark.parametrize(
+    "bucket", [pytest.param("s3", marks=pytest.mark.slow), "gs"], indirect=True
+)
+def test_several_processes(cloud, url):
+    processes.run(save_together, 2, url)
+    checkpoint.verify(f"{url}/one")
+    assert sorted(checkpoint.load(f"{url}/one")) == ["own0", "own1", "w"]
+    assert len(cloud.keys(f"{url}/one")) == FILES + 1

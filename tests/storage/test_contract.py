@@ -15,6 +15,11 @@ from tests.checkpoint.helpers import assert_same, sharding
 from tests.checkpoint.test_format import contents
 from tests.storage.bucket_faults import number_in, read, save, tree
 
+# Moto is slow, so the longest tests leave it to the slow suite.
+long = pytest.mark.parametrize(
+    "storage", ["disk", pytest.param("s3", marks=pytest.mark.slow), "gs"]
+)
+
 
 class Disk:
     """Files behind the methods by which the tests reach into a bucket."""
@@ -150,6 +155,7 @@ HARMS = {
 }
 
 
+@long
 def test_damage_is_found_and_can_be_saved_over(saved, raw):
     objects = raw.objects(saved)
     for start in ("d/", "ocdbt.process_0/d/", "_METADATA", "fnopt.json"):
@@ -174,7 +180,7 @@ def test_a_reader_is_told_what_a_writer_did_meanwhile(saved, monkeypatch, verb):
 
     monkeypatch.setattr(FnoptSource, "request", request)
     with pytest.raises(OSError, match=f"was {verb} while it was read"):
-        checkpoint.load(saved)
+        (checkpoint.load if verb == "replaced" else checkpoint.verify)(saved)
 
 
 def test_the_commands(saved, tmp_path, capsys):
@@ -187,6 +193,7 @@ def test_the_commands(saved, tmp_path, capsys):
     assert "--overwrite replaces it" in capsys.readouterr().err
 
 
+@long
 def test_a_run_from_its_start_to_a_rewind(root):
     options = {"keep": 1, "keep_every": 4, "keep_best": 1, "metric": "loss"}
     with checkpoint.Manager(f"{root}/run", **options) as manager:
@@ -210,6 +217,7 @@ def test_a_run_from_its_start_to_a_rewind(root):
     assert locate(f"{root}/run").children() == ["2", "3"]
 
 
+@long
 def test_a_run_with_damaged_unfinished_and_foreign_steps(root, raw):
     run = f"{root}/run"
     manager = checkpoint.Manager(run, keep=3)
