@@ -248,7 +248,7 @@ def _start_shielded(process: Any) -> None:
 def _run_shielded(run: Callable[[], None], mask: set[int], signals: list[signal.Signals]) -> None:
     """Runs in the worker. A thread takes the signals, since a handler cannot see who sent one."""
     parent: Any = multiprocessing.parent_process()
-    forked_by = os.getppid()
+    forked_by, main_thread = os.getppid(), threading.get_ident()
 
     def watch() -> None:
         while (caught := signal.sigwaitinfo(signals)).si_pid != parent.pid:
@@ -258,8 +258,13 @@ def _run_shielded(run: Callable[[], None], mask: set[int], signals: list[signal.
             os._exit(0)  # A DataLoader takes any other end of a worker for a crash.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
         signal.raise_signal(caught.si_signo)
+        # A handler that the worker has set runs on the main thread, which may need waking.
+        signal.pthread_kill(main_thread, signal.SIGURG)
 
     signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, *signals})
     if signals:
+        signal.signal(signal.SIGURG, lambda *_: None)
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)  # A fork has inherited the block's handler.
         threading.Thread(target=watch, name="fnopt-preemption", daemon=True).start()
     run()

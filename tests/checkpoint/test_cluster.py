@@ -230,12 +230,12 @@ def test_a_short_soak(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_workers_outlive_a_signal_unless_it_is_their_parents():
     code = """
-import multiprocessing, multiprocessing.connection, subprocess
+import multiprocessing, subprocess
 from fnopt import checkpoint
 
-def started(method):
+def started(method, setup=""):
     ours, theirs = multiprocessing.Pipe()
-    echo = "while True: pipe.send(pipe.recv())"
+    echo = f"import signal, sys; {setup}\\nwhile True: pipe.send(pipe.recv())"
     worker = multiprocessing.get_context(method).Process(target=exec, args=(echo, {"pipe": theirs}))
     worker.start(), theirs.close()
     return worker, ours
@@ -245,7 +245,8 @@ def ended(worker, pipe):
     print(worker.exitcode)
 
 with checkpoint.Preemption():
-    for worker, pipe in [started(method) for method in ("spawn", "forkserver", "fork")]:
+    ended(*started("fork", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"))
+    for worker, pipe in map(started, ["fork", "spawn", "forkserver"]):
         subprocess.run(f"kill -TERM {worker.pid}", shell=True)
         # Two pending signals would merge into one, so the worker has to take the first.
         while "ShdPnd:\\t0000000000000000" not in open(f"/proc/{worker.pid}/status").read():
@@ -254,7 +255,7 @@ with checkpoint.Preemption():
 ended(*started("forkserver"))
 """
     output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], timeout=300)
-    assert list(map(int, output.split())) == [-signal.SIGTERM] * 4
+    assert list(map(int, output.split())) == [7, *[-signal.SIGTERM] * 4]
 
 
 @pytest.mark.slow
