@@ -12,7 +12,8 @@ from flax import serialization
 import fnopt
 from fnopt import checkpoint, cli
 from fnopt.tree import flatten
-from tests.optim.helpers import arrays, assert_same_bits, gradients, train
+from tests.helpers import assert_same_bits
+from tests.optim.helpers import arrays, gradients, train
 
 TX = fnopt.adamw(state_dtype="int8", rounding="stochastic")
 SHAPES = {"a": (4, 3), "b": (3,)}
