@@ -12,7 +12,7 @@ from flax.training import train_state
 
 from fnopt import sharding
 from fnopt._common.names import PyTree
-from fnopt.optim.state import counter
+from fnopt.optim.state import zero_counts
 from fnopt.optim.transforms import optimizer_of, step
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _initial_step(params: PyTree, dtype: str) -> Any:
     """Returns a zero on the devices of `params`, so that the second step reuses the first trace."""
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
         return jax.ShapeDtypeStruct((), dtype, sharding=_replicated(params))
-    return counter(params, ()).astype(dtype)
+    return zero_counts(params, ()).astype(dtype)
 
 
 def _replicated(params: PyTree) -> jax.NamedSharding | None:

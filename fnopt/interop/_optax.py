@@ -12,7 +12,7 @@ from fnopt._common.optimizer_state import is_optax_adam, optax_parts
 from fnopt._common.transfers import to_device_like, to_host
 from fnopt.optim import AdamaxState, AdamState, AdamWState
 from fnopt.optim.encoding import compute_dtype, values_of
-from fnopt.optim.state import counter, on_device_of
+from fnopt.optim.state import on_device_of, zero_counts
 
 
 def from_optax(
@@ -64,7 +64,7 @@ def from_optax(
 
     step_counts = np.array([int(owner[name].count) for name in sorted(owner)] or [0], np.int32)
     count, steps = (
-        _exact_copy("count", value, counter(params, value.shape))
+        _exact_copy("count", value, zero_counts(params, value.shape))
         for value in (np.int32(positions.pop()), step_counts)
     )
     first, second = moments([adam.mu for adam in adams]), moments([adam.nu for adam in adams])

@@ -36,13 +36,13 @@ from fnopt.optim.state_dict import SavedState, StateDict
 
 
 def is_transformation(tx: object) -> bool:
-    """`optax.MultiSteps` has the two methods, but not the class."""
-    return not isinstance(tx, type) and all(
-        callable(getattr(tx, m, None)) for m in ("init", "update")
-    )
+    """Goes by the two methods, since `optax.MultiSteps` is not of optax's class."""
+    methods = (getattr(tx, name, None) for name in ("init", "update"))
+    return not isinstance(tx, type) and all(map(callable, methods))
 
 
 def takes_keywords(tx: optax.GradientTransformation) -> bool:
+    """Whether `tx.update` accepts keywords. `optax.chain` would pass none to a `MultiSteps`."""
     return isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps)
 
 
@@ -56,6 +56,7 @@ def _rules_and_leaves(state: PyTree) -> list:
 
 
 def holds_rule(state: PyTree) -> bool:
+    """Whether the optax transformation with this state wraps one of fnopt's rules."""
     return any(isinstance(node, State) for node in _rules_and_leaves(state))
 
 
@@ -280,6 +281,7 @@ class Optax(Optimizer):
                 "The state of an optax transformation does not tell its parameters' names. "
                 "Call state_dict(state, params)."
             )
+        # A leaf that belongs to no parameter, such as a count, is saved in the group.
         by_owner: dict[str | None, dict[str, Array]] = {None: {}}
         leaves = flatten(state)
         for name, (owner, slot) in _slots(state, params).items():
@@ -298,29 +300,28 @@ class Optax(Optimizer):
                 f"The state dict has {len(groups)} groups, each with a state of its own, and here "
                 f"{self.title} has one for all. Make the optimizer with the same groups."
             )
-        largest = max(groups, key=lambda group: len(group["params"]), default={})
-        by_owner: dict[str | None, Values] = {None: largest.get("state", {})}
-        by_owner.update(saved.entries.items())
-        slots_by_leaf = _slots(like, params)
+        group = max(groups, key=lambda group: len(group["params"]), default={})
+        by_owner: dict[Any, Values] = {None: group.get("state", {}), **saved.entries}
+        slots = _slots(like, params)
         if groups and not saved.before_edit:
-            listed = {None, *largest["params"]}
-            expected = (
-                f"{slot} of {n or 'the group'}" for n, slot in slots_by_leaf.values() if n in listed
-            )
-            found = (
-                f"{slot} of {n or 'the group'}" for n, slots in by_owner.items() for slot in slots
-            )
+            listed = {None, *group["params"]}
+            expected = (_spell(owner, slot) for owner, slot in slots.values() if owner in listed)
+            found = (_spell(owner, slot) for owner, entry in by_owner.items() for slot in entry)
             if difference := name_difference(expected=expected, found=found):
                 raise ValueError(f"This is not a state dict of {self.title}: {difference}.")
-        if self.numbers is not None and largest.get("factory", self.title) != self.title:
-            raise ValueError(f"The state is from {largest['factory']}, and not from {self.title}.")
-        values = {
-            name: by_owner.get(owner, {}).get(slot) for name, (owner, slot) in slots_by_leaf.items()
-        }
-        for name, (owner, slot) in slots_by_leaf.items():
-            if values[name] is None and owner is None and slot.endswith(".count"):
-                values[name] = by_owner[None].get("count")  # A schedule that an edit brought in.
+        if self.numbers is not None and group.get("factory", self.title) != self.title:
+            raise ValueError(f"The state is from {group['factory']}, and not from {self.title}.")
+        values = {}
+        for name, (owner, slot) in slots.items():
+            entry = by_owner.get(owner, {})
+            # If an edit has brought in a schedule, its count starts at the optimizer's.
+            is_count = owner is None and slot.endswith(".count")
+            values[name] = entry.get(slot, entry.get("count") if is_count else None)
         return fill_state(self.title, like, values, whole=False)
+
+
+def _spell(owner: str | None, slot: str) -> str:
+    return f"{slot} of {owner or 'the group'}"
 
 
 def _slots(state: PyTree, params: PyTree) -> dict[str, tuple[str | None, str]]:

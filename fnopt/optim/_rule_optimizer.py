@@ -39,11 +39,11 @@ from fnopt.optim.hyperparameters import (
 )
 from fnopt.optim.rules import Moments, Rule, State
 from fnopt.optim.state import (
-    counter,
     moments_by_name,
     on_device_of,
     one_moment_each,
     with_moments,
+    zero_counts,
     zeros_for,
 )
 
@@ -196,7 +196,7 @@ class RuleOptimizer(Optimizer):
             return map_named(moment, params) if used or slot == self.rule.slots[0] else None
 
         size = max(1, len(self.names_with_moments(group_of)))  # Orbax refuses an empty array.
-        counts = counter(params, ()), counter(params, (size,))
+        counts = zero_counts(params, ()), zero_counts(params, (size,))
         return self.rule.state_type(*counts, *map(tree, self.rule.slots))
 
     def check_state(self, state: PyTree, call: str) -> None:

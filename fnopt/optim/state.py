@@ -42,8 +42,8 @@ def shard_like_param(param: Array, moment: Array) -> Array:
     return backends.shard_like(moment, param) if fits else moment
 
 
-def counter(params: PyTree, shape: tuple[int, ...]) -> Array:
-    """Zero counts, replicated on the devices of `params`, so that no second step traces again."""
+def zero_counts(params: PyTree, shape: tuple[int, ...]) -> Array:
+    """Zeros, replicated on the devices of `params` as a step leaves them, so jit traces once."""
     for leaf in (leaves := jax.tree.leaves(params)):
         if _has_placement(leaf):
             sharding = leaf.sharding

@@ -388,3 +388,34 @@ def test_a_state_dict_never_casts_the_codes_inside_an_optax_member():
         assert_same_bits(old.load_state_dict(saved, params), state)
         with pytest.raises(ValueError, match=r"exp_avg_sq\.a' cannot be converted"):
             new.load_state_dict(saved, params)
+
+
+def test_hyperparams_reach_each_members_rate_and_step_param():
+    tx, options = fnopt.partition({"a": fnopt.sgd(0.5)}, rest=fnopt.sgd(0.5)), {"metrics": True}
+    options["hyperparams"] = {"lr": [None, 2.0]}
+    assert tx.step(ONES, ONES, tx.init(ONES), **options)[2].lr.tolist() == [0.5, 2]
+    param, _, metrics = tx.step_param("b", 1.0, 1.0, tx.init(ONES), **options)
+    assert (param, metrics.lr.tolist()) == (-1, [2])
+
+
+def test_a_trailing_member_sees_no_update_for_an_unlisted_parameter():
+    tx = fnopt.chain(fnopt.partition({"*": optax.sgd(1.0)}), optax.clip_by_global_norm(2.0))
+    opt = NamedOptimizer({"a": 0.0, "b": 100.0}, tx, [{"params": "a"}])
+    opt.step(ONES)
+    assert opt.params == {"a": -1, "b": 100}
+
+
+def test_chains_inside_one_another_keep_their_states_apart():
+    tx = fnopt.chain(optax.trace(0.5), fnopt.chain(optax.trace(0.25), fnopt.sgd()))
+    opt, resumed = NamedOptimizer(ONES, tx), NamedOptimizer(ONES, tx)
+    opt.step(ONES)
+    opt.step(ONES)
+    resumed.load_state_dict(opt.state_dict())
+    assert_same_bits(resumed.state, opt.state)
+
+
+def test_another_joint_norm_is_warned_of():
+    saved = TX.state_dict(TX.init(PARAMS))
+    unclipped = fnopt.partition({"*.w": MATRICES}, rest=fnopt.adamw(0.1))
+    with pytest.warns(UserWarning, match="max_grad_norm is None, but was saved as 1.0"):
+        unclipped.load_state_dict(saved, PARAMS)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import re
 import subprocess
 import sys
 
@@ -124,6 +125,19 @@ def test_accelerators_get_the_xla_form(platform):
     assert "custom_call" not in text
     with pytest.raises(ValueError, match=f"fused=True.*compiled for {platform}"):
         lowered(fnopt.adamw(fused=True)).lower(lowering_platforms=(platform,))
+
+
+def test_on_a_gpu_each_dozen_leaves_gets_scalars_of_its_own():
+    """XLA merges the leaves that share them into one kernel. `make accelerators` counts those."""
+    tx, params = fnopt.adamw(), {f"w{i}": jax.ShapeDtypeStruct((2,), "float32") for i in range(25)}
+    traced = jax.jit(tx.step).trace(params, params, jax.eval_shape(tx.init, params))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"optimization_barrier \S+ : tensor<(\d+)x2xf32>", text) == [
+        "25",
+        "12",
+        "12",
+        "1",
+    ]
 
 
 def test_sharded_arrays_are_never_gathered():

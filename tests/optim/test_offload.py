@@ -257,3 +257,11 @@ def test_an_accelerator_is_told_to_move_each_moment_both_ways(place):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count('mhlo.memory_kind = "pinned_host"') == 2 * 6
     assert text.count('_xla_buffer_placement = "device"') >= 6
+
+
+def test_the_members_of_a_partition_fetch_their_moments_in_turn():
+    rule, params = fnopt.sgd(momentum=0.9, fused=False), dict.fromkeys("ab", jnp.ones(2))
+    tx = fnopt.partition({"a": rule}, rest=rule)
+    for state, barriers in (offloaded(tx, params), 2), (tx.init(params), 0):
+        text = jax.jit(tx.step).lower(params, params, state).as_text()
+        assert text.count("optimization_barrier") == barriers
