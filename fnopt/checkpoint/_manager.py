@@ -5,7 +5,6 @@ import errno
 import functools
 import inspect
 import itertools
-import math
 import operator
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -240,8 +239,8 @@ class Manager:
         identity = self._run.identity(number)
         try:
             return load(self._path(number), like, **options)
-        except DamageError:
-            self._run.mark_damaged(number, identity)
+        except DamageError as error:
+            self._run.mark_damaged(number, identity, error.__cause__)
             raise
 
     def _resume(
@@ -250,24 +249,24 @@ class Manager:
         _check_resume_options(options)
         self._wait_quietly()
         self._run.forget_last_save()
-        ceiling, attempts = math.inf, itertools.count(1)
-        while chosen := self._choose(call, ceiling):
-            number, identity = chosen
-            try:
-                with naming(f"Cannot load {self._path(number)}"):
+        warned, attempts = set[str](), itertools.count(1)
+        while chosen := call.on_first(lambda: self._run.retrying(self._choose)):
+            number, identity, warnings = chosen
+            for text in (text for text in warnings if text not in warned):
+                warned.add(text)
+                warn(text)
+            with naming(f"Cannot load {self._path(number)}"):
+                try:
                     open_step = functools.partial(self._open_step, number, identity)
                     return number, load_together(call, open_step, like, options)
-            except LoadFailedError as failure:
-                error: Any = failure.__cause__
-            is_gone = call.on_first(functools.partial(self._run.identity, number)) != identity
-            if is_gone and next(attempts) < ATTEMPTS:
-                continue  # A trainer has pruned it meanwhile, so there is a newer step.
-            if not isinstance(error, DamageError):
-                with naming(f"Cannot load {self._path(number)}"):
+                except LoadFailedError as failure:
+                    error: Any = failure.__cause__
+                is_gone = call.on_first(functools.partial(self._run.identity, number)) != identity
+                if is_gone and next(attempts) < ATTEMPTS:
+                    continue  # A trainer has pruned it meanwhile, so there is a newer step.
+                if not isinstance(error, DamageError):
                     raise error
-            warn(f"Step {number} is damaged, and is skipped. {error}")
-            self._run.mark_damaged(number, identity)
-            ceiling = number
+            self._run.mark_damaged(number, identity, error)
         return None, like
 
     def _open_step(self, number: int, identity: int) -> format.Source:
@@ -279,26 +278,18 @@ class Manager:
             )
         return source
 
-    def _choose(self, call: JointCall, ceiling: float) -> Any:
-        """The number and identity of the step to resume from, or `None` in a new run."""
-
-        def look(numbers: list[int]) -> tuple[tuple[int, int], list[str]] | None:
-            warnings: list[str] = []
-            if not (step := self._run.latest(numbers, warnings.append, ceiling)):
-                return None
-            if (lower := self._run.abandoned_by(step)) is not None:
-                raise ValueError(
-                    f"Step {step.number} in {self._run.location} was left behind: the run went "
-                    f"back, and then saved step {lower}. To go on from there, call "
-                    f"`rewind({lower})`. To go on from step {step.number}, delete the folders of "
-                    "the steps that were saved after it."
-                )
-            return (step.number, step.identity), warnings
-
-        chosen, warnings = call.on_first(lambda: self._run.retrying(look) or (None, []))
-        for text in warnings:
-            warn(text)
-        return chosen
+    def _choose(self, numbers: list[int]) -> tuple[int, int, list[str]] | None:
+        """The number and identity of the step to resume from, and a warning for each one above."""
+        warnings: list[str] = []
+        if not (step := self._run.latest(numbers, warnings.append)):
+            return None
+        if (lower := self._run.abandoned_by(step)) is not None:
+            raise ValueError(
+                f"Step {step.number} in {self._run.location} was left behind: the run went back, "
+                f"and then saved step {lower}. To go on from there, call `rewind({lower})`. To go "
+                f"on from step {step.number}, delete the folders of the steps saved after it."
+            )
+        return step.number, step.identity, warnings
 
     def _wait_quietly(self) -> None:
         if self._background:

@@ -118,7 +118,7 @@ class RunFolder:
 
     def __init__(self, location: Location, **policy: Any) -> None:
         self.location, self.policy = location, policy
-        self._bad_data: set[tuple[int, int]] = set()
+        self._bad_data: dict[tuple[int, int], str] = {}  # Why it failed, by number and identity.
         # What each finished step was when it was last opened. `None` stands for a damaged one.
         self._known: dict[int, SavedStep | None] = {}
         # The steps that were there at this manager's last save, and the one that it committed.
@@ -193,9 +193,9 @@ class RunFolder:
         with naming(f"Cannot read {self.folder(number)}"):
             return zlib.crc32(format.identity(self.folder(number).current()) or b"")
 
-    def mark_damaged(self, number: int, identity: int) -> None:
+    def mark_damaged(self, number: int, identity: int, cause: object) -> None:
         """Treats a step as damaged from now on, since its data has failed to load."""
-        self._bad_data.add((number, identity))
+        self._bad_data[number, identity] = str(cause)
         self._known[number] = None
 
     def undamaged(self, numbers: Iterable[int], warn: Warn = lambda _: None) -> Iterator[SavedStep]:
@@ -217,14 +217,11 @@ class RunFolder:
             elif step := self._known[number]:
                 yield step
 
-    def latest(self, numbers: list[int], warn: Warn, ceiling: float = math.inf) -> SavedStep | None:
-        """The highest undamaged step. It is `None` only if the run is new.
-
-        The steps from `ceiling` up are known to be damaged, and have been warned of.
-        """
+    def latest(self, numbers: list[int], warn: Warn) -> SavedStep | None:
+        """The highest undamaged step. It is `None` only if the run is new."""
         damage: list[str] = []
-        step = next(self.undamaged((n for n in numbers if n < ceiling), damage.append), None)
-        if step is None and (damage or ceiling < math.inf):
+        step = next(self.undamaged(numbers, damage.append), None)
+        if step is None and damage:
             raise DamageError(
                 f"{self.location} has steps, and all are damaged. To start afresh, delete them or "
                 "choose another folder." + "".join(f"\n  {text}" for text in damage)
@@ -306,7 +303,7 @@ class RunFolder:
             contents = format.identity(folder.current()) or b""  # It may have just finished.
         identity = zlib.crc32(contents)
         if (number, identity) in self._bad_data:
-            raise DamageError("Its data failed to load.")
+            raise DamageError(self._bad_data[number, identity])
         try:
             with format.reading(folder) as source:
                 raise_all(getattr(source, "damaged_root", []), DamageError)

@@ -463,6 +463,16 @@ def test_no_best_step_is_not_the_latest(path):
         manager.load(step=manager.best_step())
 
 
+def test_a_restart_opens_no_old_milestone(path):
+    filled(path, *range(6), keep=1, keep_every=1)
+    spy = mock.patch.object(
+        FnoptSource, "__init__", autospec=True, side_effect=FnoptSource.__init__
+    )
+    with spy as opened:
+        (manager := Manager(path)).save(resumed(manager) + 1, tree(6))
+    assert {call.args[1].name for call in opened.call_args_list} == {"5"}
+
+
 def test_a_save_opens_no_step_that_the_manager_has_seen(path, monkeypatch):
     manager = filled(path, *range(6), keep=4, keep_every=2, keep_best=1, metric="loss")
     monkeypatch.delattr(FnoptSource, "__init__")

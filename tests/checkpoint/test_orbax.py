@@ -200,6 +200,13 @@ def test_a_step_that_has_lost_a_whole_item_is_damaged(path, item):
         (path / "1" / item).mkdir(exist_ok=True)
 
 
+def test_an_item_that_was_named_and_never_saved_is_no_damage(path):
+    handlers = {"a": ocp.JsonCheckpointHandler(), "b": ocp.JsonCheckpointHandler()}
+    with ocp.CheckpointManager(path, item_handlers=handlers) as theirs:
+        theirs.save(1, args=ocp.args.Composite(a=ocp.args.JsonSave({"x": 1})))
+    assert checkpoint.load(path / "1") == {"a": {"x": 1}}
+
+
 def test_several_items_are_a_dict_by_item(path, tree):
     items = {"model": tree, "optimizer": {"w": np.ones(2)}}
     ocp.v1.save_checkpointables(path, items)
