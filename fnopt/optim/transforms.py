@@ -85,7 +85,7 @@ def step_param(
 
 
 class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
-    """optax's pair of `init` and `update`, with `step`. `S` is the type of the state."""
+    """optax's pair of `init` and `update`, shown and pickled as a call. `S` is the state's type."""
 
     __slots__ = ()
 
@@ -95,20 +95,6 @@ class _Shell(optax.GradientTransformationExtraArgs, Generic[S]):
         def update(
             self, updates: PyTree, state: S, params: PyTree = None, **options: Any
         ) -> tuple[PyTree, S]: ...
-
-    @overload
-    def step(
-        self, grads: PyTree, params: PyTree, state: S, *, metrics: Literal[True], **options: Any
-    ) -> tuple[PyTree, S, Metrics]: ...
-    @overload
-    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple[PyTree, S]: ...
-    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple:
-        """Returns the new `params` and `state`, in one pass over memory.
-
-        Donate both to work in place, and return them in this order: JAX pairs donated
-        buffers with results by position. A gradient of `None` skips its parameter.
-        """
-        return step(optimizer_of(self), grads, params, state, options)
 
     def __repr__(self) -> str:
         def spelled(value: object) -> str:
@@ -147,6 +133,20 @@ class Transform(_Shell[S]):
     """
 
     __slots__ = ()
+
+    @overload
+    def step(
+        self, grads: PyTree, params: PyTree, state: S, *, metrics: Literal[True], **options: Any
+    ) -> tuple[PyTree, S, Metrics]: ...
+    @overload
+    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple[PyTree, S]: ...
+    def step(self, grads: PyTree, params: PyTree, state: S, **options: Any) -> tuple:
+        """Returns the new `params` and `state`, in one pass over memory.
+
+        Donate both to work in place, and return them in this order: JAX pairs donated
+        buffers with results by position. A gradient of `None` skips its parameter.
+        """
+        return step(optimizer_of(self), grads, params, state, options)
 
     def step_param(
         self, name: str, grad: Array | None, param: Array, state: S, **options: Any
@@ -188,6 +188,10 @@ class Chain(_Shell[tuple]):
     """What `fnopt.chain` returns. Its state is that of `optax.chain`."""
 
     __slots__ = ()
+
+    def step(self, grads: PyTree, params: PyTree, state: tuple, **options: Any) -> PyTree:
+        """Does what `Transform.step` does, through all the members."""
+        return step(optimizer_of(self), grads, params, state, options)
 
 
 def chain(*transforms: optax.GradientTransformation) -> Chain:

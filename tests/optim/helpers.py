@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import fnopt
-from tests.helpers import assert_close, assert_same_bits  # noqa: F401
 
 SHAPES = {"a": (37, 5), "b": (129,), "c": ()}
 

@@ -1,5 +1,6 @@
 """What holds for every rule. A new rule gets all of it by a line in `CASES`."""
 
+import doctest
 import pickle
 from functools import partial
 
@@ -49,6 +50,15 @@ def slots(state, name):
 
 def test_every_rule_has_a_case():
     assert {rule.func.__name__ for rule in CASES.values()} == RULES.keys()
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_example_in_its_docstring(name):
+    """pytest does not collect these, since the functions give `fnopt` as their module."""
+    factory = getattr(fnopt, name)
+    example = doctest.DocTestParser().get_doctest(factory.__doc__, {name: factory}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
 
 
 @every_rule

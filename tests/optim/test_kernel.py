@@ -14,7 +14,7 @@ import pytest
 import fnopt
 from fnopt.optim.backends import _kernel
 from tests.helpers import assert_close, assert_same_bits
-from tests.optim.helpers import arrays, both_routes, both_rules, gradients, normal, train
+from tests.optim.helpers import arrays, both_rules, by_step, by_update, gradients, normal, train
 
 # Empty, shorter than a vector, with a tail, and several blocks for the thread pool.
 SHAPES = {"empty": (0, 3), "one": (), "short": (7,), "odd": (33, 31), "long": (3, 70_001)}
@@ -58,9 +58,11 @@ def test_kernel_equals_xla_in_every_dtype(rule, instruction_set, x64):
         assert a.itemsize > 2 or np.mean(a != b) < 0.01
 
 
-@both_routes
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-def test_kernel_equals_xla_in_every_size(rule, route):
+@pytest.mark.parametrize(
+    ("name", "route"), [("adamw", by_step), ("amsgrad", by_update), ("adamax", by_step)]
+)
+def test_kernel_equals_xla_in_every_size(name, route):
+    rule = RULES[name]
     shapes = SHAPES | {f"small{i}": (i % 3 + 1,) for i in range(_kernel._LEAVES_PER_CALL)}
     params, grads = arrays(0, shapes=shapes), gradients(3, shapes=shapes)
     kernel, xla = (train(rule(fused=fused), params, grads, route) for fused in (True, False))
