@@ -286,7 +286,7 @@ def _groups_from_moments(optimizer: "RuleOptimizer", state: State) -> dict[str, 
             return _UnknownParameter()
         # A moment has its parameter's shape. It has its dtype only if that is 64 bits or wider.
         dtype = moment.dtype if moment.dtype.itemsize > 4 else dtype
-        return jax.ShapeDtypeStruct(moment.shape, dtype, sharding=moment.sharding)
+        return jax.ShapeDtypeStruct(moment.shape, dtype)
 
     moments = one_moment_each(state)
     group_of: dict[str, int] = {}

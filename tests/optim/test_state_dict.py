@@ -129,7 +129,7 @@ def test_a_predicate_that_the_moments_answer_needs_no_params():
     vectors = Group(lambda _, x: x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.floating), lr=0.5)
     params = {"base": jnp.ones(2, "bfloat16"), "b": jnp.ones(2), "w": jnp.ones((2, 2))}
     tx = fnopt.adamw(groups=[base, vectors])
-    groups = tx.state_dict(tx.init(params))["param_groups"]
+    groups = tx.state_dict(jax.device_get(tx.init(params)))["param_groups"]
     assert [group["params"] for group in groups] == [["b"], ["w"]]
 
 
