@@ -6,9 +6,9 @@ from fnopt.checkpoint._manager import Manager
 from fnopt.checkpoint._preemption import Preemption
 from fnopt.checkpoint._save import save, save_async
 from fnopt.checkpoint.entries import ArrayMetadata, validate
+from fnopt.checkpoint.leaves import PerProcess
 from fnopt.checkpoint.load_plan import LoadPlanner
 from fnopt.checkpoint.save_plan import SavePlanner
-from fnopt.checkpoint.stateful import PerProcess
 
 __all__ = [
     "ArrayMetadata",

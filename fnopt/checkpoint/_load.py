@@ -10,26 +10,28 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from fnopt._common.errors import naming, warn
 from fnopt._common.names import Pattern, PyTree, listing
 from fnopt._common.tiling import Chunk, Grid, Shape, slices, whole
-from fnopt._common.transfers import from_chunks, to_host
+from fnopt._common.transfers import OFFLOADED, from_chunks, to_host
 from fnopt._storage import PathLike, locate
-from fnopt.checkpoint import leaves
 from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
 from fnopt.checkpoint.exchange import JointCall
 from fnopt.checkpoint.format import STALE, FnoptSource, Read, Source, check, read, reading
-from fnopt.checkpoint.leaves import Buffers, Target, wanted_chunks
-from fnopt.checkpoint.load_plan import Fill, LoadPlan, LoadPlanner
+from fnopt.checkpoint.leaves import by_chunk, grid_of, holders_of, wanted_chunks
+from fnopt.checkpoint.load_plan import Fill, LoadPlan, LoadPlanner, Target
 
 T = TypeVar("T")
+Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
 
+_BATCH_BYTES = 2**22
 # The share of the bytes that may be read twice. It spares the smallest arrays a collective each.
 _ALLOWANCE = 0.05
 # The share of one axis that may be read twice, where cells straddle the edges of shards.
@@ -124,7 +126,7 @@ def _read_leaves(source: Source, plan: LoadPlan, fills: Mapping[str, Fill]) -> d
         return {chunk: values[slices(chunk, whole(target.shape))] for chunk in chunks}
 
     to_build = ((name, fill) for name, fill in fills.items() if fill.target.form != "value")
-    arrays, loaded = leaves.build((fill.target, buffers(name, fill)) for name, fill in to_build), {}
+    arrays, loaded = _build((fill.target, buffers(name, fill)) for name, fill in to_build), {}
     for name, ((_, entry), target, _) in fills.items():
         leaf = entry.value if target.form == "value" else next(arrays)  # type: ignore[union-attr]
         loaded[name] = leaf if is_empty_entry(entry) else plan.planner.transform(name, leaf)
@@ -142,6 +144,60 @@ def _remap(
         if position is not None:
             vector[..., wanted] = saved[..., position]
     return vector
+
+
+def _build(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[Any]:
+    """Makes each leaf from the values of its wanted chunks, and takes those buffers over."""
+    for batch in _batches(parts):
+        # Uncommitted like their templates, so that `jit` can still move them to the others.
+        loose = [b[whole(t.shape)] for t, b in batch if t.form == "jax" and t.sharding is None]
+        placed = iter(jax.device_put(loose, may_alias=True))
+        for target, buffers in batch:
+            if target.form != "jax":
+                yield _on_host(target, buffers[whole(target.shape)])
+            elif target.sharding is None:
+                yield _with_final_type(target, next(placed))
+            else:
+                yield _with_final_type(target, _placed(target, buffers))
+
+
+def _placed(target: Target, buffers: Buffers) -> jax.Array:
+    sharding = target.sharding
+    if sharding.num_devices == len(buffers) == 1 and sharding.memory_kind != OFFLOADED:
+        # For a small array, this is several times faster than `device_put`.
+        [values] = buffers.values()
+        return jax.make_array_from_callback(target.shape, sharding, lambda _: values)
+    return from_chunks(target.shape, target.dtype, sharding, buffers.__getitem__)
+
+
+def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Target, Buffers]]]:
+    """Groups small leaves, for which a call into JAX costs more than reading them."""
+    batch, size = [], 0
+    for target, buffers in parts:
+        batch.append((target, buffers))
+        size += sum(buffer.nbytes for buffer in buffers.values())
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _with_final_type(target: Target, array: Any) -> jax.Array:
+    """Gives a loaded array its key type, its weak type and its layout."""
+    if target.prng:
+        return jax.random.wrap_key_data(array, impl=target.prng)
+    if target.weak_type:
+        options = {"new_dtype": target.dtype, "weak_type": True, "sharding": None}
+        array = jax.lax.convert_element_type_p.bind(array, **options)
+    if isinstance(target.layout, Layout) and target.layout != array.format.layout:
+        array = jax.device_put(array, Format(target.layout, array.sharding))
+    return array
+
+
+def _on_host(target: Target, values: np.ndarray) -> Any:
+    if target.form == "numpy":
+        return values
+    return values.item() if target.form == "python" else values[()]
 
 
 class LoadFailedError(Exception):
@@ -203,10 +259,10 @@ def _worth_sharing(source: Source, plan: LoadPlan) -> dict[str, Fill]:
     for name, ((saved, entry), target, positions) in plan.fills.items():
         if target.sharding is None or target.sharding.is_fully_addressable or positions:
             continue
-        holders = leaves.holders_of(target.sharding, target.shape)
+        holders = holders_of(target.sharding, target.shape)
         is_named = isinstance(target.sharding, jax.NamedSharding) and not target.prng
         if isinstance(entry, ArrayMetadata) and is_named and holders.processes == count:
-            shard = leaves.grid_of(target.sharding, target.shape).tile
+            shard = grid_of(target.sharding, target.shape).tile
             touched = math.prod(map(_length_read, entry.shape, shard, source.cells[saved]))
             total += entry.nbytes
             if target.shape and _has_integer_twin(target.dtype):
@@ -255,7 +311,7 @@ def _read_shared(source: Source, fills: dict[str, Fill]) -> Iterator[tuple[str, 
             # without which the compiled programs differ, and a CPU's collective hangs.
             x64 = jax.config.read("jax_enable_x64")
             array = thread.submit(layout.exchange, buffers, x64).result()
-            yield name, leaves.with_final_type(fill.target, array)
+            yield name, _with_final_type(fill.target, array)
     if failure:
         raise failure
 
@@ -270,7 +326,7 @@ class _SharedRead:
     """
 
     def __init__(self, target: Target, cell: Shape, turn: int) -> None:
-        self._target, grid = target, leaves.grid_of(target.sharding, target.shape)
+        self._target, grid = target, grid_of(target.sharding, target.shape)
         group = tuple(map(_group_size, grid.shape, grid.tile, cell))
         region = tuple(n * shard for n, shard in zip(group, grid.tile, strict=True))
         axes = zip(grid.shape, region, group, cell, strict=True)
@@ -282,7 +338,7 @@ class _SharedRead:
         mesh_shape = self._sharding.mesh.devices.shape
         self._shape = (self._sharding.mesh.size * self._per_device, *self._block)
         self.places: dict[Chunk, int] = {}  # Each block that this process reads, and its row.
-        for rows in leaves.wanted_chunks(self._sharding, self._shape):
+        for rows in wanted_chunks(self._sharding, self._shape):
             *place, replica = np.unravel_index(rows.offsets[0] // self._per_device, mesh_shape)
             first = int(np.ravel_multi_index(place[1::2], group)) * self._per_device
             for i in range(first, len(blocks))[: self._per_device]:
@@ -327,7 +383,7 @@ def _over_all_devices(wanted: jax.NamedSharding, sizes: Shape) -> jax.NamedShard
     For each axis of the array, the mesh has one across the groups and one within a group. Its last
     axis is that of the replicas.
     """
-    devices = leaves.by_chunk(wanted, wanted.mesh.devices).reshape(*sizes, -1)
+    devices = by_chunk(wanted, wanted.mesh.devices).reshape(*sizes, -1)
     names = tuple(f"axis{i}" for i in range(devices.ndim))
     return jax.NamedSharding(jax.sharding.Mesh(devices, names), jax.P(names))
 

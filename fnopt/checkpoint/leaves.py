@@ -1,26 +1,32 @@
-"""The kinds of leaf that can be stored, and how a load builds a leaf of the wanted kind."""
+"""The kinds of leaf that can be stored, and which processes hold each shard of an array.
 
+A leaf is a Python value, an array, or an object that gives and takes its state.
+"""
+
+import collections
+import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Format, Layout
 
-from fnopt._common.paths import is_empty
-from fnopt._common.tiling import Chunk, Grid, Shape, from_slices, whole
-from fnopt._common.transfers import OFFLOADED, from_chunks, sharding_of
-from fnopt.checkpoint.entries import ArrayMetadata, Entry, is_numeric, summary
+from fnopt._common.names import PyTree, index, name_of, walk
+from fnopt._common.paths import is_empty, is_storable_key
+from fnopt._common.tiling import Chunk, Grid, Shape, from_slices
+from fnopt._common.transfers import to_host
+from fnopt.checkpoint.entries import is_numeric
 
-Buffers: TypeAlias = Mapping[Chunk, np.ndarray]
+T = TypeVar("T")
 
-_BATCH_BYTES = 2**22
-_KINDS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
+_PROTOCOLS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 
 
 def is_value(leaf: Any) -> bool:
@@ -82,6 +88,152 @@ def why_unstorable(leaf: Any) -> str | None:
     return f"is a {type(leaf).__name__}{dtype}, which cannot be stored. {remedy}"
 
 
+def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:
+    found = []
+    scalar = jax.ShapeDtypeStruct((), keys.dtype)
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), scalar)
+    return found[0]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PerProcess(Generic[T]):
+    """Marks a part of a tree of which each process has its own, such as a key or a data iterator.
+
+    It is saved as a dict by process number, and each process loads its own value back.
+
+    Example:
+        >>> from fnopt.checkpoint import SavePlanner
+        >>> list(SavePlanner().metadata({"seed": PerProcess(7)}))
+        ['seed.0']
+    """
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerProcess({self.value!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], None]:
+        return [(jax.tree_util.DictKey(jax.process_index()), self.value)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Self:
+        return cls(*children)
+
+
+def per_process_prefixes(tree: PyTree) -> tuple[str, ...]:
+    """How the names within each `PerProcess` start, up to the process number."""
+
+    def is_marked(node: Any) -> bool:
+        return isinstance(node, PerProcess)
+
+    if not any(map(is_marked, jax.tree.leaves(tree, is_marked))):
+        return ()  # It spares most trees the slower walk below.
+    return tuple(
+        name and f"{name}." for name, (_, x) in index(tree, is_marked).items() if is_marked(x)
+    )
+
+
+class TorchArray(np.ndarray):
+    """The values of a tensor in an object's state, which has to get a tensor back."""
+
+
+def is_stateful(leaf: Any) -> bool:
+    """Whether a leaf has PyTorch's or Grain's pair of methods for its state."""
+    return any(hasattr(leaf, get) and hasattr(leaf, put) for get, put in _PROTOCOLS)
+
+
+def _methods(stateful: Any) -> tuple[Any, Any]:
+    get, put = next(pair for pair in _PROTOCOLS if all(hasattr(stateful, name) for name in pair))
+    return getattr(stateful, get), getattr(stateful, put)
+
+
+def with_states(tree: PyTree) -> PyTree:
+    """Replaces each stateful leaf by its state."""
+    return jax.tree.map(lambda x: as_tree(_methods(x)[0]()) if is_stateful(x) else x, tree)
+
+
+def as_tree(state: Any) -> PyTree:
+    """Turns a state's tensors into arrays, and its mappings into dicts that JAX does not sort."""
+    if isinstance(state, Mapping):
+        return collections.OrderedDict(
+            (_checked_key(key.item() if isinstance(key, np.generic) else key), as_tree(value))
+            for key, value in state.items()
+        )
+    if type(state) in (list, tuple):
+        return type(state)(map(as_tree, state))
+    for path, _ in walk(state, is_leaf=is_empty):  # A named tuple, say, may hold dicts too.
+        for level in path:
+            _checked_key(level.key if isinstance(level, jax.tree_util.DictKey) else None)
+    is_tensor = "torch" in sys.modules and isinstance(state, sys.modules["torch"].Tensor)
+    return to_host(state).view(TorchArray) if is_tensor else state
+
+
+def _checked_key(key: Any) -> Any:
+    """Refuses a key that the object would get back as text, and so no longer find."""
+    if not is_storable_key(key):
+        raise ValueError(
+            f"An object's state has the key {key!r}, and a {type(key).__name__} cannot be stored "
+            "as a key. Use strings or numbers as keys, or a list of pairs in place of the dict."
+        )
+    return key
+
+
+class Restorable:
+    """A stateful leaf of a template, with a copy of the state that it had before the load."""
+
+    def __init__(self, stateful: Any) -> None:
+        self.stateful, (get, self._set) = stateful, _methods(stateful)
+        state = get()
+        leaves = index(as_tree(state))
+        self.arrays = {name: x for name, (_, x) in leaves.items() if isinstance(x, jax.Array)}
+        # JAX's arrays never change, so they need no copy.
+        self._before = copy.deepcopy(state, {id(x): x for x in self.arrays.values()})
+
+    @contextlib.contextmanager
+    def setting(self, loaded: PyTree) -> Iterator[None]:
+        """Gives the object the loaded state, and its old one back if that or the block fails."""
+        try:
+            self._set(_native(loaded, self._before))
+            yield
+        except BaseException:
+            self._set(self._before)
+            raise
+
+
+def _native(loaded: PyTree, before: Any) -> Any:
+    """The inverse of `as_tree`. A container gets the class that it had `before`, if that fits."""
+    if type(loaded) not in (collections.OrderedDict, list, tuple):
+        return _native_leaf(loaded)
+    children = loaded if isinstance(loaded, dict) else dict(enumerate(loaded))
+    if before is not None and not isinstance(before, dict) and type(before) not in (list, tuple):
+        # A named tuple or another registered class was saved by the names of its fields.
+        fields, structure = jax.tree.flatten_with_path(before, lambda node: node is not before)
+        by_name = {str(key): child for key, child in children.items()}
+        if {name_of(path) for path, _ in fields} == by_name.keys():
+            rebuilt = [_native(by_name[name_of(path)], old) for path, old in fields]
+            return jax.tree.unflatten(structure, rebuilt)
+    known = dict(enumerate(before)) if isinstance(before, list | tuple) else before
+    known = known if isinstance(known, Mapping) else {}
+    items = {key: _native(child, known.get(key)) for key, child in children.items()}
+    if not isinstance(loaded, dict):
+        return type(loaded)(items.values())
+    if type(before) is collections.defaultdict:
+        return collections.defaultdict(before.default_factory, items)
+    is_special = type(before) in (collections.Counter, collections.OrderedDict)
+    return type(before)(items) if is_special else items
+
+
+def _native_leaf(loaded: Any) -> Any:
+    if not isinstance(loaded, TorchArray):
+        return loaded
+    import torch
+
+    if loaded.dtype.name == "bfloat16":  # `from_numpy` does not know it.
+        return torch.from_numpy(np.asarray(loaded).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.asarray(loaded))
+
+
 class Holders(NamedTuple):
     """The processes that hold each chunk of an array."""
 
@@ -113,7 +265,7 @@ def _holders(sharding: Any, counts: Shape) -> Holders:
         table = by_chunk(sharding, _processes_of(sharding.mesh)).reshape(math.prod(counts), -1)
     else:
         places = sharding.devices_indices_map(counts).items()
-        pairs = sorted((from_slices(index, counts), d.process_index) for d, index in places)
+        pairs = sorted((from_slices(where, counts), d.process_index) for d, where in places)
         table = np.reshape([process for _, process in pairs], (math.prod(counts), -1))
     digest = hashlib.blake2b(repr(counts).encode() + table.tobytes(), digest_size=8).hexdigest()
     ranks, copies = set(table.ravel().tolist()), len(set(table[0].tolist()))
@@ -135,82 +287,6 @@ def _processes_of(mesh: jax.sharding.Mesh) -> np.ndarray:
     return np.reshape([device.process_index for device in mesh.devices.flat], mesh.devices.shape)
 
 
-def _abstract_impl(keys: jax.ShapeDtypeStruct) -> Any:
-    found = []
-    scalar = jax.ShapeDtypeStruct((), keys.dtype)
-    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), scalar)
-    return found[0]
-
-
-class Target(NamedTuple):
-    """An array to be built. For PRNG keys, the shape and dtype are those of their data."""
-
-    form: Literal["jax", "numpy", "numpy scalar", "python", "value"]
-    shape: Shape
-    dtype: np.dtype
-    sharding: Any = None
-    prng: str | None = None
-    weak_type: bool = False
-    layout: Any = None  # Only where the template asks for one.
-
-
-AS_SAVED = Target("value", (), np.dtype(object))  # A Python value, which is taken as it is.
-
-
-def natural_target(entry: Entry, positions: Sequence[Any] | None) -> Target:
-    """The target of a load without a template."""
-    if not isinstance(entry, ArrayMetadata):
-        return AS_SAVED
-    shape = entry.shape if positions is None else (*entry.shape[:-1], len(positions))
-    return Target("jax" if entry.prng else "numpy", shape, entry.dtype, prng=entry.prng)
-
-
-def target_of(leaf: Any, entry: Entry) -> Target:
-    """The target that a template's leaf stands for."""
-    if not is_array(leaf):
-        if not isinstance(entry, ArrayMetadata):
-            return AS_SAVED
-        if type(leaf) not in _KINDS:
-            raise ValueError(f"saved as {summary(entry)}, wanted as a {type(leaf).__name__}.")
-        # A Python number has no width, such as the 0 that a fresh TrainState has as its step.
-        same_kind = jnp.issubdtype(entry.dtype, _KINDS[type(leaf)])
-        return Target("python", (), entry.dtype if same_kind else np.dtype(type(leaf)))
-    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-        form: Any = "numpy scalar" if isinstance(leaf, np.generic) else "numpy"
-        return Target(form, tuple(leaf.shape), leaf.dtype.newbyteorder("="))
-    sharding, prng = sharding_of(leaf), None
-    layout = None if sharding is None else _layout_of(leaf)
-    if is_key(leaf):
-        leaf, prng = key_data(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
-        raise ValueError(f"JAX would round {leaf.dtype}. Enable `jax_enable_x64`, or use NumPy.")
-    # As it was saved, and not as the template is: a resumed run must promote as before.
-    weak_type = isinstance(entry, ArrayMetadata) and entry.weak_type and entry.dtype == leaf.dtype
-    return Target("jax", leaf.shape, leaf.dtype, sharding, prng, weak_type, layout)
-
-
-def mismatch(entry: Entry, target: Target, *, cast: bool) -> str | None:
-    """Says why an entry cannot fill a target, if it cannot."""
-    if target.form == "value":
-        return None
-    if isinstance(entry, ArrayMetadata):
-        fits = (entry.shape, entry.prng) == (target.shape, target.prng)
-        same_dtype, is_complex = entry.dtype == target.dtype, entry.dtype.kind == "c"
-    else:
-        kind = type(entry.value)
-        fits = kind in _KINDS and target.shape == () and _in_range(entry.value, target.dtype)
-        same_dtype, is_complex = (
-            fits and jnp.issubdtype(target.dtype, _KINDS[kind]),
-            kind is complex,
-        )
-    fits = fits and (target.dtype.kind == "c" or not is_complex)
-    if fits and (same_dtype or cast):
-        return None
-    wanted = summary(ArrayMetadata(target.shape, target.dtype, (), prng=target.prng))
-    remedy = " `cast=True` converts it." if fits else ""
-    return f"saved as {summary(entry)}, wanted as {wanted}.{remedy}"
-
-
 @functools.lru_cache(maxsize=1024)
 def wanted_chunks(sharding: Any, shape: Shape) -> tuple[Chunk, ...]:
     """The distinct shards that this process holds. There are none if it is outside the mesh."""
@@ -218,69 +294,3 @@ def wanted_chunks(sharding: Any, shape: Shape) -> tuple[Chunk, ...]:
         return tuple(grid_of(sharding, shape))
     is_here = (holders_of(sharding, shape).table == jax.process_index()).any(axis=1)
     return tuple(grid_of(sharding, shape)[i] for i in np.flatnonzero(is_here))
-
-
-def build(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[Any]:
-    """Makes each leaf from the values of its wanted chunks, and takes those buffers over."""
-    for batch in _batches(parts):
-        # Uncommitted like their templates, so that `jit` can still move them to the others.
-        loose = [b[whole(t.shape)] for t, b in batch if t.form == "jax" and t.sharding is None]
-        placed = iter(jax.device_put(loose, may_alias=True))
-        for target, buffers in batch:
-            if target.form != "jax":
-                yield _on_host(target, buffers[whole(target.shape)])
-            elif target.sharding is None:
-                yield with_final_type(target, next(placed))
-            else:
-                yield with_final_type(target, _placed(target, buffers))
-
-
-def _placed(target: Target, buffers: Buffers) -> jax.Array:
-    sharding = target.sharding
-    if sharding.num_devices == len(buffers) == 1 and sharding.memory_kind != OFFLOADED:
-        # For a small array, this is several times faster than `device_put`.
-        [values] = buffers.values()
-        return jax.make_array_from_callback(target.shape, sharding, lambda _: values)
-    return from_chunks(target.shape, target.dtype, sharding, buffers.__getitem__)
-
-
-def _batches(parts: Iterable[tuple[Target, Buffers]]) -> Iterator[list[tuple[Target, Buffers]]]:
-    """Groups small leaves, for which a call into JAX costs more than reading them."""
-    batch, size = [], 0
-    for target, buffers in parts:
-        batch.append((target, buffers))
-        size += sum(buffer.nbytes for buffer in buffers.values())
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _layout_of(leaf: Any) -> Any:
-    is_deleted = isinstance(leaf, jax.Array) and leaf.is_deleted()
-    return None if is_deleted or is_key(leaf) else leaf.format.layout
-
-
-def with_final_type(target: Target, array: Any) -> jax.Array:
-    """Gives a loaded array its key type, its weak type and its layout."""
-    if target.prng:
-        return jax.random.wrap_key_data(array, impl=target.prng)
-    if target.weak_type:
-        options = {"new_dtype": target.dtype, "weak_type": True, "sharding": None}
-        array = jax.lax.convert_element_type_p.bind(array, **options)
-    if isinstance(target.layout, Layout) and target.layout != array.format.layout:
-        array = jax.device_put(array, Format(target.layout, array.sharding))
-    return array
-
-
-def _on_host(target: Target, values: np.ndarray) -> Any:
-    if target.form == "numpy":
-        return values
-    return values.item() if target.form == "python" else values[()]
-
-
-def _in_range(number: Any, dtype: np.dtype) -> bool:
-    if jnp.issubdtype(dtype, jnp.inexact):
-        largest = float(jnp.finfo(dtype).max)
-        return not any(largest < abs(part) < math.inf for part in (number.real, number.imag))
-    return dtype.kind == "b" or jnp.iinfo(dtype).min <= number.real <= jnp.iinfo(dtype).max

@@ -3,10 +3,12 @@
 import bisect
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common import optimizer_state
@@ -14,11 +16,23 @@ from fnopt._common.errors import raise_all
 from fnopt._common.names import Pattern, PyTree, index, listing, select
 from fnopt._common.optimizer_state import vector_names
 from fnopt._common.paths import LeafPath, is_empty, name_of, nest
-from fnopt.checkpoint import stateful
+from fnopt._common.tiling import Shape
+from fnopt._common.transfers import sharding_of
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, is_empty_entry, summary
-from fnopt.checkpoint.leaves import AS_SAVED, Target, is_value, mismatch, natural_target, target_of
+from fnopt.checkpoint.leaves import (
+    Restorable,
+    TorchArray,
+    as_tree,
+    is_array,
+    is_key,
+    is_stateful,
+    is_value,
+    key_data,
+    per_process_prefixes,
+)
 
 _MOMENT_FIELDS = {fields[0] for fields in optimizer_state.MOMENT_FIELDS}
+_KINDS = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
 
 
 class LoadPlanner:
@@ -34,6 +48,21 @@ class LoadPlanner:
     def transform(self, name: str, value: Any) -> Any:  # noqa: ARG002
         """Returns what to put in the tree in place of a value that was loaded."""
         return value
+
+
+class Target(NamedTuple):
+    """An array to be built. For PRNG keys, the shape and dtype are those of their data."""
+
+    form: Literal["jax", "numpy", "numpy scalar", "python", "value"]
+    shape: Shape
+    dtype: np.dtype
+    sharding: Any = None
+    prng: str | None = None
+    weak_type: bool = False
+    layout: Any = None  # Only where the template asks for one.
+
+
+_AS_SAVED = Target("value", (), np.dtype(object))  # A Python value, which is taken as it is.
 
 
 class SavedEntry(NamedTuple):
@@ -90,14 +119,14 @@ class LoadPlan:
             self._fill_all()
             raise_all(self._problems)
             return
-        self._restorables: dict[int, stateful.Restorable] = {}  # By position among the leaves.
+        self._restorables: dict[int, Restorable] = {}  # By position among the leaves.
         like = self._with_saved_states(self._with_saved_containers(like))
         self.leaves, self._structure = _nodes(like, _is_none), jax.tree.structure(like, _is_none)
         if keys is None:
             self._chosen.update(self.leaves)
         has_counts = any(name.endswith("steps") for name in self.leaves)  # The search is slow.
         self._fill_template(vector_names(like) if has_counts else {}, allow_partial, cast)
-        self._check_process_count(stateful.per_process_prefixes(like))
+        self._check_process_count(per_process_prefixes(like))
         problems = self._problems + self._unplaced_leaf_errors()
         if strict and self.unread:
             problems += [f"Unexpected key in checkpoint: {name}." for name in self.unread]
@@ -119,8 +148,8 @@ class LoadPlan:
             paths = ((self._saved[name].entry.path, leaf) for name, leaf in loaded.items())
             return loaded if self._is_renamed else nest(paths)
         for name in loaded if self._restorables else ():
-            if isinstance(self.leaves[name], stateful.TorchArray):
-                loaded[name] = np.asarray(loaded[name]).view(stateful.TorchArray)
+            if isinstance(self.leaves[name], TorchArray):
+                loaded[name] = np.asarray(loaded[name]).view(TorchArray)
         tree = jax.tree.unflatten(self._structure, (self.leaves | loaded).values())
         with contextlib.ExitStack() as undo:
             if self._restorables:
@@ -135,19 +164,19 @@ class LoadPlan:
     def _with_saved_states(self, like: PyTree) -> PyTree:
         """Replaces each stateful leaf by a template of its saved state, whatever that holds."""
         leaves, self._outer = jax.tree.flatten(like, _is_none)
-        if not any(map(stateful.is_stateful, leaves)):
+        if not any(map(is_stateful, leaves)):
             return like
         names = sorted(self._saved)
         order = {item.entry.path: i for i, item in enumerate(self._saved.values())}
         for position, (name, leaf) in enumerate(_nodes(like, _is_none).items()):
-            if stateful.is_stateful(leaf) and (members := self._members(name, names)):
-                restorable = self._restorables[position] = stateful.Restorable(leaf)
+            if is_stateful(leaf) and (members := self._members(name, names)):
+                restorable = self._restorables[position] = Restorable(leaf)
                 members.sort(key=lambda member: order[member[1].path])  # A dict keeps its order.
                 state = nest(
                     (path, _template(entry, restorable.arrays.get(name_of(path))))
                     for path, entry in members
                 )
-                leaves[position] = stateful.as_tree(state)
+                leaves[position] = as_tree(state)
         return jax.tree.unflatten(self._outer, leaves)
 
     def _members(self, prefix: str, names: list[str]) -> list[tuple[LeafPath, Entry]]:
@@ -227,7 +256,7 @@ class LoadPlan:
                 positions = None
                 if elements := getattr(item.entry, "elements", None):
                     positions = _positions(elements, sorted(self._taken(elements)), set(elements))
-                self.fills[name] = Fill(item, natural_target(item.entry, positions), positions)
+                self.fills[name] = Fill(item, _natural_target(item.entry, positions), positions)
         self._problems += unpaired_code_errors(dict(fill.saved for fill in self.fills.values()))
 
     def _fill_template(
@@ -243,7 +272,7 @@ class LoadPlan:
             if leaf is None:
                 # It may stand for a value that is yet to come, but never for an array.
                 if item and not isinstance(item.entry, ArrayMetadata):
-                    self.fills[name] = Fill(item, AS_SAVED)
+                    self.fills[name] = Fill(item, _AS_SAVED)
             elif item is None or (is_empty_entry(item.entry) and not is_value(leaf)):
                 if not allow_partial:
                     lone = "`like` is a single leaf, but a tree was saved."
@@ -266,14 +295,14 @@ class LoadPlan:
     def _fill(
         self, item: SavedEntry, leaf: Any, elements: Sequence[str] | None, cast: bool
     ) -> Fill:
-        target, entry, positions = target_of(leaf, item.entry), item.entry, None
+        target, entry, positions = _target_of(leaf, item.entry), item.entry, None
         if isinstance(entry, ArrayMetadata) and entry.elements is not None:
             if elements is not None:
                 positions = _positions(entry.elements, elements, self._taken(elements))
                 entry = dataclasses.replace(entry, shape=(*entry.shape[:-1], target.shape[-1]))
             elif entry.elements:
                 positions = _positions(entry.elements, sorted(entry.elements), set(entry.elements))
-        if problem := mismatch(entry, target, cast=cast):
+        if problem := _mismatch(entry, target, cast=cast):
             raise ValueError(problem)
         return Fill(item, target, positions)
 
@@ -293,6 +322,72 @@ class LoadPlan:
             "a mesh, so one device would get all of it. Give it a sharding. "
             "`sharding.init_optimizer(tx, params)` shards an optimizer's state like its parameters."
         ]
+
+
+def _natural_target(entry: Entry, positions: Sequence[Any] | None) -> Target:
+    """The target of a load without a template."""
+    if not isinstance(entry, ArrayMetadata):
+        return _AS_SAVED
+    shape = entry.shape if positions is None else (*entry.shape[:-1], len(positions))
+    return Target("jax" if entry.prng else "numpy", shape, entry.dtype, prng=entry.prng)
+
+
+def _target_of(leaf: Any, entry: Entry) -> Target:
+    """The target that a template's leaf stands for."""
+    if not is_array(leaf):
+        if not isinstance(entry, ArrayMetadata):
+            return _AS_SAVED
+        if type(leaf) not in _KINDS:
+            raise ValueError(f"saved as {summary(entry)}, wanted as a {type(leaf).__name__}.")
+        # A Python number has no width, such as the 0 that a fresh TrainState has as its step.
+        same_kind = jnp.issubdtype(entry.dtype, _KINDS[type(leaf)])
+        return Target("python", (), entry.dtype if same_kind else np.dtype(type(leaf)))
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        form: Any = "numpy scalar" if isinstance(leaf, np.generic) else "numpy"
+        return Target(form, tuple(leaf.shape), leaf.dtype.newbyteorder("="))
+    sharding, prng = sharding_of(leaf), None
+    layout = None if sharding is None else _layout_of(leaf)
+    if is_key(leaf):
+        leaf, prng = key_data(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+        raise ValueError(f"JAX would round {leaf.dtype}. Enable `jax_enable_x64`, or use NumPy.")
+    # As it was saved, and not as the template is: a resumed run must promote as before.
+    weak_type = isinstance(entry, ArrayMetadata) and entry.weak_type and entry.dtype == leaf.dtype
+    return Target("jax", leaf.shape, leaf.dtype, sharding, prng, weak_type, layout)
+
+
+def _mismatch(entry: Entry, target: Target, *, cast: bool) -> str | None:
+    """Says why an entry cannot fill a target, if it cannot."""
+    if target.form == "value":
+        return None
+    if isinstance(entry, ArrayMetadata):
+        fits = (entry.shape, entry.prng) == (target.shape, target.prng)
+        same_dtype, is_complex = entry.dtype == target.dtype, entry.dtype.kind == "c"
+    else:
+        kind = type(entry.value)
+        fits = kind in _KINDS and target.shape == () and _in_range(entry.value, target.dtype)
+        same_dtype, is_complex = (
+            fits and jnp.issubdtype(target.dtype, _KINDS[kind]),
+            kind is complex,
+        )
+    fits = fits and (target.dtype.kind == "c" or not is_complex)
+    if fits and (same_dtype or cast):
+        return None
+    wanted = summary(ArrayMetadata(target.shape, target.dtype, (), prng=target.prng))
+    remedy = " `cast=True` converts it." if fits else ""
+    return f"saved as {summary(entry)}, wanted as {wanted}.{remedy}"
+
+
+def _layout_of(leaf: Any) -> Any:
+    is_deleted = isinstance(leaf, jax.Array) and leaf.is_deleted()
+    return None if is_deleted or is_key(leaf) else leaf.format.layout
+
+
+def _in_range(number: Any, dtype: np.dtype) -> bool:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        largest = float(jnp.finfo(dtype).max)
+        return not any(largest < abs(part) < math.inf for part in (number.real, number.imag))
+    return dtype.kind == "b" or jnp.iinfo(dtype).min <= number.real <= jnp.iinfo(dtype).max
 
 
 def _is_none(node: Any) -> bool:
@@ -360,7 +455,7 @@ def _template(entry: Entry, current: jax.Array | None) -> Any:
         return jax.random.wrap_key_data(blank, impl=entry.prng) if current is None else current
     if current is not None and (current.shape, current.dtype) == (entry.shape, entry.dtype):
         return current
-    return blank.view(stateful.TorchArray) if entry.from_torch else blank[()]
+    return blank.view(TorchArray) if entry.from_torch else blank[()]
 
 
 def _below(prefix: str, names: list[str]) -> list[str]:

@@ -22,7 +22,7 @@ from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, listing
 from fnopt._common.tiling import Chunk
 from fnopt._common.transfers import sharding_of, to_host
-from fnopt.checkpoint import leaves, stateful
+from fnopt.checkpoint import leaves
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
@@ -85,9 +85,9 @@ class SavePlan:
         self._lowest_rank = planner.dedup_save_to_lowest_rank
         self._savers: dict[str, list[int]] = {}  # Only for arrays that not all processes save.
         flat = paths.flatten(tree)
-        if any(stateful.is_stateful(leaf) for _, leaf in flat.values()):
-            flat = paths.flatten(tree := stateful.with_states(tree))
-        self._per_process = stateful.per_process_prefixes(tree)
+        if any(leaves.is_stateful(leaf) for _, leaf in flat.values()):
+            flat = paths.flatten(tree := leaves.with_states(tree))
+        self._per_process = leaves.per_process_prefixes(tree)
         vectors, problems = optimizer_state.vector_names(tree), []
         coded = optimizer_state.coded_names({name: leaf for name, (_, leaf) in flat.items()})
         seen: dict[int, tuple[str, Any]] = {}  # Holds each leaf, so that its id is not reused.
@@ -116,7 +116,7 @@ class SavePlan:
                     same_as=None if first == name else first,
                     weak_type=bool(getattr(data, "weak_type", False)),
                     encoding=optimizer_state.CODE_NAME if name in coded else None,
-                    from_torch=isinstance(original, stateful.TorchArray),
+                    from_torch=isinstance(original, leaves.TorchArray),
                 )
         kept = coded & self.arrays.keys()
         raise_all(problems or optimizer_state.unpaired_moment_errors(kept, self.arrays))

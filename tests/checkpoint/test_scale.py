@@ -13,8 +13,9 @@ from fnopt import checkpoint
 from fnopt._common.paths import Level
 from fnopt._common.tiling import Grid, slices, tiles, whole
 from fnopt._storage import locate
-from fnopt.checkpoint import _load, format, leaves
+from fnopt.checkpoint import _load, format
 from fnopt.checkpoint.format import _index, _store
+from fnopt.checkpoint.load_plan import Target
 from tests import processes
 from tests.checkpoint.helpers import data_files, flip, sharding
 from tests.helpers import assert_same_bits
@@ -117,7 +118,7 @@ def test_a_shared_read_gives_any_sharding_from_any_cells():
         shape = tuple(8 * rng.randint(1, 9) for _ in range(3))
         cell = tuple(rng.choice([1 + size // 9, 4, 8, size]) for size in shape)
         x = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-        target = leaves.Target("jax", shape, x.dtype, sharding((2, 4), *rng.choice(specs)))
+        target = Target("jax", shape, x.dtype, sharding((2, 4), *rng.choice(specs)))
         layout = _load._SharedRead(target, cell, turn)
         cells = [box for block in layout.places for box in tiles(block, cell, shape)]
         assert sum(math.prod(box.sizes) for box in cells) <= 1.07 * x.size
@@ -128,9 +129,7 @@ def test_a_shared_read_gives_any_sharding_from_any_cells():
 @pytest.mark.parametrize("spec", [(None, None, ("y", "x")), (None, "y"), ("x", None, "y")])
 def test_a_shared_read_never_holds_the_whole_array_on_a_device(spec):
     shape, wanted = (34, 4096, 4096), sharding((2, 4), *spec)
-    layout = _load._SharedRead(
-        leaves.Target("jax", shape, np.dtype("f4"), wanted), (1, 64, 4096), 0
-    )
+    layout = _load._SharedRead(Target("jax", shape, np.dtype("f4"), wanted), (1, 64, 4096), 0)
     stacks = jax.ShapeDtypeStruct(layout._shape, "u4", sharding=layout._sharding)
     shard = wanted.shard_shape(shape)
     memory = (
