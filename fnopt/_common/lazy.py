@@ -3,14 +3,13 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fnopt._common.tiling import Chunk, Shape, intersect, slices, whole
+from fnopt._common.tiling import Chunk, Shape, intersect, slices, tile_shape, tiles, whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +64,18 @@ def checks_of(arrays: Iterable[Any]) -> tuple[Callable[[], None], ...]:
     return tuple(dict.fromkeys(check for x in arrays for check in getattr(x, "checks", ())))
 
 
-def verify(arrays: Iterable[Any], loaded: Iterable[Any] = ()) -> None:
-    """Checks each record behind `arrays` that has not been read whole, in bounded memory.
-
-    If the arrays that were `loaded` from them span several processes, all of those make this call,
-    and each takes a share of the records. Otherwise every process would read everything.
-    """
-    checks, shardings = checks_of(arrays), {x.sharding for x in loaded}
-    if not all(sharding.is_fully_addressable for sharding in shardings):
-        holders = {device.process_index for x in shardings for device in x.device_set}
-        processes = sorted(holders | {jax.process_index()})
-        checks = checks[processes.index(jax.process_index()) :: len(processes)]
-    for check in checks:
+def verify(arrays: Iterable[Any]) -> None:
+    """Checks each record behind `arrays` that has not been read whole, in bounded memory."""
+    for check in checks_of(arrays):
         check()
+
+
+def blocks(shape: Shape, elements: int = 2**20) -> Iterator[Chunk]:
+    """Cuts an array into chunks of about that many elements."""
+    return tiles(whole(shape), tile_shape(shape, elements, (0,) * len(shape)), shape)
+
+
+def equal(a: LazyArray, b: LazyArray) -> bool:
+    """Whether two arrays have the same shape and values. It reads a block at a time."""
+    same = (np.array_equal(a.read(x), b.read(x), equal_nan=True) for x in blocks(a.shape))
+    return a == b or (a.shape == b.shape and all(same))

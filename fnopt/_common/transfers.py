@@ -1,7 +1,7 @@
 """Moves arrays between the host and the devices."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.typing import DTypeLike
 
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, checks_of, verify
 from fnopt._common.names import PyTree
 from fnopt._common.tiling import Chunk, Shape, from_slices, slices, whole
 
@@ -141,6 +141,34 @@ def summed_over_processes(local: np.ndarray) -> np.ndarray:
     with ThreadPoolExecutor(1) as thread:
         total = thread.submit(add, rows).result()
     return to_host(total.block_until_ready())
+
+
+def verify_loaded(sources: Collection[Any], loaded: Iterable[Array]) -> None:
+    """Verifies the checksums behind the lazy `sources` from which `loaded` was read.
+
+    If the loaded arrays span the whole job, each process checks a share of the records, since
+    all of them would otherwise read everything. Damage then raises on every process.
+    """
+    shardings, me = {x.sharding for x in loaded}, jax.process_index()
+    holders = {device.process_index for sharding in shardings for device in sharding.device_set}
+    if not (checks := checks_of(sources)):
+        return
+    if len(holders) == 1 or len(holders) < jax.process_count():
+        verify(sources)
+        return
+    failed = np.zeros(len(holders), np.int32)
+    try:
+        failed[me] = 1
+        for check in checks[me :: len(holders)]:
+            check()
+        failed[me] = 0
+    finally:
+        failed = summed_over_processes(failed)
+    if failed.any():
+        raise ValueError(
+            f"Process {failed.argmax()} could not verify its share of the checkpoint's checksums. "
+            "Its error names the file."
+        )
 
 
 def _sum_of_rows(rows: Array) -> Array:

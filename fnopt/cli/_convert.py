@@ -23,7 +23,15 @@ from fnopt.checkpoint.format import Source, copy, is_checkpoint
 from fnopt.checkpoint.load_plan import choose, unpaired_code_errors
 from fnopt.cli._output import byte_progress, count
 from fnopt.cli._sources import SUFFIXES, is_foreign, open_path, sortable, tree_of
-from fnopt.interop.formats import Placeholder, map_leaves, open_tree, plain, select, write
+from fnopt.interop.formats import (
+    Placeholder,
+    map_leaves,
+    named_leaves,
+    open_tree,
+    plain,
+    select,
+    write,
+)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,14 +84,14 @@ def _copy(args: argparse.Namespace, source: Source, destination: Location) -> in
 def _convert(args: argparse.Namespace, tree: Any, format: Any) -> int:
     with naming(f"Cannot read {args.source}"):
         tree = _selected(tree, args.keys) if args.keys else tree
-        unknown = {leaf.name for leaf in _leaves(tree, Placeholder)}
+        unknown = {x.name for _, x in named_leaves(tree) if isinstance(x, Placeholder)}
         tree = plain(tree)
     if unknown:
         print(
             f"fnopt: objects of {listing(unknown)} become dicts of their fields.", file=sys.stderr
         )
 
-    arrays = _leaves(tree, LazyArray)
+    arrays = {x for _, x in named_leaves(tree) if isinstance(x, LazyArray)}
     total = sum(array.nbytes for array in arrays)
     with byte_progress("Converting", total) as advance:
         # Views that are equal become one object, which the writers store once.
@@ -98,31 +106,16 @@ def _convert(args: argparse.Namespace, tree: Any, format: Any) -> int:
 
 def _selected(tree: Any, keys: list[str]) -> Any:
     part = select(tree, keys)
-    taken = _by_name(part).keys()
-    raise_all(
-        optimizer_state.unpaired_moment_errors(
-            optimizer_state.coded_names(_by_name(tree)) & taken, taken
-        )
-    )
+    taken = dict(named_leaves(part)).keys()
+    coded = optimizer_state.coded_names(dict(named_leaves(tree))) & taken
+    raise_all(optimizer_state.unpaired_moment_errors(coded, taken))
     return part
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    map_leaves(leaves.setdefault, tree)
-    return leaves
 
 
 def _report(args: argparse.Namespace, format: str, arrays: int, total: int) -> int:
     sizes = f"{count(arrays, 'array')}, {filesize.decimal(total)}"
     print(printable(f"Wrote {args.destination} as {format} ({sizes})."))
     return 0
-
-
-def _leaves(tree: Any, kind: Any) -> set[Any]:
-    found: set[Any] = set()
-    map_leaves(lambda _, leaf: found.add(leaf) if isinstance(leaf, kind) else None, tree)
-    return found
 
 
 def _counted(array: LazyArray, advance: Callable[[int], None]) -> LazyArray:

@@ -70,9 +70,10 @@ def test_each_process_reads_only_its_own_layers(results):
     assert first.isdisjoint(second)
 
 
-def test_the_processes_share_the_checksums(results):
-    [error] = [result["damage"] for result in results[1] if "damage" in result]
-    assert "fails its checksum" in error
+def test_the_processes_share_the_checksums_and_all_raise(results):
+    found, told = sorted(result["damage"] for result in results[1])
+    assert "fails its checksum" in found
+    assert "could not verify its share" in told
 
 
 def test_the_job_writes_together(results):

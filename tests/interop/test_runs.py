@@ -197,6 +197,29 @@ def test_ties_that_were_saved_as_copies_are_found_under_any_name(tmp_path, is_sg
     assert kept == {*others, "copy4", *["copy3"] * (not is_sgd)}
 
 
+@pytest.mark.parametrize("format", ["torch", "dcp"])
+def test_a_frozen_copy_whose_first_rows_differ_is_no_tie(path, format):
+    static = tensors({"embed.static": (2000, 64)})["embed.static"]
+    tuned = {"embed.tuned": np.concatenate([static[:100] + 1, static[100:]])}
+    saved = optimizer(tuned, [tuned], param_names=list(tuned))
+    interop.write(path, {"model": tuned | {"embed.static": static}, "optimizer": saved}, format)
+    assert interop.read_run(path).weights.keys() == {"embed.tuned", "embed.static"}
+
+
+def test_the_model_decides_whether_equal_matrices_are_tied(path):
+    torch = pytest.importorskip("torch")
+    first = {"0.weight": WEIGHTS["h.0.weight"]}
+    weights = first | {"1.weight": first["0.weight"].copy()}
+    saved = optimizer(first, [first], param_names=list(first))
+    interop.write(path, {"model": weights, "optimizer": saved})
+    with pytest.raises(ValueError, match="'1.weight' equals '0.weight'.*Pass model="):
+        interop.read_run(path)
+    layer, other = (torch.nn.Linear(8, 4, bias=False) for _ in range(2))
+    for second, expected in ((layer, first), (other, weights)):
+        run = interop.read_run(path, model=torch.nn.Sequential(layer, second))
+        assert run.weights.keys() == expected.keys()
+
+
 def test_a_module_that_dcp_saved_twice_is_tied_only_if_the_model_says_so(tmp_path):
     torch = pytest.importorskip("torch")
     first = {"0.weight": WEIGHTS["h.0.weight"], "0.bias": WEIGHTS["h.0.bias"]}
@@ -512,7 +535,7 @@ def test_older_versions(path, tmp_path):
 @pytest.mark.parametrize(
     ("name", "keys"), [("adam", ("maximize", "foreach")), ("adamw", ("foreach", "maximize"))]
 )
-def test_older_pytorch_shows_its_algorithm_in_the_order_of_keys(path, tmp_path, name, keys):
+def test_older_pytorch_is_taken_for_adamw_only_in_its_order_of_keys(path, tmp_path, name, keys):
     saved = optimizer()
     for group, decay in zip(saved["param_groups"], (0.1, 0.0), strict=True):
         params, _ = group.pop("params"), group.pop("decoupled_weight_decay")
@@ -520,8 +543,12 @@ def test_older_pytorch_shows_its_algorithm_in_the_order_of_keys(path, tmp_path, 
         group |= dict.fromkeys(("amsgrad", *keys, "capturable"), False)
         group |= {"weight_decay": decay, "params": params}
     for place in (trainer_run(tmp_path / "run", saved), lightning_run(path, saved)):
-        _, tx, _ = interop.read_run(place, names=GROUPS).resume(lr=0.5, **NO_CLIPPING)
-        assert repr(tx).startswith(f"{name}(")
+        run = interop.read_run(place, names=GROUPS)
+        if name == "adamw":
+            assert repr(run.resume(lr=0.5, **NO_CLIPPING)[1]).startswith("adamw(")
+        else:
+            with pytest.raises(ValueError, match="decoupled_weight_decay="):
+                run.resume(lr=0.5, **NO_CLIPPING)
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

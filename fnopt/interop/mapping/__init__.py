@@ -15,10 +15,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fnopt._common.errors import naming
-from fnopt._common.lazy import LazyArray, verify
+from fnopt._common.lazy import LazyArray, blocks, equal
 from fnopt._common.names import PyTree, flatten, listing, map_named, matches, name_difference
 from fnopt._common.tiling import Chunk, Shape, slices, tile_shape, tiles, whole
-from fnopt._common.transfers import to_device_like, to_host
+from fnopt._common.transfers import to_device_like, to_host, verify_loaded
 from fnopt.interop.formats._dcp import flatten_optimizer, is_flattened, nest_optimizer
 from fnopt.interop.mapping import _hints, _links, _optimizer, _rules
 from fnopt.interop.mapping._links import Link, Offset, Scale, Split
@@ -140,7 +140,7 @@ class ParamMap:
         for name in map(bare, self._names):
             parts = self._links[name]
             tensor = _links.as_lazy(repr(name), tensors[name], parts[0].torch_shape)
-            if not _equal(sources.setdefault(first_name.setdefault(parts, name), tensor), tensor):
+            if not equal(sources.setdefault(first_name.setdefault(parts, name), tensor), tensor):
                 raise ValueError(f"{name!r} differs from the weight that tied= ties it to.")
         self._check_no_lost_tie(sources)
         by_param = _links.by_param({name: self._links[name] for name in sources})
@@ -151,7 +151,7 @@ class ParamMap:
                     raise ValueError(f"Its shape is {old.shape}, but the map was made for {shape}.")
                 cast = {x: _cast_exactly(sources[key], old.dtype) for x, key in links.items()}
                 params[name] = to_device_like(_links.build_param(cast), old)
-        verify(sources.values(), map(params.__getitem__, by_param))
+        verify_loaded(sources.values(), map(params.__getitem__, by_param))
         return map_named(lambda name, _: params[name], like)
 
     def params_to_torch(
@@ -264,13 +264,13 @@ class ParamMap:
         for name, tensor in tensors.items():
             if len(tensor.shape) < 2 or not tensor.nbytes:
                 continue
-            sample = tensor.read(next(_blocks(tensor.shape, 256)))
+            sample = tensor.read(next(blocks(tensor.shape, 256)))
             twin = first_with.setdefault((tensor.shape, sample.tobytes()), name)
             is_one_param = self._links[twin][0].param == self._links[name][0].param
             is_constant = (sample == sample.flat[0]).all()  # As in matrices that start at zero.
             if is_one_param or is_constant or {name, twin} <= {*self._untied}:
                 continue
-            if _equal(tensors[twin], tensor):
+            if equal(tensors[twin], tensor):
                 raise ValueError(
                     f"{twin!r} and {name!r} are equal, as tied weights are, but would train apart "
                     f"in JAX. Give the JAX model one parameter, and pass tied={{{name!r}: "
@@ -349,7 +349,7 @@ def _cast_exactly(value: LazyArray, dtype: DTypeLike) -> LazyArray:
 
     def cast(chunk: Chunk, out: np.ndarray) -> None:
         saved = value.read(chunk)
-        for block in _blocks(chunk.sizes):
+        for block in blocks(chunk.sizes):
             index = slices(block, whole(chunk.sizes))
             with np.errstate(all="ignore"):
                 out[index] = saved[index]
@@ -357,11 +357,3 @@ def _cast_exactly(value: LazyArray, dtype: DTypeLike) -> LazyArray:
                     raise ValueError(refusal)
 
     return value if value.dtype == dtype else LazyArray(value.shape, dtype, cast)
-
-
-def _blocks(shape: Shape, elements: int = 2**20) -> Iterator[Chunk]:
-    return tiles(whole(shape), tile_shape(shape, elements, (0,) * len(shape)), shape)
-
-
-def _equal(a: LazyArray, b: LazyArray) -> bool:
-    return a == b or all(np.array_equal(a.read(x), b.read(x), True) for x in _blocks(a.shape))

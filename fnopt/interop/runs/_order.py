@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt._common.lazy import LazyArray
+from fnopt._common.lazy import LazyArray, equal
 from fnopt._common.names import listing
 from fnopt._common.tiling import Chunk, Shape, tile_shape
 from fnopt.interop.formats import is_array
@@ -33,7 +33,8 @@ _REMEDY = (
     "or names=, in the order in which the optimizer got the parameters."
 )
 _BATCH_NORM_BUFFERS = "running_mean", "running_var"
-_SAMPLED_ELEMENTS = 2**14  # How much of two tensors is compared to find a tie.
+_EMBEDDINGS = re.compile(r"embed|wte|shared|head|output|decoder")
+_SAMPLED_ELEMENTS = 2**14  # How much of each tensor is read to find the candidates for a tie.
 _MOST_ASSIGNMENTS_TRIED = 10**6
 # How much of the data the test of an order reads.
 _CHANNELS, _LORA_CHANNELS, _MOST_PAIRS = 64, 8, 128
@@ -319,40 +320,57 @@ def _copied_ties(
 ) -> dict[str, str]:
     """Finds the ties that were saved as two copies, of which the optimizer has one.
 
-    Values that training has moved equal another tensor's only if the two are tied, or if a whole
-    module has just been copied, as a target network is. `ids` tells those apart: it has the
-    identity of each parameter of the model, if there is a model.
+    `ids` has the identity of each parameter of the model, and decides if there is a model.
     """
-    moments, ties = _first_moments(optimizers), {}
-    groups = [group for optimizer in optimizers for group in optimizer.groups]
-    listed = set(_flat(group["params"] for group in groups))
-    plain_sgd = _flat(group["params"] for group in groups if group.get("momentum") == 0)
+    listed = set(_flat(group["params"] for x in optimizers for group in x.groups))
     arrays = {n: x for n, x in run.weights.items() if isinstance(x, LazyArray) and x.nbytes}
     # PEFT keeps the original of each module that it trains a copy of.
-    others = {n: x for n, x in arrays.items() if n not in listed and ".original_module." not in n}
-    shapes, trained = {x.shape for x in others.values()}, {}
+    others = [n for n in arrays if not (n in listed or n in known or ".original_module." in n)]
+    id_of = {name: ids.get(_plain_name(name, run)) for name in arrays}
+    trained = {id_of[name]: name for name in arrays if name in listed and id_of[name]}
+    twins = _moved_twins(arrays, [name for name in others if not id_of[name]], optimizers)
+    ties = {}
+    for copy in others:
+        name = trained.get(id_of[copy]) or twins.get(copy)
+        if not name or not equal(arrays[name], arrays[copy]):
+            continue
+        if id_of[copy] or _is_tie(run, copy, name, listed):
+            ties[copy] = name
+    return ties
+
+
+def _moved_twins(
+    arrays: Mapping[str, LazyArray], others: list[str], optimizers: list[SavedOptimizer]
+) -> dict[str, str]:
+    """Maps each of `others` to a tensor that training has moved, and that ends as it does."""
+    moments, shapes = _first_moments(optimizers), {arrays[name].shape for name in others}
+    groups = [group for optimizer in optimizers for group in optimizer.groups]
+    plain_sgd = _flat(group["params"] for group in groups if group.get("momentum") == 0)
+    moved = {}
     for name in [*moments, *plain_sgd]:
         if name in arrays and arrays[name].shape in shapes:
             values = _last_values(arrays[name])
             has_moved = name not in moments or _last_values(moments[name]).any()
             if has_moved and (values != values.flat[0]).any():
-                trained[arrays[name].shape, values.tobytes()] = name
-    shapes = {shape for shape, _ in trained}
-    for copy, x in others.items():
-        name = x.shape in shapes and trained.get((x.shape, _last_values(x).tobytes()))
-        if not name or copy in known:
-            continue
-        if not _in_copied_network(copy, name, run.weights, listed):
-            ties[copy] = name
-        elif ids:
-            if ids.get(_plain_name(copy, run), 0) == ids.get(_plain_name(name, run)):
-                ties[copy] = name
-        elif not run.marks_ties:
-            raise ValueError(
-                f"{copy!r} equals {name!r}, and the files do not show whether their modules are "
-                "one or one is a copy. Pass model=, the torch module (the meta device will do)."
-            )
-    return ties
+                moved[arrays[name].shape, values.tobytes()] = name
+    shapes = {shape for shape, _ in moved}
+    alike = {copy: arrays[copy] for copy in others if arrays[copy].shape in shapes}
+    found = {copy: moved.get((x.shape, _last_values(x).tobytes())) for copy, x in alike.items()}
+    return {copy: name for copy, name in found.items() if name}
+
+
+def _is_tie(run: SavedRun, copy: str, name: str, trained: set[str]) -> bool:
+    """Whether an untrained tensor equals a trained one by a tie, or as a target network does."""
+    if _in_copied_network(copy, name, run.weights, trained):
+        if run.marks_ties:
+            return False
+    # A file that can mark ties still has two copies of an embedding that FSDP has gathered.
+    elif not run.marks_ties or run.adapter or _EMBEDDINGS.search(f"{copy} {name}"):
+        return True
+    raise ValueError(
+        f"{copy!r} equals {name!r}, and the files do not show whether they are tied or one is "
+        "a copy. Pass model=, the torch module (the meta device will do)."
+    )
 
 
 def _last_values(array: LazyArray) -> np.ndarray:

@@ -24,9 +24,10 @@ StateDict: TypeAlias = dict[str, Any]
 
 DECOUPLED = "decoupled_weight_decay"
 # From PyTorch 1.12 until it saved that key, only the order of a group's keys tells AdamW from Adam.
+# The second order is Adam's, but also that of an AdamW which a still older version had saved.
 _DECOUPLED_BY_KEYS = {
     "amsgrad foreach maximize capturable": True,
-    "amsgrad maximize foreach capturable": False,
+    "amsgrad maximize foreach capturable": None,
 }
 
 

@@ -9,9 +9,9 @@ import jax
 
 import fnopt
 from fnopt._common.errors import decoding, naming, raise_all, warn
-from fnopt._common.lazy import verify
 from fnopt._common.names import PyTree, flatten, listing
 from fnopt._common.tables import printable
+from fnopt._common.transfers import verify_loaded
 from fnopt._storage import PathLike, on_disk
 from fnopt.interop.formats import is_array, located, on_first_process
 from fnopt.interop.mapping import ParamMap, bare
@@ -148,7 +148,7 @@ class Run:
         settings = {key: value for key, value in settings.items() if key not in _RUN_OVERRIDES}
         converted = converted if len(converted) > 1 else converted[0]
         tx, state = fnopt.from_state_dict(converted, params, **settings)
-        verify(moments, (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)))
+        verify_loaded(moments, (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)))
         self._mapping = mapping
         return params, tx, state
 
