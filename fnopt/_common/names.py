@@ -1,5 +1,6 @@
 """Gives a pytree's leaves dotted names, and selects leaves by a glob or a predicate."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -161,3 +162,8 @@ def select(pattern: Pattern, leaves: Mapping[str, Any]) -> list[str]:
         return [pattern] if pattern in leaves else []  # A long list of names stays linear.
     check_pattern(pattern)
     return [name for name, leaf in leaves.items() if matches(pattern, name, leaf)]
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key by which "layers.10" follows "layers.9"."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]

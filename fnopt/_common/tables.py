@@ -32,6 +32,19 @@ class Table(NamedTuple):
         return f"<table>{caption}<thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
+class Tabular:
+    """An object that prints as tables: in text at a terminal, and in HTML in a notebook."""
+
+    def _tables(self) -> list[Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.text().rstrip() for table in self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self._tables())
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that a name cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

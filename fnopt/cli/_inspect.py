@@ -10,6 +10,7 @@ from rich import filesize
 from rich.cells import cell_len
 
 from fnopt._common.errors import DamageError
+from fnopt._common.names import natural_order
 from fnopt._common.tables import printable
 from fnopt.checkpoint.entries import ArrayMetadata, Entry, arrays_of, summary
 from fnopt.checkpoint.run import RunFolder, SavedStep
@@ -85,8 +86,7 @@ def _rows(branch: _Branch, label: str, indent: str) -> Iterator[tuple[str, str, 
             return
         children.setdefault(keys[0], []).append((keys[1:], entry))
     yield label, "", _size(branch)
-    # Lengths first, so that layer_10 follows layer_9.
-    order = sorted(children, key=lambda k: (str(k).rstrip("0123456789"), len(str(k)), str(k)))
+    order = sorted(children, key=lambda key: natural_order(str(key)))
     for key in order:
         fork, line = ("└─ ", "   ") if key is order[-1] else ("├─ ", "│  ")
         yield from _rows(children[key], f"{indent}{fork}{key}", indent + line)

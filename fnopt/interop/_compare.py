@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from fnopt._common.tables import Table
+from fnopt._common.tables import Table, Tabular
 from fnopt._common.tiling import Shape
 from fnopt._common.transfers import to_host
 
@@ -28,8 +28,8 @@ _TOLERANCE, _TOLERANCE_16_BIT = 1e-4, 4e-2
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Tabular):
     """What `compare` returns. Print it for a table.
 
     Attributes:
@@ -42,11 +42,8 @@ class Comparison:
     error: float
     _table: Table
 
-    def __repr__(self) -> str:
-        return self._table.text().rstrip()
-
-    def _repr_html_(self) -> str:
-        return self._table.html()
+    def _tables(self) -> list[Table]:
+        return [self._table]
 
 
 def compare(

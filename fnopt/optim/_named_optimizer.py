@@ -14,7 +14,7 @@ from jax import Array
 from fnopt._common.errors import warn
 from fnopt._common.interrupts import deferred_signals
 from fnopt._common.names import PyTree, flatten, listing, map_named
-from fnopt._common.tables import Table
+from fnopt._common.tables import Table, Tabular
 from fnopt.optim import _param_groups
 from fnopt.optim._inputs import StepOptions, as_arrays
 from fnopt.optim._optax import Optax
@@ -41,7 +41,7 @@ class _Held(NamedTuple):
     uneditable: list[tuple[int, str, float]]
 
 
-class NamedOptimizer:
+class NamedOptimizer(Tabular):
     """Holds parameters and their optimizer state, and steps them in place.
 
     It works on its own copy of `params`. An array read from `params` or `state`
@@ -176,12 +176,6 @@ class NamedOptimizer:
         if strict:
             check_nothing_dropped(held.optimizer, saved, leaves)
         self._adopt(held, [*self.param_groups, *split_off], groups)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(table.text() for table in self._tables())
-
-    def _repr_html_(self) -> str:
-        return "".join(table.html() for table in self._tables())
 
     def __getstate__(self) -> Values:
         base, saved = self._held.base, self._snapshot()

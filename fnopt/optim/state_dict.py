@@ -1,7 +1,6 @@
 """State dicts in PyTorch's shape: reading one by name, and converting a rule's state to and fro."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
@@ -13,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from fnopt._common.names import PyTree, flatten, listing, name_difference
+from fnopt._common.names import PyTree, flatten, listing, name_difference, natural_order
 from fnopt._common.optimizer_state import CODE_DTYPES
 from fnopt._common.transfers import sharding_of, to_device, to_device_like, to_host
 from fnopt.optim.encoding import values_of
@@ -214,13 +213,10 @@ def names_by_key(saved: Values, names: Names) -> dict[Any, str]:
 def _check_order(groups: list[list[str]]) -> None:
     """Refuses names that were sorted as text, as those of a safetensors file or a JAX dict are."""
 
-    def numeric(name: str) -> list[str | int]:
-        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
-
     for names in groups:
         if all(isinstance(name, str) for name in names) and names == sorted(names):
             for first, second in itertools.pairwise(names):
-                if numeric(first) > numeric(second):
+                if natural_order(first) > natural_order(second):
                     raise ValueError(
                         f"names= is in alphabetical order, with {first!r} before {second!r}. "
                         "PyTorch numbers the parameters in the order in which its optimizer got "

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from rich.filesize import decimal
 
 from fnopt._common.names import Key, PyTree, listing, matches, name_difference
-from fnopt._common.tables import Table
+from fnopt._common.tables import Table, Tabular
 from fnopt.sharding import _model, _placement
 from fnopt.sharding._model import Shaped
 from fnopt.sharding._placement import Axes, Axis, Placement
@@ -44,7 +44,7 @@ class _Model(NamedTuple):
     replicated_state: Counter[str]  # Bytes of a parameter's state that has another shape.
 
 
-class Plan:
+class Plan(Tabular):
     """What `plan` returns. Print it for a table.
 
     Attributes:
@@ -177,12 +177,6 @@ class Plan:
 
     def __hash__(self) -> int:
         return hash(self.units)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(table.text() for table in self._tables())
-
-    def _repr_html_(self) -> str:
-        return "".join(table.html() for table in self._tables())
 
     def _tables(self) -> list[Table]:
         def row(name: str, strategy: str, axes: Axes, units: tuple[Unit, ...]) -> tuple:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from rich.filesize import decimal
 
 from fnopt._common.names import flatten
-from fnopt._common.tables import Table
+from fnopt._common.tables import Table, Tabular
 from fnopt._common.tiling import Shape
 
 # The bytes that one device of a ring of `n` sends for each byte of its operand.
@@ -45,8 +45,8 @@ class Collective(NamedTuple):
     has_weight_shape: bool
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, repr=False)
+class Report(Tabular):
     """What `report` returns. Print it for a table.
 
     Attributes:
@@ -62,13 +62,7 @@ class Report:
     collectives: tuple[Collective, ...]
     unknown_loops: int
 
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
-    def _table(self) -> Table:
+    def _tables(self) -> list[Table]:
         def row(c: Collective) -> tuple:
             array = f"{c.dtype}{list(c.shape)}"
             return decimal(c.sent_bytes), c.kind, array, c.count, _looks_like(c), c.line
@@ -83,7 +77,8 @@ class Report:
         )
         if self.unknown_loops:
             caption += " A loop whose length depends on the data is counted as running once."
-        return Table(caption, ("sent", "collective", "array", "count", "looks like", "line"), rows)
+        header = "sent", "collective", "array", "count", "looks like", "line"
+        return [Table(caption, header, rows)]
 
 
 def report(compiled: jax.stages.Compiled) -> Report:

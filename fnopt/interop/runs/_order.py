@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt._common.lazy import LazyArray, equal
-from fnopt._common.names import listing
+from fnopt._common.names import listing, natural_order
 from fnopt._common.tiling import Chunk, Shape, tile_shape
 from fnopt.interop.formats import is_array
 from fnopt.interop.mapping import bare
@@ -198,7 +198,7 @@ def _in_adapter_order(run: SavedRun) -> list[str] | None:
     """
     [optimizer], ties = run.optimizers, _record.shared_arrays(run.weights)
     modules: dict[str, list[str]] = {}
-    for name in sorted(run.weights.keys() - ties.keys(), key=_numeric_sort_key):
+    for name in sorted(run.weights.keys() - ties.keys(), key=natural_order):
         modules.setdefault(name.partition(".lora_")[0], []).append(name)
     by_shapes: dict[tuple[Shape, ...], list[list[str]]] = {}
     for names in modules.values():
@@ -223,10 +223,6 @@ def _in_adapter_order(run: SavedRun) -> list[str] | None:
         for names, i in zip(candidates, starts, strict=False):
             order[i : i + size], shapes[i : i + size] = names, [None] * size
     return order if all(order) else None
-
-
-def _numeric_sort_key(name: str) -> list[str | int]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _assignments(order: Mapping[str, Shape], shapes: Shapes) -> list[list[list[str]]]:
