@@ -149,16 +149,16 @@ def verify_loaded(sources: Collection[Any], loaded: Iterable[Array]) -> None:
     If the loaded arrays span the whole job, each process checks a share of the records, since
     all of them would otherwise read everything. Damage then raises on every process.
     """
-    shardings, me = {x.sharding for x in loaded}, jax.process_index()
-    holders = {device.process_index for sharding in shardings for device in sharding.device_set}
+    devices: set[Any] = set().union(*(s.device_set for s in {x.sharding for x in loaded}))
+    holders, me = {device.process_index for device in devices}, jax.process_index()
     if not (checks := checks_of(sources)):
         return
     if len(holders) == 1 or len(holders) < jax.process_count():
         verify(sources)
         return
     failed = np.zeros(len(holders), np.int32)
+    failed[me] = 1
     try:
-        failed[me] = 1
         for check in checks[me :: len(holders)]:
             check()
         failed[me] = 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from fnopt._common.errors import raise_all
 from fnopt._common.paths import LeafPath, is_empty
-from fnopt._common.tables import Table
+from fnopt._common.tables import Table, Tabular
 from fnopt._common.tiling import Chunk, Shape, coverage_faults
 
 
@@ -65,7 +65,7 @@ class ValueMetadata:
 Entry: TypeAlias = ArrayMetadata | ValueMetadata
 
 
-class Metadata(Mapping[str, Entry]):
+class Metadata(Mapping[str, Entry], Tabular):
     """A read-only mapping from name to entry, which a notebook shows as a table."""
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
@@ -80,16 +80,10 @@ class Metadata(Mapping[str, Entry]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
-    def _table(self) -> Table:
+    def _tables(self) -> list[Table]:
         sizes = {n: (f"{len(a.chunks):,}", f"{a.nbytes:,}") for n, a in arrays_of(self).items()}
         rows = [(name, summary(entry), *sizes.get(name, ("", ""))) for name, entry in self.items()]
-        return Table("Checkpoint entries", ("name", "content", "chunks", "bytes"), rows)
+        return [Table("Checkpoint entries", ("name", "content", "chunks", "bytes"), rows)]
 
 
 def arrays_of(entries: Mapping[str, Entry]) -> dict[str, ArrayMetadata]:
