@@ -33,7 +33,7 @@ class Manager:
 
     Each step records the arguments from `keep` to `mode`. One that is left out has the value
     that the run recorded, or in a new run its default. A step is also kept while every later one
-    has more arrays with a NaN or an infinity, so a run that diverges keeps its last good step.
+    has a NaN or an infinity where it has none, so a run that diverges keeps its last good step.
 
     Args:
         directory: The folder, which the first save creates, or a gs:// or s3:// URL.

@@ -26,15 +26,16 @@ import jax
 from fnopt.checkpoint import exchange
 
 _CAUGHT: list[signal.Signals] = []  # By all the blocks that are open.
+_LOADER_MODULES = "grain.", "torch.utils.data.", "torchdata."  # Where their workers' code is.
 _start_process = BaseProcess.start
 
 
 class Preemption:
     """Within `with`, catches the signals by which a job is told to stop.
 
-    With several processes, each enters the block and calls `reached` at every step. Workers
-    that `multiprocessing` starts within the block, such as those of Grain and of PyTorch's
-    `DataLoader`, outlive the signal, so that the loop can reach its last step.
+    With several processes, each enters the block and calls `reached` at every step. The workers
+    that Grain and PyTorch's `DataLoader` start within the block outlive the signal, so that the
+    loop can reach its last step.
 
     Args:
         *signals: Those to catch. By default, `signal.SIGTERM`.
@@ -170,19 +171,19 @@ class Agreement:
 
     def _agree(self) -> float:
         """Returns the last step that any process has passed."""
-        is_woken = exchange.wait_for(f"{self._prefix}/wake/{self._rank}")
+        is_wanted = exchange.wait_for(f"{self._prefix}/wake/{self._rank}")  # False from `close`.
         with self._lock:
             self._has_reported = True
         last = math.inf  # If process 0 has left its loop, there is no step to stop at.
         if self._rank > 0:
             exchange.post(f"{self._prefix}/passed/{self._rank}", self._passed)
-            if is_woken:
+            if is_wanted:
                 last = exchange.wait_for(f"{self._prefix}/last")
         else:
             others = range(1, self._count)
             for rank in others:
                 exchange.post(f"{self._prefix}/wake/{rank}", True)
-            if is_woken:
+            if is_wanted:
                 reports = [exchange.wait_for(f"{self._prefix}/passed/{r}") for r in others]
                 last = max(self._passed, *reports)
             exchange.post(f"{self._prefix}/last", last)
@@ -203,7 +204,7 @@ def _handling(number: signal.Signals, handler: Callable[[], None]) -> Iterator[N
     def handle(*_: object) -> None:
         if os.getpid() == owner:
             handler()
-        else:  # A forked worker, such as a data loader's, must still be able to be ended.
+        else:  # A forked worker must still be able to be ended.
             signal.signal(number, previous)
             signal.raise_signal(number)
 
@@ -217,7 +218,7 @@ def _handling(number: signal.Signals, handler: Callable[[], None]) -> Iterator[N
 
 @contextlib.contextmanager
 def _shielding_workers(signals: list[signal.Signals]) -> Iterator[None]:
-    """Makes the workers that start in the block ignore `signals`, unless their parent sends them.
+    """Makes data loaders' new workers ignore `signals`, unless their parent sends them.
 
     A scheduler may signal every process of a job. `multiprocessing` has no hook that reaches a
     spawned worker, so its `start` is replaced.
@@ -234,12 +235,17 @@ def _shielding_workers(signals: list[signal.Signals]) -> Iterator[None]:
 
 
 def _start_shielded(process: Any) -> None:
-    """Starts a worker with the signals blocked. Unlike a handler, a mask survives `exec`."""
-    resource_tracker.ensure_running()  # Its own first start would unblock SIGTERM.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
+    """Starts a loader's worker with the signals blocked. Unlike a handler, that survives `exec`."""
+    module = getattr(getattr(process, "_target", None), "__module__", None) or ""
+    signals = list(_CAUGHT) if module.startswith(_LOADER_MODULES) else []
+    if signals:
+        resource_tracker.ensure_running()  # Start it first, since starting it unblocks SIGTERM.
+    elif "multiprocessing.forkserver" not in sys.modules:
+        return _start_process(process)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
-        process.run = functools.partial(_run_shielded, process.run, mask, list(_CAUGHT))
-        _start_process(process)
+        process.run = functools.partial(_run_shielded, process.run, mask, signals)
+        return _start_process(process)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         vars(process).pop("run", None)
@@ -248,12 +254,13 @@ def _start_shielded(process: Any) -> None:
 def _run_shielded(run: Callable[[], None], mask: set[int], signals: list[signal.Signals]) -> None:
     """Runs in the worker. A thread takes the signals, since a handler cannot see who sent one."""
     parent: Any = multiprocessing.parent_process()
-    forked_by, main_thread = os.getppid(), threading.get_ident()
+    original_ppid, main_thread = os.getppid(), threading.get_ident()
 
     def watch() -> None:
-        while (caught := signal.sigwaitinfo(signals)).si_pid != parent.pid:
-            if os.getppid() != forked_by or not parent.is_alive():
-                break  # Anybody may end an orphan.
+        caught = signal.sigwaitinfo(signals)
+        # A signal from anybody else takes effect once the parent has ended.
+        while caught.si_pid != parent.pid and os.getppid() == original_ppid and parent.is_alive():
+            caught = signal.sigtimedwait(signals, 1) or caught
         if (loading := sys.modules.get("torch.utils.data")) and loading.get_worker_info():
             os._exit(0)  # A DataLoader takes any other end of a worker for a crash.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)

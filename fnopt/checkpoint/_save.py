@@ -11,6 +11,7 @@ import itertools
 import logging
 import math
 import mmap
+import operator
 import os
 import threading
 import traceback
@@ -198,7 +199,8 @@ class Save:
 
     def _finish(self, merge: Callable[[dict[int, bytes]], bytes], reports: list[Any]) -> list[str]:
         roots = {rank: base64.b64decode(root) for rank, (root, _) in enumerate(reports) if root}
-        return self._commit(merge(roots) if roots else b"", sum(count for _, count in reports))
+        non_finite = functools.reduce(operator.or_, (mask for _, mask in reports))
+        return self._commit(merge(roots) if roots else b"", non_finite)
 
     def _check_not_abandoned(self) -> None:
         """Once the caller of `save` has left, the tree may change while it is being read."""

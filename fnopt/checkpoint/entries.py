@@ -134,7 +134,7 @@ def summary(entry: Entry) -> str:
 
 
 @functools.cache
-def is_numeric(dtype: np.dtype) -> bool:
+def is_storable(dtype: np.dtype) -> bool:
     """Whether arrays of `dtype` can be stored."""
     # Long doubles differ between machines, and NumPy counts a timedelta as an integer.
     if dtype.type in (np.longdouble, np.clongdouble, np.timedelta64):

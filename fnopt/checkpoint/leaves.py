@@ -22,7 +22,7 @@ from fnopt._common.names import PyTree, index, name_of, walk
 from fnopt._common.paths import is_empty, is_storable_key
 from fnopt._common.tiling import Chunk, Grid, Shape, from_slices
 from fnopt._common.transfers import to_host
-from fnopt.checkpoint.entries import is_numeric
+from fnopt.checkpoint.entries import is_storable
 
 T = TypeVar("T")
 
@@ -49,9 +49,9 @@ def is_array(leaf: Any) -> bool:
     """
     dtype = getattr(leaf, "dtype", None)
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-        return is_key(leaf) or is_numeric(dtype)
+        return is_key(leaf) or is_storable(dtype)
     is_numpy = isinstance(dtype, np.dtype) and hasattr(leaf, "__array__")
-    return is_numpy and is_numeric(dtype) and not isinstance(leaf, np.ma.MaskedArray)
+    return is_numpy and is_storable(dtype) and not isinstance(leaf, np.ma.MaskedArray)
 
 
 def is_key(array: Any) -> bool:

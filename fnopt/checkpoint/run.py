@@ -36,7 +36,7 @@ class SavedStep(NamedTuple):
     metrics: Metrics
     behind: Mapping[int, int] = {}  # The identity of each higher step that this one abandoned.
     retention: "Retention | None" = None  # Orbax and the first releases of fnopt recorded none.
-    non_finite: int = 0  # How many of its arrays' shards have a NaN or an infinity.
+    non_finite: int = 0  # A mask of its arrays that have a NaN or an infinity: see `write_part`.
     is_loadable: bool = True  # False if Orbax saved an item that fnopt cannot read.
 
 
@@ -82,14 +82,14 @@ class Retention:
         A policy applies to the steps that recorded none only if the user gave it explicitly.
         """
         kept = set(self.ranked(steps)[: self.keep_best] if self.keep_best else ())
-        # A step stays while every later one has more non-finite shards. So the last step before a
-        # divergence stays, even in a run whose state always has a NaN as a placeholder.
-        fewest = math.inf
+        # A step stays while every later one has a non-finite array where it has none. So the last
+        # step before a divergence stays, even if the state always has a NaN as a placeholder.
+        later: set[int] = set()
         for step in steps:
-            if step.non_finite < fewest:
+            if all(mask & ~step.non_finite for mask in later):
                 kept.add(step.number)
             if step.retention:  # A step without a policy was not searched, so it proves nothing.
-                fewest = min(fewest, step.non_finite)
+                later.add(step.non_finite)
         return [
             step.number
             for step in ([] if self.keep is None else reversed(steps[self.keep :]))
@@ -349,7 +349,7 @@ def encode_step(step: SavedStep) -> dict[str, Any]:
         "metrics": {name: repr(value) for name, value in step.metrics.items()},
         "behind": step.behind,
         "retention": {k: x if isinstance(x, str | None) else int(x) for k, x in policy.items()},
-        "non_finite": step.non_finite,
+        "non_finite": step.non_finite and f"{step.non_finite:x}",
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -363,5 +363,5 @@ def decode_step(number: int, identity: int, record: dict[str, Any]) -> SavedStep
         {name: float(text) for name, text in record.get("metrics", {}).items()},
         {int(higher): other for higher, other in record.get("behind", {}).items()},
         Retention(**policy) if policy else None,
-        record.get("non_finite", 0),
+        int(record.get("non_finite", "0"), 16),
     )

@@ -69,7 +69,7 @@ class RuleOptimizer(Optimizer):
     encoding: Encoding
     fused: bool | None
     max_grad_norm: Scalar | None
-    # The hyperparameters as the user gave them. `jit` drops both, or they would be static.
+    # The hyperparameters as the user gave them. The pytree omits both, so no new rate recompiles.
     defaults: tuple[tuple[str, Any], ...] = ()
     groups: tuple[Group, ...] = ()
 
@@ -208,20 +208,20 @@ class RuleOptimizer(Optimizer):
 
     def rates(self, params: PyTree, state: State, options: StepOptions) -> Array:
         groups = np.array(self.listed_groups(assign(self.selectors, flatten(params))), int)
-        now = self._with_hyperparams(options.hyperparams)
-        lr = read_table(now.layout, now.numbers, state.count, jnp.result_type(float))["lr"]
+        current = self._with_hyperparams(options.hyperparams)
+        lr = read_table(current.layout, current.numbers, state.count, jnp.result_type(float))["lr"]
         return jnp.asarray(lr.value[groups])
 
     def apply(
         self, grads: PyTree, params: PyTree, state: State, options: StepOptions, norm: Array | None
     ) -> tuple[PyTree, State]:
-        now = self._with_hyperparams(options.hyperparams)
+        current = self._with_hyperparams(options.hyperparams)
         if isinstance(state.count, jax.core.Tracer):
             # The caller compiles, and XLA does that much faster with the numbers as constants.
-            return now._apply(grads, params, state, options, norm)
+            return current._apply(grads, params, state, options, norm)
         try:
             # One cached dispatch for any numbers, with the names checked only while tracing.
-            return _jitted_apply(now, grads, params, state, _for_jit(options), norm)
+            return _jitted_apply(current, grads, params, state, _for_jit(options), norm)
         except TypeError:
             as_arrays(params)  # Raises a clearer error than jit does for a leaf that is no array.
             raise
@@ -246,13 +246,14 @@ class RuleOptimizer(Optimizer):
             # The step's scalars make a table, with a row for each of `names`.
             dtype = scalar_dtype({name: leaves[name] for name in names})
             by_group = read_table(self.layout, self.numbers, state.count, dtype)
-            h = jax.tree.map(lambda column: _take(column, np.array(groups)), by_group)
+            by_leaf = jax.tree.map(lambda column: _take(column, np.array(groups)), by_group)
             factor = 1 / options.loss_scale(dtype)  # One factor unscales, clips and maximizes.
             if self.max_grad_norm is not None:
                 norm = grad_norm(grads, params, options, self.fused) if norm is None else norm
                 factor = factor * clip_factor(norm.astype(dtype), self.max_grad_norm)
-            sign = 1 - 2 * h["maximize"].value if "maximize" in h else np.ones(len(names), dtype)
-            coefficients = self.rule.coefficients(h, t.astype(dtype))
+            maximize = by_leaf.get("maximize")
+            sign = np.ones(len(names), dtype) if maximize is None else 1 - 2 * maximize.value
+            coefficients = self.rule.coefficients(by_leaf, t.astype(dtype))
             table = backends.Scalars(sign * factor, coefficients, active.astype(dtype))
 
             stochastic = any(self.encoding.needs_noise(leaves[name].dtype) for name in names)
@@ -323,8 +324,8 @@ class RuleOptimizer(Optimizer):
             return None
         if self.max_grad_norm is not None:
             raise ValueError("step_param cannot clip: max_grad_norm needs all gradients at once.")
-        now = self._with_hyperparams(options.hyperparams)
-        has_schedule = any(g == group for _, g, _ in now.layout.schedules)
+        current = self._with_hyperparams(options.hyperparams)
+        has_schedule = any(g == group for _, g, _ in current.layout.schedules)
         if name not in found and (has_schedule or self.encoding.needs_noise(dtype_of(name, param))):
             raise ValueError(
                 f"step_param needs the count of {name!r} for a schedule or stochastic rounding, "

@@ -164,9 +164,16 @@ def manual(folder):
     return scopes[0]["step"], scopes[1]["last"]
 
 
+def diverged(folder):
+    manager = checkpoint.Manager(folder / "diverged", keep=1)
+    for step, last in enumerate([0, 1, np.nan, np.nan]):
+        manager.save(step, spread(np.array([0, 0, 0, last], np.float32), "x"))
+    return manager.steps()
+
+
 def everything(folder):
     # The last of them leaves JAX expecting the end.
-    cases = resumed_past_damage, resumed_with_own_names, messages_and_leftovers
+    cases = resumed_past_damage, resumed_with_own_names, messages_and_leftovers, diverged
     cases += saved_by_the_clock, failures, copied_and_written, manual, preempted
     return {case.__name__: case(folder) for case in cases}
 
@@ -185,6 +192,10 @@ def test_a_signal_to_one_process_stops_both_at_one_step(job):
 
 def test_damage_that_one_process_meets_sends_both_back(job):
     assert job["resumed_past_damage"] == (2, ["Step 3 is damaged"], [2], {"rank": 0})
+
+
+def test_a_nan_in_another_process_keeps_the_last_good_step(job):
+    assert job["diverged"] == [1, 3]
 
 
 def test_resume_compares_a_step_with_all_templates_together(job):
@@ -228,10 +239,11 @@ def test_a_short_soak(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-def test_workers_outlive_a_signal_unless_it_is_their_parents():
+def test_only_a_loaders_workers_outlive_a_signal_and_not_their_parents():
     code = """
 import multiprocessing, subprocess
 from fnopt import checkpoint
+from fnopt.checkpoint import _preemption
 
 def started(method, setup=""):
     ours, theirs = multiprocessing.Pipe()
@@ -245,6 +257,10 @@ def ended(worker, pipe):
     print(worker.exitcode)
 
 with checkpoint.Preemption():
+    worker, pipe = started("spawn")
+    pipe.send(1), pipe.recv(), subprocess.run(f"kill -TERM {worker.pid}", shell=True), worker.join()
+    print(worker.exitcode)
+    _preemption._LOADER_MODULES = exec.__module__  # From here on, these workers are a loader's.
     ended(*started("fork", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"))
     for worker, pipe in map(started, ["fork", "spawn", "forkserver"]):
         subprocess.run(f"kill -TERM {worker.pid}", shell=True)
@@ -255,14 +271,14 @@ with checkpoint.Preemption():
 ended(*started("forkserver"))
 """
     output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], timeout=300)
-    assert list(map(int, output.split())) == [7, *[-signal.SIGTERM] * 4]
+    assert list(map(int, output.split())) == [-signal.SIGTERM, 7, *[-signal.SIGTERM] * 4]
 
 
 @pytest.mark.slow
 def test_the_manuals_loop_saves_when_grains_spawned_workers_are_signalled_too(tmp_path):
     pytest.importorskip("grain")
     [(_, loop), *_] = examples(ROOT / "docs/cluster.md")
-    loop = loop.replace("_dataset())", "_dataset().mp_prefetch(workers))")
+    loop = loop.replace("iter(batches)", "iter(batches.mp_prefetch(workers))")
     loop = f"""
 import grain, multiprocessing, os
 workers = grain.multiprocessing.MultiprocessingOptions(2)

@@ -91,10 +91,10 @@ def test_retention_against_its_definition():
         kept = {s for s in counted if sum(other > s for other in counted) < keep}
         kept |= {s for s in counted if every and s % every == 0}
         kept |= set(sorted(scored, key=scores.get, reverse=mode == "max")[:best])
-        bad = {s: rng.randrange(4) for s in counted}
-        kept |= {s for s in counted if all(bad[later] > bad[s] for later in counted if later > s)}
+        bad = {s: set(rng.sample([1, 2, 4], rng.randrange(4))) for s in counted}  # Each is a bit.
+        kept |= {s for s in counted if all(bad[later] - bad[s] for later in counted if later > s)}
         policy = Retention(keep, every, best, "loss", mode)
-        found = [SavedStep(s, 0, steps[s], {}, policy, bad[s]) for s in sorted(counted)[::-1]]
+        found = [SavedStep(s, 0, steps[s], {}, policy, sum(bad[s])) for s in sorted(counted)[::-1]]
         expired = policy.expired(found, is_explicit=False)
         assert expired == sorted(set(counted) - kept)
 
@@ -437,6 +437,12 @@ def test_a_placeholder_that_is_always_nan_hides_no_divergence(path):
         Manager(path, keep=1).save(step, {"best": np.float32(math.nan), "w": np.float32(w)})
     assert names(path) == ["2", "4"]
     assert filled(path, 5).steps() == [5]
+
+
+def test_a_placeholder_that_goes_as_the_run_diverges_hides_nothing(path):
+    for step, (best, w) in enumerate([(math.inf, 0), (math.inf, 1), (2, math.nan), (2, math.nan)]):
+        Manager(path, keep=1).save(step, {"best": np.float32(best), "w": np.float32(w)})
+    assert names(path) == ["1", "3"]
 
 
 @pytest.mark.parametrize("theirs", [1, 2])

@@ -2,8 +2,8 @@
 
 An index is a B+tree from each cell's key to the place of its bytes, so a merge copies no data. Its
 root is a small value that names the tree's top node. In a small job, process 0 merges alone. In a
-large one the index has millions of keys, so the processes form groups, about as many as each has
-members. The first process of a group is its leader, and the leaders share the work:
+large one the index has millions of keys, so n processes form about sqrt(n) groups of equal
+size. The first process of a group is its leader, and the leaders share the work:
 
 1. Each leader merges the indexes of its group.
 2. Each leader merges one range of keys from the indexes of all the groups.
@@ -142,17 +142,22 @@ def _leaders(count: int) -> range:
 
 
 def _merged(
-    folder: Location, sources: list[tuple[Location, bytes]], nodes: str, node_bytes: int, *keys: str
+    folder: Location,
+    sources: list[tuple[Location, bytes]],
+    prefix: str,
+    node_bytes: int,
+    start: str = "",
+    end: str = "",
 ) -> bytes:
     """Merges the databases `sources`, each a folder and a root, and returns the new root.
 
-    The names of the new files start with `nodes`. `keys` may give a first key, and then an end.
+    The names of the new files start with `prefix`. `start` and `end` may limit the keys.
     """
-    options = _store.write_options(nodes, nodes, node_bytes, compression={"id": "zstd"})
+    options = _store.write_options(prefix, prefix, node_bytes, compression={"id": "zstd"})
 
     def attempt() -> bytes:
         merged, batch = _store.Database(folder, None, **options), ts.Transaction(atomic=True)
-        into, span = merged.keys.with_transaction(batch), ts.KvStore.KeyRange(*keys)
+        into, span = merged.keys.with_transaction(batch), ts.KvStore.KeyRange(start, end)
         opened = [(at, _store.Database(at, root).keys) for at, root in sources if root]
         for at, copy in [(at, x.experimental_copy_range_to(into, span)) for at, x in opened]:
             try:
@@ -174,7 +179,7 @@ def _not_visible(part: Location, cause: object) -> OSError:
 
 
 def _drop_scratch_nodes(folder: Location, processes: Iterable[int]) -> None:
-    """Afterwards, each byte in the store is under a checksum that a reader checks."""
+    """Deletes the unmerged indexes, since no reader would check them for damage."""
     if not folder.is_remote:  # A bucket drops them at the commit, which spares a listing for each.
         files = _files(folder)
         folders = (files + f"{_part(process)}/nodes/" for process in processes)

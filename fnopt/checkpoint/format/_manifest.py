@@ -21,7 +21,7 @@ from fnopt._common.errors import DamageError
 from fnopt._common.paths import MAX_DEPTH, LeafPath, Level, name_of
 from fnopt._common.tiling import Grid, Shape
 from fnopt._storage import RECORD, Location, is_vacant
-from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, is_numeric, validate
+from fnopt.checkpoint.entries import ArrayMetadata, Entry, ValueMetadata, is_storable, validate
 from fnopt.checkpoint.format import _store
 
 FILE = RECORD
@@ -281,6 +281,6 @@ def _grid(path: LeafPath, record: dict[str, Any]) -> Grid:
 @functools.cache
 def _dtype(name: str) -> np.dtype:
     dtype = np.dtype(name)
-    if not is_numeric(dtype):
+    if not is_storable(dtype):
         raise ValueError(f"an array has the dtype {name!r}")
     return dtype

@@ -14,6 +14,7 @@ import functools
 import itertools
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ BATCH_BYTES = 64 * 2**20
 OBJECT_BYTES = 16 * 2**20
 OBJECTS_AT_ONCE = 5
 INLINE_BYTES = 1024  # A value up to this size is kept in the index.
+_MASK_BITS = 1024
 
 # A bucket takes objects in parallel, each at a modest speed, and charges for every request.
 _REMOTE_OPTIONS = {
@@ -191,10 +193,10 @@ def write_part(
 ) -> tuple[bytes, int]:
     """Writes one process's `chunks`, which are the values of `writes` in turn.
 
-    Returns the root of its index, which is empty if it had nothing to write, and how many of the
-    chunks have a NaN or an infinity.
+    Returns the root of its index, which is empty if it had nothing to write, and a mask of the
+    arrays that have a NaN or an infinity. Each name picks a bit, so the mask stays small.
     """
-    arrays, non_finite = arrays_of(entries), set[tuple[str, Chunk]]()
+    arrays, non_finite = arrays_of(entries), set[int]()
 
     def cells() -> Iterator[tuple[str, bytes]]:
         for name, chunk in ((name, x) for name, boxes in writes.items() for x in boxes):
@@ -204,7 +206,7 @@ def write_part(
             for box in tiles(chunk, cell, array.shape):
                 stored = _encode(values[slices(box, chunk)], array.dtype, cell)
                 if not _is_finite(stored, array.dtype):
-                    non_finite.add((name, chunk))
+                    non_finite.add(1 << zlib.crc32(name.encode()) % _MASK_BITS)
                 yield cell_key(name, box, cell), stored
             del values  # Or two fetched arrays would be in memory at once.
 
@@ -217,7 +219,7 @@ def write_part(
                         yield cell_key(name, box, cell), cell_key(alias, box, cell)
 
     values = itertools.chain(cells(), _values_for_orbax(entries if process == 0 else {}))
-    return write(folder, process, values, list(links())), len(non_finite)
+    return write(folder, process, values, list(links())), sum(non_finite)
 
 
 def _values_for_orbax(entries: Mapping[str, Entry]) -> Iterator[tuple[str, bytes]]:
