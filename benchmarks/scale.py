@@ -18,7 +18,7 @@ from benchmarks.options import parse_sections, parser_for
 from fnopt import checkpoint
 from fnopt._common.tiling import Grid
 from fnopt._storage import locate
-from fnopt.checkpoint import _load, format, leaves
+from fnopt.checkpoint import _load, format, shards
 from fnopt.checkpoint.format import _index, _store
 from fnopt.checkpoint.load_plan import LoadPlan
 from fnopt.checkpoint.save_plan import SavePlan
@@ -131,7 +131,7 @@ def merging(folder, args):
             source = format.open_source(locate(folder / "step"))
             plan = LoadPlan(source.entries, tree)
             assert not _load._worth_sharing(source, plan)
-            wanted = {n: leaves.wanted_chunks(x.sharding, x.shape) for n, x in tree.items()}
+            wanted = {n: shards.wanted_chunks(x.sharding, x.shape) for n, x in tree.items()}
         with _stage(
             f"Resume: find its cells, from {len(first_range)} arrays", len(tree) / len(first_range)
         ):

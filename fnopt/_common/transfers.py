@@ -149,10 +149,10 @@ def verify_loaded(sources: Collection[Any], loaded: Iterable[Array]) -> None:
     If the loaded arrays span the whole job, each process checks a share of the records, since
     all of them would otherwise read everything. Damage then raises on every process.
     """
-    devices: set[Any] = set().union(*(s.device_set for s in {x.sharding for x in loaded}))
-    holders, me = {device.process_index for device in devices}, jax.process_index()
     if not (checks := checks_of(sources)):
         return
+    devices: set[Any] = set().union(*(s.device_set for s in {x.sharding for x in loaded}))
+    holders, me = {device.process_index for device in devices}, jax.process_index()
     if len(holders) == 1 or len(holders) < jax.process_count():
         verify(sources)
         return

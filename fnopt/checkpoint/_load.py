@@ -25,8 +25,8 @@ from fnopt._storage import PathLike, locate
 from fnopt.checkpoint.entries import ArrayMetadata, Metadata, ValueMetadata, is_empty_entry
 from fnopt.checkpoint.exchange import JointCall
 from fnopt.checkpoint.format import STALE, FnoptSource, Read, Source, check, read, reading
-from fnopt.checkpoint.leaves import by_chunk, grid_of, holders_of, wanted_chunks
 from fnopt.checkpoint.load_plan import Fill, LoadPlan, LoadPlanner, Target
+from fnopt.checkpoint.shards import by_chunk, grid_of, holders_of, wanted_chunks
 
 T = TypeVar("T")
 Buffers: TypeAlias = Mapping[Chunk, np.ndarray]

@@ -22,7 +22,7 @@ from fnopt._common.errors import raise_all
 from fnopt._common.names import PyTree, listing
 from fnopt._common.tiling import Chunk
 from fnopt._common.transfers import sharding_of, to_host
-from fnopt.checkpoint import leaves
+from fnopt.checkpoint import leaves, shards
 from fnopt.checkpoint.entries import (
     ArrayMetadata,
     Entry,
@@ -109,7 +109,7 @@ class SavePlan:
                 self.entries[name] = ArrayMetadata(
                     tuple(data.shape),
                     data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="),
-                    leaves.grid_of(sharding_of(data), tuple(data.shape)),
+                    shards.grid_of(sharding_of(data), tuple(data.shape)),
                     path=path,
                     prng=prng,
                     elements=vectors[name] if is_vector else None,
@@ -175,9 +175,9 @@ class SavePlan:
             writes[name] = np.flatnonzero(writers == jax.process_index()).tolist()
         return {name: [grid[i] for i in writes[name]] for name, grid in grids.items()}
 
-    def _holders(self, name: str) -> leaves.Holders:
+    def _holders(self, name: str) -> shards.Holders:
         data = self.arrays[name]
-        return leaves.holders_of(sharding_of(data), tuple(data.shape))
+        return shards.holders_of(sharding_of(data), tuple(data.shape))
 
     def _offer(self, name: str) -> _Offer:
         record = encode_entry(entry := self.entries[name])

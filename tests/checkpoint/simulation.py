@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from fnopt.checkpoint import SavePlanner, leaves
+from fnopt.checkpoint import SavePlanner, shards
 from fnopt.checkpoint.save_plan import SavePlan
 
 
@@ -49,11 +49,11 @@ def as_process(rank, count):
     """Within the block, fnopt takes this process for number `rank` of `count`."""
     with mock.patch.multiple(jax, process_index=lambda: rank, process_count=lambda: count):
         try:
-            leaves._holders.cache_clear()
+            shards._holders.cache_clear()
             yield
         finally:
-            leaves._holders.cache_clear()
-            leaves.wanted_chunks.cache_clear()
+            shards._holders.cache_clear()
+            shards.wanted_chunks.cache_clear()
 
 
 class _NextRound(Exception):
